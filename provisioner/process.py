@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from provisioner.folders import on_path
 log = logging.getLogger(__name__)
 
 NOT_STARTED = 127
+_interrupted = threading.Event()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +59,7 @@ def run(
         if not (program := on_path(str(command[0]))):
             return Result(code=NOT_STARTED, output=f"{command[0]}: it is not on PATH")
         command = [program, *command[1:]]
+    _stop_interrupted_worker()
     try:
         child = subprocess.Popen(
             command,
@@ -85,6 +88,7 @@ def run(
     reader.start()
     timed_out = False
     try:
+        _stop_interrupted_worker()
         while on_tick and reader.is_alive():
             on_tick(child.pid)
             reader.join(0.25)
@@ -98,15 +102,54 @@ def run(
     finally:
         if child.poll() is None:
             end(child.pid)
+    _stop_interrupted_worker()
     return Result(code=child.wait(), output="".join(lines), timed_out=timed_out)
 
 
 def end(pid: int) -> None:
-    """Kill a process that we started, and everything that it started."""
+    """Kill a process that we started and everything that it started, and wait until they are dead."""
     import psutil
 
-    with suppress(psutil.Error):
-        parent = psutil.Process(pid)
-        for process in [parent, *parent.children(recursive=True)]:
-            with suppress(psutil.Error):
+    found: list[psutil.Process] = []
+    try:
+        # Each is paused before the next search, so that none can start a child that is missed.
+        with suppress(psutil.Error):
+            new = [psutil.Process(pid)]
+            while new:
+                found += new
+                for process in new:
+                    with suppress(psutil.Error):
+                        process.suspend()
+                new = [child for child in found[0].children(recursive=True) if child not in found]
+    finally:
+        for process in list(found):
+            try:
                 process.kill()
+            except psutil.Error:
+                found.remove(process)
+    # In a container nothing may reap them, and one that is stuck in a driver never dies.
+    deadline = time.monotonic() + 5
+    for process in found:
+        with suppress(psutil.Error):
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)
+
+
+def interrupt() -> None:
+    """End the programs that any thread is running, and let only the main thread start more, to clean up.
+
+    A child in a session of its own is meant to finish. On Windows the console has already told every child.
+    """
+    _interrupted.set()
+    if sys.platform != "win32":
+        import psutil
+
+        for child in psutil.Process().children():
+            with suppress(OSError):
+                if os.getsid(child.pid) == os.getsid(0):
+                    end(child.pid)
+
+
+def _stop_interrupted_worker() -> None:
+    if _interrupted.is_set() and threading.current_thread() is not threading.main_thread():
+        raise KeyboardInterrupt

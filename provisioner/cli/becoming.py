@@ -16,8 +16,9 @@ def become(launch: Launch) -> int:
         print(f"warning: {printable(problem)}", file=sys.stderr)
     sys.stderr.flush()
     if sys.platform == "win32":
-        # Windows has no exec. Ctrl-C is the child's to handle.
-        signal.signal(signal.SIGINT, lambda number, frame: None)
+        # Windows has no exec. Ctrl-C and Ctrl-Break are the child's to handle.
+        for number in (signal.SIGINT, signal.SIGBREAK):
+            signal.signal(number, lambda number, frame: None)
         return subprocess.call(command, env=variables)
     # Python ignores these, and a program that it becomes would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

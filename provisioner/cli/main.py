@@ -1,18 +1,27 @@
 """The entry point."""
 
 import os
+import signal
 import sys
 from contextlib import suppress
 from typing import NoReturn
 
 INTERRUPTED = 130
+# What a scheduler, `kill` or a closed terminal sends. Windows has SIGBREAK in place of SIGHUP.
+_ENDING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 
 
 def main() -> NoReturn:
     try:
+        for number in (signal.SIGINT, *_ENDING):
+            # nohup and a shell's background jobs ask for a signal to be ignored.
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, _interrupt)
         code = _dispatch(sys.argv[1:])
     except KeyboardInterrupt:
-        print("interrupted; it is safe to run the command again", file=sys.stderr)
+        # The terminal may be gone.
+        with suppress(OSError):
+            print("interrupted; it is safe to run the command again", file=sys.stderr)
         code = INTERRUPTED
     except BrokenPipeError:
         code = 1
@@ -28,6 +37,16 @@ def main() -> NoReturn:
             stream.flush()
     # py-rattler's threads can crash a normal interpreter exit, after all the work is done.
     os._exit(code)
+
+
+def _interrupt(number: int, frame: object) -> NoReturn:
+    """Stop as for Ctrl-C. A closing terminal sends its signal twice, which must not cut the clean-up short."""
+    for ending in _ENDING:
+        signal.signal(ending, lambda number, frame: None)
+    # It is not imported here, since the signal may have come in the middle of its import. Until then nothing runs.
+    if end_programs := getattr(sys.modules.get("provisioner.process"), "interrupt", None):
+        end_programs()
+    raise KeyboardInterrupt
 
 
 def _dispatch(arguments: list[str]) -> int:

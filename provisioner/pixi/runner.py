@@ -5,9 +5,7 @@ import logging
 import os
 import re
 import sys
-import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -124,11 +122,6 @@ def end_orphans(root: Path) -> None:
     ]
     for orphan in orphans:
         process.end(orphan.pid)
-    for orphan in orphans:
-        # In a container nothing may reap it, and a plain wait would not return.
-        with suppress(psutil.Error):
-            while orphan.is_running() and orphan.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(0.01)
 
 
 def fetched_pixi(project: Path | None = None) -> Path:

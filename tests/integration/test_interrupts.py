@@ -92,6 +92,26 @@ def test_ctrl_c_while_pixi_locks_restores_the_old_files(user, clone):
     assert committed_files(clone) == before
 
 
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_signal_to_provision_alone_ends_pixi_and_restores_the_old_files(user, clone, name):
+    before = committed_files(clone)
+    with held(user, clone, UPDATE, "repodata", locking(clone)) as (run, _):
+        (pixi,) = psutil.Process(run.pid).children()
+        run.send_signal(signal.Signals[name])
+        finish(run, 130)
+        assert not alive(pixi)
+    assert committed_files(clone) == before
+
+
+def test_a_hangup_that_nohup_ignores_stays_ignored(user, clone):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        finish(start(user, clone, *INSTALL, stop=("SIGHUP", "pixi install")), 0)
+    finally:
+        signal.signal(signal.SIGHUP, inherited)
+    assert_whole(clone)
+
+
 @pytest.mark.parametrize("name", EXIT)
 def test_a_stopped_download_heals(user, clone, name):
     with held(user, clone, INSTALL, "/pytorch-") as (run, _):
