@@ -1,7 +1,8 @@
-"""Folders outside a project."""
+"""Finding the folders outside a project, and deleting a folder."""
 
 import os
 import shutil
+import stat
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -20,6 +21,8 @@ _SUBFOLDERS: dict[CacheKind, str] = {
 }
 # The settings by which a request for one URL can get its answer from elsewhere.
 _REDIRECTING = ("mirrors", "proxy-config", "s3-options", "tls-no-verify")
+DISCARDED = ".provision-discarded"
+"""Ends the name of a folder that is being deleted."""
 
 
 def user_cache() -> Path:
@@ -87,6 +90,24 @@ def environments_are_detached(project: Path) -> bool:
     """Whether pixi keeps this project's environments outside it."""
     chosen = [layer["detached-environments"] for layer in _layers(project) if "detached-environments" in layer]
     return bool(chosen and chosen[-1])
+
+
+def discard(folder: Path) -> None:
+    """Delete a folder. It is renamed first, so that a half-deleted one is never used."""
+    doomed = folder if folder.name.endswith(DISCARDED) else folder.with_name(f".{folder.name}{DISCARDED}")
+    if doomed != folder:
+        shutil.rmtree(doomed, ignore_errors=True)
+        folder.rename(doomed)
+    if doomed.is_symlink():
+        doomed.unlink()
+        return
+    shutil.rmtree(doomed, ignore_errors=True)
+    # Windows does not delete a read-only file, and git's are.
+    for parent, _, names in os.walk(doomed):
+        for path in (Path(parent, name) for name in names):
+            if not path.is_symlink():
+                path.chmod(stat.S_IWRITE | stat.S_IREAD)
+    shutil.rmtree(doomed, ignore_errors=True)
 
 
 def _layers(project: Path | None) -> list[dict[str, Any]]:

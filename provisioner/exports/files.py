@@ -128,6 +128,9 @@ _KINDS: dict[str, Callable[[Locked, Record], dict[str, str]]] = {"conda": _conda
 
 def _name(project: Project, record: Record, usual: str, other: str, *alike: str) -> str:
     """The usual name, unless the user has a file of that or a like name. A choice once made stays."""
+    # Where the second name is the user's too, it is numbered.
+    numbered = (other.replace("provision", f"provision{number}", 1) for number in ("", *range(2, 100)))
+    other = next(name for name in numbered if not _is_users(project, name))
     for name in (other, usual):
         if (name in record.files or (project.root / name).exists()) and not _is_users(project, name):
             return name

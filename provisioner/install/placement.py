@@ -70,7 +70,8 @@ def _detach(project: Project) -> bool:
     refuse_outside(project.root, ".pixi/config.toml")
     config.parent.mkdir(exist_ok=True)
     if not config.exists():
-        (config.parent / ".gitignore").write_text("*\n")
+        with (config.parent / ".gitignore").open("a") as file:
+            file.write("\n*\n")
     elif is_committed(project, config):
         return False
     document = tomlkit.parse(read_text(config, MAX_MANIFEST_BYTES) if config.exists() else "")

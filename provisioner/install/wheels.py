@@ -1,12 +1,13 @@
 """The lock's PyPI packages: which an environment lacks, and what fetching them takes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from provisioner.folders import discard
 from provisioner.install.sources import mirrored
 from provisioner.portable.plan import host_platform
 from provisioner.project.locked import Locked
@@ -47,6 +48,16 @@ def in_pixis_cache(wheel: LockedRequirement, cache: Path) -> bool:
         patterns = [f"sdists-v*/{index}/{wheel.name}/{wheel.version}" for index in ("pypi", "index/*")]
         patterns += [] if wheel.on_default_index else ["sdists-v*/url/*"]
     return any(any(cache.glob(pattern)) for pattern in patterns)
+
+
+def remove_from_cache(names: Collection[str], cache: Path) -> None:
+    """Delete uv's unpacked copies of some packages, and the entries that point at them. The rest may be anyone's."""
+    for info in list(cache.glob("archive-v*/*/*.dist-info")):
+        if canonicalize_name(info.name.partition("-")[0]) in names and info.exists():
+            discard(info.parent)
+    for name in names:
+        for entry in [*cache.glob(f"wheels-v*/pypi/{name}"), *cache.glob(f"wheels-v*/*/*/{name}")]:
+            discard(entry)
 
 
 def download_sizes(wheels: Sequence[LockedRequirement], project: Project) -> list[int]:

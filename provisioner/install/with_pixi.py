@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from provisioner.errors import NetworkOrDisk
-from provisioner.folders import pixi_cache
+from provisioner.folders import DISCARDED, discard, pixi_cache
 from provisioner.install import verified
 from provisioner.install.damage import (
     cached_copy_is_whole,
@@ -23,7 +23,7 @@ from provisioner.install.disk import UNPACKED, UNPACKED_WHEEL, cached_folder, ch
 from provisioner.install.installed import dirty_marker, moved, prefix_note
 from provisioner.install.placement import is_committed
 from provisioner.install.sources import show_downloads
-from provisioner.install.wheels import download_sizes, in_pixis_cache, missing_wheels, site_folders
+from provisioner.install.wheels import download_sizes, in_pixis_cache, missing_wheels, remove_from_cache, site_folders
 from provisioner.pixi.failures import failure
 from provisioner.pixi.files import ENVIRONMENT
 from provisioner.pixi.runner import HAS_OFFLINE_MODE, Pixi
@@ -81,10 +81,11 @@ def install(locked: Locked, pixi: Pixi, prefix: Path, progress: Progress, *, rep
             (prefix / "conda-meta" / marker).unlink(missing_ok=True)
     for package in spoilt:
         log.info("the cache's copy of %s is damaged, so it is downloaded again", package.name)
-        _discard(cached_folder(package, pkgs))
+        discard(cached_folder(package, pkgs))
     if afresh:
-        _discard(prefix)
-    shutil.rmtree(_discarded(prefix), ignore_errors=True)
+        discard(prefix)
+    for leftover in prefix.parent.glob(f".*{DISCARDED}"):
+        discard(leftover)
     # The activation scripts of release 0.1 keep bytecode here, and fail if a full disk has cut it short.
     shutil.rmtree(prefix / "provision" / "bytecode", ignore_errors=True)
     if suspect or not verified.has_passed(prefix):
@@ -189,9 +190,8 @@ def _repair_wheels(locked: Locked, pixi: Pixi, prefix: Path, *, read_contents: b
     if spoilt := damaged_wheels(cache.glob("archive-*/*"), damaged, read_contents=read_contents):
         if offline:
             raise _not_cached(list(spoilt))
-        # All of it: uv's index would go on pointing at a single entry that we removed.
-        log.info("the cache's copy of %s is damaged too, so the PyPI cache is emptied", ", ".join(spoilt))
-        _discard(cache)
+        log.info("the cache's copy of %s is damaged too, so it is downloaded again", ", ".join(spoilt))
+        remove_from_cache(spoilt, cache)
     pixi.run("reinstall", "--locked", "--environment", ENVIRONMENT, *damaged)
     return list(damaged)
 
@@ -211,17 +211,6 @@ def _not_cached(names: Sequence[str]) -> NetworkOrDisk:
         evidence=", ".join(names[:10]) + f" and {len(names) - 10} more" * (len(names) > 10),
         fix="run once without --offline",
     )
-
-
-def _discard(folder: Path) -> None:
-    """Rename before deleting, so that a half-deleted folder is never used."""
-    shutil.rmtree(_discarded(folder), ignore_errors=True)
-    folder.rename(_discarded(folder))
-    shutil.rmtree(_discarded(folder), ignore_errors=True)
-
-
-def _discarded(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.discarded")
 
 
 def _record(prefix: Path, package: Package) -> Path:

@@ -9,8 +9,8 @@ from pathlib import Path
 import rattler
 from rattler.exceptions import InstallerError, SolverError
 
-from provisioner.errors import MachineLacks, NetworkOrDisk
-from provisioner.folders import pixi_cache
+from provisioner.errors import BadInput, MachineLacks, NetworkOrDisk
+from provisioner.folders import discard, pixi_cache
 from provisioner.portable.plan import host_platform
 from provisioner.resolve.catalog import CONDA_FORGE, ChannelCatalog
 from provisioner.resolve.specs import Spec
@@ -18,6 +18,7 @@ from provisioner.rules.versions import Version, dotted
 
 log = logging.getLogger(__name__)
 _TIMEOUT = 900
+_BEGUN = ".provision"
 
 
 def fetch_pixi(program: Path, project: Path, oldest: Version, reason: str, *, offline: bool) -> None:
@@ -25,6 +26,14 @@ def fetch_pixi(program: Path, project: Path, oldest: Version, reason: str, *, of
     missing = f"pixi {dotted(oldest)} or newer is not installed"
     if offline:
         raise MachineLacks(missing, cause="pixi-missing", evidence=reason, fix="run once without --offline")
+    prefix = program.parent / "environment"
+    fetched = any(prefix.glob("conda-meta/pixi-[0-9]*.json"))
+    begun = (prefix / _BEGUN).exists()
+    if not (fetched or begun) and (program.exists() or any(prefix.glob("*"))):
+        raise BadInput(
+            f"{program.parent} holds files that provision did not make, so pixi cannot be fetched there",
+            fix=f"put pixi {dotted(oldest)} or newer on PATH, or set PROVISION_CACHE_DIR to another folder",
+        )
     log.info("fetching pixi from conda-forge%s", f", since {reason}" if reason else "")
     catalog = ChannelCatalog(project)
     try:
@@ -37,9 +46,11 @@ def fetch_pixi(program: Path, project: Path, oldest: Version, reason: str, *, of
             fix="install or upgrade pixi, and put it on PATH",
             detail=str(error),
         ) from None
-    prefix = program.parent / "environment"
     program.unlink(missing_ok=True)
-    shutil.rmtree(prefix, ignore_errors=True)
+    if prefix.exists():
+        discard(prefix)
+    prefix.mkdir(parents=True)
+    (prefix / _BEGUN).touch()
     client = rattler.Client.from_config(catalog.config, timeout=_TIMEOUT)
     try:
         cache = pixi_cache("conda-packages", project)

@@ -69,6 +69,13 @@ def test_the_users_own_files_are_kept_and_our_names_stay(user, folder):
     assert not {"environment.yml", "conda-lock.yml", "Dockerfile", WORKFLOW} & files
 
 
+def test_a_file_of_the_users_under_our_second_name_is_kept_too(user, clone):
+    write_tree(clone, {"Dockerfile": "mine\n", "Dockerfile.provision": "mine\n"})
+    for _ in range(2):
+        assert "Dockerfile.provision2" in user.provision("export", "docker", "--json", cwd=clone).json["files"]
+    assert (clone / "Dockerfile.provision").read_text() == "mine\n"
+
+
 def test_export_mends_what_pixi_add_left_stale_and_hides_nothing_else(user, clone, mirror):
     user.pixi("add", "--no-install", "tqdm", cwd=clone)
     assert "provision export conda" in user.provision("check", cwd=clone, expect=1).text

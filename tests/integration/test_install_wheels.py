@@ -67,6 +67,17 @@ def test_install_counts_the_wheels_and_then_works_offline_and_repairs_them(user,
     assert committed_files(project) == before
 
 
+def test_a_damaged_copy_in_the_cache_is_replaced_and_nothing_else_there(user, project):
+    user.provision(*INSTALL, cwd=project, expect=0)
+    cache = user.home / "cache/uv-cache"
+    (cache / "mine.txt").write_text("kept")
+    for folder in (project / PREFIX / SITE, *cache.glob("archive-*/*")):
+        (folder / "torch/version.py").unlink(missing_ok=True)
+    user.provision(*INSTALL, "--repair", cwd=project, expect=0)
+    assert "2.10.1+cu126" in (project / PREFIX / SITE / "torch/version.py").read_text()
+    assert (cache / "mine.txt").exists() and list(cache.glob("archive-*/*/numpy"))
+
+
 def test_the_exports_hold_the_very_wheel_and_follow_a_plain_pixi_add(user, project):
     for kind in ("docker", "github"):
         user.provision("export", kind, cwd=project, expect=0)

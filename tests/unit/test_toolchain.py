@@ -110,7 +110,7 @@ def test_clean_keeps_shared_wheels_and_downloads_that_others_use(cache, tmp_path
     write_tree(tmp_path, packages)
     os.link(tmp_path / "pkgs/used/file", tmp_path / "in-a-project")
     store("a", downloaded=[str(tmp_path / "pkgs" / name) for name in ("used", "unused")])
-    write_tree(cache, {"wheels/team/a.whl": "x", "sources/a/file": "x"})
+    write_tree(cache, {f"wheels/team/{'a' * 32}/{'b' * 32}/record.json": "x"})
     monkeypatch.setenv("PROVISION_WHEELS", str(cache / "wheels/team"))
     clean.remove(clean.kept())
     assert os.listdir(tmp_path / "pkgs") == ["used"]
