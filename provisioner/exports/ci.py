@@ -18,9 +18,31 @@ _IMAGES = {"linux-64": "linux/amd64", "linux-aarch64": "linux/arm64"}
 _RUNNERS = {"linux-64": "ubuntu-24.04", "linux-aarch64": "ubuntu-24.04-arm", "win-64": "windows-2022"}
 # Reads the locks of every pixi that we support, and checks the hashes of wheels.
 _WORKFLOW_PIXI = "0.77.0"
+# History, environments and credentials, at any depth.
+_PRIVATE = (
+    *(".git", ".hg", ".svn", ".pixi", ".venv*", "venv", ".conda", ".tox", ".nox"),
+    *(".env", ".env.*", "*.env", ".envrc", ".netrc", "_netrc", ".git-credentials", ".pypirc", ".npmrc", ".*_history"),
+    *(
+        ".ssh",
+        ".aws",
+        ".azure",
+        ".kube",
+        ".gnupg",
+        ".kaggle",
+        "kaggle.json",
+        "credentials.json",
+        ".secrets",
+        "secrets.toml",
+    ),
+    *("secrets.json", "secrets.y*ml", "*.pem", "*.key", "*.p12", "*.pfx", "id_rsa*", "id_ecdsa*", "id_ed25519*"),
+)
 
 
-def dockerfile_text(locked: Locked, file: str) -> str:
+def dockerignore_text() -> str:
+    return render("export/dockerignore.j2", private=_PRIVATE)
+
+
+def dockerfile_text(locked: Locked, file: str, *, users_dockerignore: bool) -> str:
     platforms = [platform for platform in _self_contained(locked, "an image") if platform in _IMAGES]
     if not platforms:
         raise BadInput(
@@ -30,6 +52,8 @@ def dockerfile_text(locked: Locked, file: str) -> str:
     return render(
         "export/Dockerfile.j2",
         file=file,
+        private=_PRIVATE if users_dockerignore else (),
+        sources="--from=sources /opt/sources" if users_dockerignore else ".",
         name=project_name(locked),
         plan=locked.plans[platforms[0]],
         platforms=[_IMAGES[platform] for platform in platforms],

@@ -16,7 +16,6 @@ from provisioner.project.locked import Locked
 from provisioner.project.project import Project
 from provisioner.project.settings_text import with_settings
 from provisioner.project.transaction import Transaction
-from provisioner.rendering import template_path
 
 log = logging.getLogger(__name__)
 
@@ -109,13 +108,9 @@ def _visual_studio(locked: Locked, record: Record) -> dict[str, str]:
 
 def _docker(locked: Locked, record: Record) -> dict[str, str]:
     name = _name(locked.project, record, "Dockerfile", "Dockerfile.provision")
-    files = {name: ci.dockerfile_text(locked, name)}
-    ignore = locked.project.root / ".dockerignore"
-    if not _is_users(locked.project, ignore.name):
-        files[ignore.name] = template_path("export/dockerignore").read_text(encoding="utf-8")
-    elif not ignore.is_file() or b".pixi" not in ignore.read_bytes():
-        log.warning("add a line .pixi to your .dockerignore, or this machine's environment is copied into the image")
-    return files
+    theirs = _is_users(locked.project, ".dockerignore")
+    files = {name: ci.dockerfile_text(locked, name, users_dockerignore=theirs)}
+    return files if theirs else files | {".dockerignore": ci.dockerignore_text()}
 
 
 def _github(locked: Locked, record: Record) -> dict[str, str]:

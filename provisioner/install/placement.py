@@ -7,12 +7,12 @@ from typing import Any, cast
 
 import tomlkit
 
-from provisioner import process
 from provisioner.errors import MachineLacks
-from provisioner.folders import on_path, pixi_cache
+from provisioner.folders import pixi_cache
 from provisioner.pixi.files import ENVIRONMENT, read_text
 from provisioner.pixi.runner import Pixi
 from provisioner.portable.plan import WINDOWS
+from provisioner.project.git_files import is_committed
 from provisioner.project.project import MAX_MANIFEST_BYTES, Project
 from provisioner.project.trust import refuse_outside, secure_state
 
@@ -51,12 +51,6 @@ def ignore_state(project: Project) -> None:
     secure_state(project)
     project.state.mkdir(parents=True, exist_ok=True)
     (project.state / ".gitignore").write_text("*\n")
-
-
-def is_committed(project: Project, path: Path) -> bool:
-    git = on_path("git")
-    command = ["-c", "core.fsmonitor=false", "ls-files", "--error-unmatch", str(path)]
-    return bool(git and process.run([git, *command], cwd=project.root).ok)
 
 
 def _ask(pixi: Pixi) -> Path:

@@ -21,13 +21,13 @@ from provisioner.install.damage import (
 )
 from provisioner.install.disk import UNPACKED, UNPACKED_WHEEL, cached_folder, check_disk, is_cached, is_full
 from provisioner.install.installed import dirty_marker, moved, prefix_note
-from provisioner.install.placement import is_committed
 from provisioner.install.sources import show_downloads
 from provisioner.install.wheels import download_sizes, in_pixis_cache, missing_wheels, remove_from_cache, site_folders
 from provisioner.pixi.failures import failure
 from provisioner.pixi.files import ENVIRONMENT
 from provisioner.pixi.runner import HAS_OFFLINE_MODE, Pixi
 from provisioner.portable.plan import host_platform
+from provisioner.project.git_files import is_committed
 from provisioner.project.locked import Locked
 from provisioner.project.project import Project
 from provisioner.project.pypi import LockedRequirement, requirements

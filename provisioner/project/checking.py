@@ -1,5 +1,6 @@
 """Whether a project's manifest, lock, generated files and the rules agree. Nothing is fetched or written."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,8 +10,10 @@ from provisioner.pixi.bootstrap import find_pixi, needed_pixi
 from provisioner.pixi.failures import failure
 from provisioner.pixi.files import LOCK, bom_findings, credential_findings, read_text
 from provisioner.pixi.lock import MAX_LOCK_BYTES
+from provisioner.process import quote
 from provisioner.project import generated
 from provisioner.project.activation import FOLDER, PLAN_FILE
+from provisioner.project.git_files import uncommitted_ignored
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import FEATURE, for_platform
 from provisioner.project.project import Project, subtable
@@ -39,7 +42,7 @@ _USERS_TO_MEND = ("binary-torch-mismatch",)
 def check_project(locked: Locked) -> list[Finding]:
     """Raises BadInput for a configuration that an install could not read."""
     pixi_config(locked.project.root)
-    found = list(dict.fromkeys([*lock_findings(locked), *_out_of_date(locked), *overrides(locked)]))
+    found = list(dict.fromkeys([*lock_findings(locked), *_out_of_date(locked), *_ignored(locked), *overrides(locked)]))
     if not any(finding.cause in ("stale-lock", "byte-order-mark") for finding in found):
         found += _ask_pixi(locked)
     return errors_first(found)
@@ -179,6 +182,18 @@ def _stale_files(locked: Locked) -> Iterator[Finding]:
             yield _stale(name, "it has been edited since provision wrote it; an update keeps a copy as .bak")
         elif lock_moved and name.endswith(".yml") and "/" not in name:
             yield _stale(name, f"{LOCK} has changed since it was written", follow_lock)
+
+
+def _ignored(locked: Locked) -> Iterator[Finding]:
+    project = locked.project
+    names = uncommitted_ignored(project, [*generated.read_record(project).files, generated.RECORD])
+    if present := [name for name in names if (project.root / name).exists()]:
+        yield Finding(
+            cause="ignored-file",
+            summary="git ignores some of the project's files, so a clone will lack them",
+            evidence=", ".join(present),
+            fix=quote(["git", "add", "--force", *(os.path.relpath(project.root / name) for name in present)]),
+        )
 
 
 def overrides(locked: Locked) -> Iterator[Finding]:

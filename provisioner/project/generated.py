@@ -119,7 +119,7 @@ def remove_files(transaction: Transaction, project: Project, names: set[str], ol
 
 def write_record(transaction: Transaction, record: Record) -> None:
     """Also tell git which files are generated, and which to ignore."""
-    write_git_files(transaction, record.files, read_record(transaction.project).files)
+    write_git_files(transaction, [*record.files, RECORD], read_record(transaction.project).files)
     transaction.write(RECORD, (json.dumps(asdict(record), indent=2, sort_keys=True) + "\n").encode())
 
 

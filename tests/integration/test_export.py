@@ -1,6 +1,8 @@
 """The exported files, judged by the tools that read them."""
 
+import fnmatch
 import json
+import re
 import shutil
 
 import pytest
@@ -113,20 +115,26 @@ def test_an_export_that_cannot_work_is_refused(user, folder):
     assert committed_files(folder) == before
 
 
-def test_git_folds_the_generated_files_and_no_others(user, clone):
-    (clone / ".gitignore").write_text("mine\r\n", encoding="utf-16")
-    user.run("git", "init", "-q", cwd=clone)
+PRIVATE = [".git/config", "libs/a/.git", ".venv/pyvenv.cfg", "venv/x", ".pixi/x", ".env", "a/.env.local", "a/tls.key"]
+PUBLIC = ["env/maze.py", "secrets.py", ".gitmodules", "libs/a/setup.py", ".provision/activate.sh", "pixi.lock"]
 
-    def folded():
-        lines = user.run("git", "check-attr", "linguist-generated", *committed_files(clone), cwd=clone).splitlines()
-        return {line.split(":")[0] for line in lines if line.endswith("true")}
 
-    assert "UTF-16" in user.provision("export", "docker", cwd=clone, expect=0).stderr
-    assert set(committed_files(clone)) - folded() == {".gitattributes", ".gitignore", "pixi.toml"}
-    assert user.run("git", "check-ignore", "mine", ".pixi/envs", cwd=clone).split() == ["mine", ".pixi/envs"]
-    (clone / "environment.yml").write_text("mine\n")
-    user.provision("export", "conda", cwd=clone, expect=0)
-    assert {"environment.yml", "environment.provision.yml"} & folded() == {"environment.provision.yml"}
+def test_no_history_environment_or_credential_enters_the_image(user, clone):
+    user.provision("export", "docker", cwd=clone, expect=0)
+    patterns = [line.removeprefix("**/") for line in (clone / ".dockerignore").read_text().splitlines() if "**" in line]
+    parts = {name: name.split("/") for name in (*PRIVATE, *PUBLIC)}
+    assert [name for name in parts if any(fnmatch.filter(parts[name], each) for each in patterns)] == PRIVATE
+
+
+def test_nor_where_the_dockerignore_is_the_users(user, clone, tmp_path):
+    (clone / ".dockerignore").write_text("mine\n")
+    user.provision("export", "docker", cwd=clone, expect=0)
+    stages = (clone / "Dockerfile").read_text().replace("\\\n", "").split("\nFROM ")
+    assert "COPY . " not in stages[-1] and "COPY --from=sources /opt/sources ./" in stages[-1]
+    (command,) = re.findall(r"(?m)^RUN (.*)", stages[-2])
+    copied = write_tree(tmp_path / "copied", dict.fromkeys((*PRIVATE, *PUBLIC), ""))
+    user.run("sh", "-c", command.replace("/opt/sources", str(copied)), cwd=tmp_path)
+    assert {path.relative_to(copied).as_posix() for path in copied.rglob("*") if path.is_file()} == set(PUBLIC)
 
 
 def test_the_image_and_the_workflow_build_the_recorded_extensions(user, clone):
