@@ -16,6 +16,7 @@ from provisioner.build.targets import Source
 from provisioner.errors import CheckFailed
 from provisioner.extensions import Folder, Git
 from provisioner.findings import Finding
+from provisioner.rules.modules import package_of
 
 
 def install(
@@ -90,7 +91,8 @@ def check_imports(session: Session, record: WheelRecord, binaries: Sequence[Bina
 
 def _not_importable(session: Session, module: str, error: str, lacking: str) -> Finding:
     name = lacking.partition(".")[0]
-    install = f"install the package that has {name}" if not session.environment.prefix else f"provision add {name}"
+    package = package_of(name) if session.environment.prefix else ""
+    install = f"provision add {package}" if package else f"install the package that has {name}"
     return Finding(
         cause="import-failed",
         summary=f"{module} is installed, but importing it fails",

@@ -77,9 +77,7 @@ def _remark(mended_by: str, situation: Situation) -> str:
         return "(in the folder of the sources; without --write it only shows the edits)"
     if situation.step == "jit":
         return "" if situation.script else "(then run your program in that shell)"
-    if situation.target == ".":
-        return "(in the folder that has the package's setup.py)"
-    return "(for a package that is not on the index, give its folder or git URL)" if situation.guessed else ""
+    return "(in the folder that has the package's setup.py)" if situation.target == "." else ""
 
 
 @cache

@@ -28,10 +28,10 @@ def keeping_python(mended_by: str, situation: Situation, seen: Stack) -> str:
         if situation.script:
             return f"provision run --python {python} python {quoted(situation.script)}"
         return f"provision shell --python {python}"
-    if not situation.target:
-        return ""
-    port = " --port" if mended_by == "port" else ""
-    return f"provision build --python {python}{port} {quoted(situation.target)}"
+    build = f"provision build --python {python}" + (" --port" if mended_by == "port" else "")
+    if situation.guessed:
+        return f"end this with the folder, git URL or requirement that the package came from: {build}"
+    return f"{build} {quoted(situation.target)}" if situation.target else ""
 
 
 def new_environment(mended_by: str, case: Case, situation: Situation, seen: Stack) -> str:

@@ -10,6 +10,7 @@ from packaging.utils import canonicalize_name
 from provisioner.explain.log import Log, densify
 from provisioner.explain.signatures import pattern, reading
 from provisioner.redact import printable
+from provisioner.rules.modules import package_of
 from provisioner.rules.tables import Row
 
 Step = Literal["build", "jit", "import", "install"]
@@ -65,7 +66,7 @@ class Situation:
     target: str = ""
     """What `provision build` would be given; empty where the log does not tell, or a build is no answer."""
     guessed: bool = False
-    """Whether the target is only the name of a module or wheel, which need not be a name on the index."""
+    """Whether the log gives only a name, under which the index may hold a stranger's package. It is no target."""
     script: str = ""
     force_build: str = ""
     """The variable that stops the package's setup.py from fetching a wheel."""
@@ -93,9 +94,9 @@ def situation_at(log: Log, offset: int) -> Situation:
     python = next(_pythons(text), "")
     name, target = _built(until, later) if step == "build" else _named(step, until)
     known = _known(name)
-    package: str = known.get("name", name.replace("_", "-"))
-    guessed = bool(package and not (target or known))
-    if not target and not known.get("prebuilt"):
+    package: str = known.get("name", name.replace("_", "-") if step in ("build", "install") else "")
+    guessed = bool(name and not (target or known))
+    if not (target or guessed or known.get("prebuilt")):
         target = str(known.get("source", package or ("." if step == "build" else "")))
     traits |= {step, "windows" if "windows" in traits else "linux"}
     traits |= {"embedded"} if _EMBEDDED.search(python) else set()
@@ -184,7 +185,7 @@ def _built(until: str, later: str) -> tuple[str, str]:
     folders = (_path_before(text, found.start()) for found in list(_PROJECT_FILE.finditer(text))[:20])
     if folder := next((folder for folder in folders if folder and not _TEMPORARY.search(f"{folder}/")), ""):
         return name, folder
-    if re.search(r"pip-install-|[\\/]sdists-v\d", text) and not _known(name):
+    if re.search(r"pip-install-|[\\/]sdists-v\d", text) and "source" not in _known(name):
         return name, name.replace("_", "-")
     return name, "." if re.search(r"pip-req-build-|[Bb]uilding editable|pip3? install (?:-\S+ )*\.", text) else ""
 
@@ -216,4 +217,5 @@ def _known(name: str) -> Row:
     if canonicalize_name(name) in map(canonicalize_name, reading()["prebuilt"]):
         return {"prebuilt": True}
     names = ((row, map(canonicalize_name, [row["name"], *row.get("modules", [])])) for row in reading()["package"])
-    return next((row for row, spellings in names if canonicalize_name(name) in spellings), {})
+    listed = {"name": package} if (package := package_of(name.replace("-", "_"))) else {}
+    return next((row for row, spellings in names if canonicalize_name(name) in spellings), listed)

@@ -1,21 +1,25 @@
 """Whether an environment provides what the repository's code imports."""
 
-import sys
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from provisioner import process, toml
+from provisioner import process
 from provisioner.findings import Finding
 from provisioner.install.installed import python_in
 from provisioner.portable.plan import read_cache, write_cache
 from provisioner.project.locked import Locked
+from provisioner.rules.modules import package_of
+from provisioner.rules.tables import table
 from provisioner.scan.repo.extensions import provided_modules
 from provisioner.scan.repo.imports import outside_imports
 from provisioner.scan.repo.reading import folder_of
 from provisioner.scan.tree import Tree
 
+log = logging.getLogger(__name__)
+
 _SHOWN = 12
-# It finds modules without importing them.
+# It finds modules without importing them, those of that Python's standard library too.
 _FIND = "import importlib.util as u, sys; print('missing:', *[m for m in sys.argv[1:] if not u.find_spec(m)])"
 
 
@@ -27,10 +31,12 @@ def missing_imports(locked: Locked, prefix: Path) -> dict[str, str]:
     imports = outside_imports(tree, remembered, tree.submodules)
     if remembered != before:
         write_cache(cache, remembered)
-    places = {found.module: found.place for found in imports if found.module not in sys.stdlib_module_names}
+    places = {found.module: found.place for found in imports if found.module != "__main__"}
     if not places:
         return {}
     answer = process.run([python_in(prefix), "-B", "-I", "-c", _FIND, *places], timeout=60)
+    if not answer.ok:
+        log.warning("the repository's imports are not checked: the environment's Python ended with %d", answer.code)
     missing = answer.output.rpartition("missing:")[2].split() if answer.ok else []
     provided = set()
     for extension in locked.settings.extensions if missing else ():
@@ -50,17 +56,23 @@ def import_findings(places: Mapping[str, str]) -> list[Finding]:
             cause="import-unprovided",
             severity="warning",
             summary="the repository imports modules that nothing provides",
-            evidence="\n".join([*lines, "a package's name is guessed from its module's, so check it first"]),
+            evidence="\n".join(lines),
             fix=advice(missing),
         )
     ]
 
 
 def advice(modules: list[str]) -> str:
-    table = toml.loads((Path(__file__).parent / "data" / "modules.toml").read_text(encoding="utf-8"))
-    names = [table["packages"].get(module, module.lower().strip("_").replace("_", "-")) for module in modules]
-    on_index = [name for name in dict.fromkeys(names) if name not in table["not_on_pypi"]]
-    elsewhere = [name for name in names if name in table["not_on_pypi"]]
-    lines = [process.quote(["provision", "add", "--pypi", *on_index])] if on_index else []
-    lines += [f"for {', '.join(elsewhere)}, give `provision add --extension` the git URL"] if elsewhere else []
+    """Say how to add the modules' packages. The command names only those that our table knows."""
+    packages = dict.fromkeys(filter(None, map(package_of, modules)))
+    in_git = [module for module in modules if module in table("modules")["only_in_git"]]
+    unknown = [module for module in modules if not package_of(module) and module not in in_git]
+    lines = [process.quote(["provision", "add", "--pypi", *packages])] if packages else []
+    if in_git:
+        lines.append(f"for {', '.join(in_git)}, give `provision add --extension` the git URL")
+    if unknown:
+        lines.append(
+            f"for {', '.join(unknown)}, see the repository's instructions: it may be its own code, or part of an older "
+            "Python, and a package of that name may be a stranger's"
+        )
     return "\n".join(lines)

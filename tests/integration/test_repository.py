@@ -91,6 +91,13 @@ def test_old_pins_give_way_and_the_rest_hold(run, folder):
     run("check")
 
 
+def test_pypi_does_not_stand_in_for_what_the_author_built(run, folder):
+    write_tree(folder, {"environment.yml": "dependencies:\n- private=0.1=dev_0\n- plain=1.0=py38_0\n- helper=1.0"})
+    checkout, built = said(run(*CREATE), "requirement-left-out")
+    assert "private" in checkout and "plain" in built
+    assert {"private", "plain", "helper"} & set(versions(folder)) == {"helper"}
+
+
 def test_what_an_index_does_not_say_outright(run, folder):
     write_tree(
         folder,

@@ -39,12 +39,12 @@ FIRST_COMMANDS = [
         f"{BUILD} flash-attn",
     ),
     (
-        imported(rf"{EMBEDDED}\Lib\site-packages\fast_ops\core.py", "DLL load failed while importing _fused: x"),
-        rf"provision build --python {EMBEDDED}\python.exe fast-ops",
+        imported(rf"{EMBEDDED}\Lib\site-packages\gsplat\core.py", "DLL load failed while importing _fused: x"),
+        rf"provision build --python {EMBEDDED}\python.exe gsplat",
     ),
     (
-        imported(r"C:\my apps\.venv\Lib\site-packages\fast_ops\core.py", "DLL load failed while importing _fused: x"),
-        r'provision build --python "C:\my apps\.venv\Scripts\python.exe" fast-ops',
+        imported(r"C:\my apps\.venv\Lib\site-packages\gsplat\core.py", "DLL load failed while importing _fused: x"),
+        r'provision build --python "C:\my apps\.venv\Scripts\python.exe" gsplat',
     ),
     (
         CAPTURED["ninja-missing.jit"],
@@ -152,6 +152,23 @@ def test_no_build_is_offered_for_what_is_no_extension(log):
 
 def test_a_package_is_not_taken_for_one_of_a_similar_name():
     assert "--python python torch-sparse\n" in explain("ModuleNotFoundError: No module named 'torch_sparse'")[0].fix
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "ModuleNotFoundError: No module named 'acme_ops'",
+        "ModuleNotFoundError: No module named 'acme_cuda'",
+        imported("/v/lib/python3.12/site-packages/acme/a.py", "undefined symbol: _ZN3c104warnEv"),
+        "ERROR: acme-1.0-cp38-cp38-linux_x86_64.whl is not a supported wheel on this platform.",
+        pip("", "acme"),
+        pip("", "acme", "error: subprocess-exited-with-error\n"),
+    ],
+    ids=range(6),
+)
+def test_no_command_installs_a_name_that_is_only_a_guess(log):
+    [fix] = [finding.fix for finding in explain(log)]
+    assert not re.search(r"(?:provision build|pip install) [^;,\n]*acme|install acme", fix)
 
 
 def test_provisions_own_build_gets_only_the_fix_by_hand():

@@ -8,7 +8,6 @@ from provisioner.extensions import Extension, Folder
 from provisioner.project.requirements import input_digests
 from provisioner.scan.repo.entry import Entry
 from provisioner.scan.repo.extensions import in_build_order, required_names
-from provisioner.scan.repo.imports import outside_imports
 from provisioner.scan.repo.reading import read_repo
 from provisioner.scan.repo.requirements import classify
 from provisioner.scan.tree import Tree
@@ -69,6 +68,25 @@ def test_files_as_editors_save_them(tmp_path, encoding, ending):
     }
     saved = {name: text.replace("\n", ending).encode(encoding) for name, text in files.items()}
     assert stated(tmp_path, saved) == ["conda:plyfile=0.8", "pypi:lpips", "pypi:tqdm", "pypi:rich"]
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("environment.yml", "dependencies:\n- myproj=0.1=dev_0"),
+        ("environment.yml", "dependencies:\n- <develop>::myproj==0.1"),
+        ("environment.yml", "dependencies:\n- pip:\n  - myproj==0.1.dev3+g1a2b3c4.d20240101"),
+        ("requirements.txt", "myproj=0.1=dev_0"),
+        ("requirements.txt", "myproj==0+untagged.5.g1a2b3c4"),
+        ("requirements.txt", "myproj @ file:///home/dev/work/myproj"),
+        ("requirements.txt", "myproj @ file:///tmp/myproj-0.1-py3-none-any.whl#sha256=00"),
+        ("requirements.txt", "-e file:///home/dev/myproj#egg=myproj"),
+    ],
+)
+def test_the_authors_own_checkout_is_named_and_not_looked_for(tmp_path, file, text):
+    requirements = read(tmp_path, {file: text}).requirements
+    assert not requirements.packages
+    assert ["myproj" in entry.text for entry in requirements.unread] == [True]
 
 
 def test_what_cannot_be_read_is_named(tmp_path):
@@ -181,21 +199,6 @@ def test_build_order_follows_requirements_and_imports_and_survives_a_circle(tmp_
     extensions = read(tmp_path, files).extensions
     needs = {at: required_names(Tree(tmp_path), extension.source.path) for at, extension in enumerate(extensions)}
     assert [extension.name for extension in in_build_order(extensions, needs)] == ["c", "b-ops", "a", "d", "e"]
-
-
-def test_only_imports_that_surely_run_and_that_the_repository_lacks(tmp_path):
-    files = {
-        "train.py": "import cv2, utils.io\nfrom . import x\ntry:\n  import wandb\nexcept ImportError: pass\n"
-        "def f():\n  import late\n",
-        "utils/io.py": "from PIL import Image\nimport cv2\nimport train",
-        "tests/test_x.py": "import pytest",
-        "old.py": "print 'x'",
-    }
-    tree, remembered = Tree(write_tree(tmp_path, files)), {}
-    found = [(found.module, found.place) for found in outside_imports(tree, remembered)]
-    assert found == [("cv2", "train.py:1"), ("PIL", "utils/io.py:1")]
-    write_tree(tmp_path, {"train.py": "import yaml"})
-    assert [found.module for found in outside_imports(tree, remembered)] == ["yaml", "PIL", "cv2"]
 
 
 def test_a_pyproject_that_is_the_manifest_is_pixis_to_read(tmp_path):

@@ -40,7 +40,7 @@ class PipFiles:
 
     def line(self, path: str, number: int, text: str, kind: Kind = "pip") -> Iterator[Entry]:
         # `conda list --export` writes a file that is often named requirements.txt.
-        if exported := re.fullmatch(r"([\w.-]+)=([\w.+!]+)=([\w.]+)", text):
+        if exported := re.fullmatch(r"([\w.-]+)=([\w.+!]+)=([\w.]+|<develop>)", text):
             from_pypi = exported[3] == "pypi_0"
             yield Entry(
                 path, number, kind if from_pypi else "conda", "==".join(exported.group(1, 2)) if from_pypi else text

@@ -17,6 +17,11 @@ from provisioner.scan.tree import Tree
 _URL = re.compile(r"(?:([\w.-]+)\s*(?:\[([^\]]*)\])?\s*@\s*)?((?:git\+git@|[\w+]+://)\S+?)(?:;?\s+;?\s*(.*))?")
 _PATH = re.compile(r"(?:([\w.-]+)\s*@\s*)?(?:file:)?([^\[;#<>=]+?)(?:\[([^\]]*)\])?(?:#egg=[\w.-]+)?\s*(?:;(.*))?")
 _CONDA_NAME = re.compile(r"(?:(\S+)::)?([\w.-]+)\s*(.*)")
+# Where conda-build unpacks a package's sources.
+_CONDA_BUILD = re.compile(r"_[0-9]+/work(?:/|$)|/conda-bld/|/feedstock_root/")
+# The version that setuptools-scm or versioneer gives a commit that is no release.
+_UNRELEASED = re.compile(r"\+(?:[\w.]*\.)?(?:g[0-9a-f]{7,40}|dirty|unknown|untagged|editable)\b")
+_CHECKOUT = "{} was installed from someone's own checkout, and a published package of that name may be a stranger's"
 _PLACES = ("channel", "index", "extra-index", "find-links")
 
 
@@ -102,6 +107,8 @@ def _conda(entry: Entry) -> Requirement:
     text, _, marker = entry.text.partition(";")
     if not (match := _CONDA_NAME.fullmatch(text.strip())):
         raise ValueError(f"conda would not understand {text}")
+    if re.search(r"[= ](?:dev_0|<develop>)$", match[3]) or match[1] == "<develop>":
+        raise ValueError(_CHECKOUT.format(match[2]))
     return Requirement(
         kind="conda",
         name=match[2].lower(),
@@ -131,6 +138,8 @@ def _pip(entry: Entry, tree: Tree, folder: str) -> Requirement:
         parsed = pep508.Requirement(re.sub(r"^([\w.\[\], -]+?)\s*=\s*(?=[0-9][\w.*]*$)", r"\1==", text))
     except pep508.InvalidRequirement:
         raise ValueError(f"pip would not understand {text}") from None
+    if _UNRELEASED.search(str(parsed.specifier)):
+        raise ValueError(_CHECKOUT.format(parsed.name))
     wanted = replace(
         blank,
         name=canonicalize_name(parsed.name),
@@ -150,7 +159,7 @@ def _url(wanted: Requirement, name: str, extras: str) -> Requirement:
     name = name or re.split("[=<>]", egg)[0] or (file.partition("-")[0] if file.endswith(".whl") else "")
     if address.startswith("file:") and not address.endswith(".git"):
         # `pip freeze` in a conda environment writes the folder in which conda's package was built.
-        if not name:
+        if not (name and _CONDA_BUILD.search(address)):
             raise ValueError(f"{address} is outside the project")
         return replace(wanted, kind="pypi", name=canonicalize_name(name), location="")
     return replace(wanted, kind="url", name=canonicalize_name(name), extras=_extras(extras or egg_extras))

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 # Names in an environment.yml that are no channel for pixi.
 _NO_CHANNEL = ("", "defaults", "nodefaults", "default", "main", "pkgs/main", "anaconda")
 _FEWEST_EXPORTED = 10
+_CONDA_BUILD = re.compile(r"[\w*][= ](?!pypi_0$)\w[\w.*]*$")
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,10 @@ class CondaRequirements:
             if name not in skipped:
                 asked.append(side.for_this_python(replace(taken, asked=limits, version=limits)))
         private = [channel for channel in others if not vendor(channel)]
+        # A build string of conda's own says that the package did not come from PyPI.
+        built = {wanted.name for wanted in self.wanted[platform] if _CONDA_BUILD.search(wanted.version)}
         return unread + [
-            _instead(taken, side, private, refused) if taken.status == "left-out" else taken
+            _instead(taken, side, private, refused, taken.name in built) if taken.status == "left-out" else taken
             for taken in side.fit(asked)
         ]
 
@@ -79,14 +82,14 @@ class CondaRequirements:
         return sum(bool(re.fullmatch(r"=[^=]+=[^=]+", wanted.version)) for wanted in some) >= _FEWEST_EXPORTED
 
 
-def _instead(taken: Taken, side: CondaSide, private: Sequence[str], refused: Collection[str]) -> Taken:
+def _instead(taken: Taken, side: CondaSide, private: Sequence[str], refused: Collection[str], built: bool) -> Taken:
     """A stranger's package on PyPI must not stand in for one of the same name on a private channel."""
     known = bool(side.builds(taken.name))
     if not known:
         unasked = " or ".join(channel for channel in private if channel in refused)
         taken = left_out(taken, NO_CONSENT.format(unasked) if unasked else "no channel has it")
     name = pypi_name(taken.name)
-    if not (name and (side.is_python_package(taken.name) if known else not private)):
+    if not (name and (side.is_python_package(taken.name) if known else not (private or built))):
         return taken
     why = f"taken from PyPI, since {'conda has no build that fits' if known else taken.why}"
     return replace(taken, name=name, kind="pypi", version=pip_version(taken.asked), status="locked", why=why)

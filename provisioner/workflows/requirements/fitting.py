@@ -179,7 +179,8 @@ class Fitting:
         if name != wanted.name:
             return replace(taken, why=f"it stands for {wanted.name}")
         taken = replace(taken, asked=wanted.version, version=wanted.version)
-        return left_out(taken, "it is part of Python") if is_part_of_python(name) else taken
+        python = self.sides[platform].stack.python
+        return left_out(taken, "it is part of Python") if is_part_of_python(name, python) else taken
 
     def _on_index(self, taken: Taken) -> Taken | Archive:
         elsewhere = taken.source or self.pypi_options or self.index.has_rivals or taken.name in COMPANIONS

@@ -1,9 +1,10 @@
 """Which packages are provision's to choose, and what a package is called in conda and on PyPI."""
 
 import re
-import sys
 
 from provisioner.resolve.tables import table
+from provisioner.rules.modules import is_standard
+from provisioner.rules.versions import Version
 
 _TORCH = r"torch|pytorch|torchvision|torchaudio|triton|pytorch-triton|python|pip|setuptools|wheel|ninja|cuda-toolkit"
 _CUDA_LIBRARIES = "cublas|cudnn|cufft|cufile|curand|cusolver|cusparse|cusparselt|nccl|nvjitlink|nvtx|nvshmem|nvvm"
@@ -26,9 +27,9 @@ def is_ours(name: str, kind: str) -> bool:
     return bool(_OURS[kind].fullmatch(name))
 
 
-def is_part_of_python(name: str) -> bool:
+def is_part_of_python(name: str, python: Version) -> bool:
     """Such as argparse and typing, whose packages on PyPI are old copies that hide Python's own."""
-    return name in sys.stdlib_module_names or name == "pkg-resources"
+    return is_standard(name, python) or name == "pkg-resources"
 
 
 def pypi_name(conda: str) -> str:
