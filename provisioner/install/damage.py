@@ -17,13 +17,7 @@ _BLOCK = 4096
 
 def damaged_packages(prefix: Path, *, read_contents: bool) -> dict[Path, str]:
     """For the record of each damaged package, the first file that shows it. Raises ValueError for a broken record."""
-    try:
-        records = {
-            path: _entries(json.loads(path.read_bytes())["paths_data"])
-            for path in sorted((prefix / "conda-meta").glob("*.json"))
-        }
-    except (LookupError, TypeError) as error:
-        raise ValueError("a record is incomplete") from error
+    records = _records(prefix)
     owners = Counter(entry["_path"] for entries in records.values() for entry in entries)
     found = {}
     for record, entries in records.items():
@@ -32,6 +26,18 @@ def damaged_packages(prefix: Path, *, read_contents: bool) -> dict[Path, str]:
             if not _intact(prefix, entry, read_contents and owners[entry["_path"]] == 1):
                 found[record] = entry["_path"]
                 break
+    return found
+
+
+def conda_metadata(prefix: Path) -> dict[Path, bool]:
+    """For each Python metadata folder that a conda package installed, whether it is still that package's."""
+    entries = [entry for listed in _records(prefix).values() for entry in listed if "-info" in entry["_path"]]
+    owners = Counter(entry["_path"] for entry in entries)
+    found: dict[Path, bool] = {}
+    for entry in entries:
+        if match := re.match(r"(.*?site-packages)/([^/]+\.(?:dist|egg)-info)(/|$)", entry["_path"]):
+            folder = (prefix / match[1]).resolve() / match[2]
+            found[folder] = found.get(folder, True) and _intact(prefix, entry, owners[entry["_path"]] == 1)
     return found
 
 
@@ -91,6 +97,16 @@ def remove_cut_bytecode(prefix: Path) -> None:
 
 def _has_size(path: Path, size: str) -> bool:
     return not (size.isdecimal() and path.is_file()) or path.stat().st_size == int(size)
+
+
+def _records(prefix: Path) -> dict[Path, list[dict[str, Any]]]:
+    try:
+        return {
+            path: _entries(json.loads(path.read_bytes())["paths_data"])
+            for path in sorted((prefix / "conda-meta").glob("*.json"))
+        }
+    except (LookupError, TypeError) as error:
+        raise ValueError("a record is incomplete") from error
 
 
 def _entries(paths: dict[str, Any]) -> list[dict[str, Any]]:

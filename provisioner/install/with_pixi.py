@@ -47,8 +47,8 @@ _CUT_SHORT = r"(?i)end of file|unexpected eof|connection (reset|closed)|error de
 _MARKERS = ("pixi", ".pixi-environment-fingerprint")
 
 
-def install(locked: Locked, pixi: Pixi, prefix: Path, progress: Progress, *, repair: bool, offline: bool) -> bool:
-    """Gives whether anything had to be repaired."""
+def install(locked: Locked, pixi: Pixi, prefix: Path, progress: Progress, *, repair: bool, offline: bool) -> None:
+    """Install what the environment lacks of the lock. After a fault, or with `repair`, its files are checked too."""
     project, packages = locked.project, locked.lock.packages[host_platform()].values()
     pkgs, dirty = pixi_cache("conda-packages", project.root), dirty_marker(project)
     suspect = repair or dirty.exists() or has_cut_record(prefix)
@@ -98,11 +98,11 @@ def install(locked: Locked, pixi: Pixi, prefix: Path, progress: Progress, *, rep
     if count := len(missing) + len(wheels):
         log.info("installing %d packages, %d of them from the cache", count, count - len(wanted) - len(wanted_wheels))
     run_pixi_install(pixi, wanted, progress, wheel_bytes=wheel_bytes, prefix=prefix)
-    repaired = _repair_wheels(locked, pixi, prefix, read_contents=repair, offline=offline) if suspect else []
+    if suspect:
+        _repair_wheels(locked, pixi, prefix, read_contents=repair, offline=offline)
     prefix_note(project).write_text(str(prefix), encoding="utf-8")
     note_installed_here(project)
     dirty.unlink(missing_ok=True)
-    return bool(damaged or spoilt or repaired)
 
 
 def run_pixi_install(
@@ -177,11 +177,11 @@ def _lock_is_newer(locked: Locked) -> bool:
     return not note.exists() or note.stat().st_mtime_ns < locked.project.lock.stat().st_mtime_ns
 
 
-def _repair_wheels(locked: Locked, pixi: Pixi, prefix: Path, *, read_contents: bool, offline: bool) -> list[str]:
+def _repair_wheels(locked: Locked, pixi: Pixi, prefix: Path, *, read_contents: bool, offline: bool) -> None:
     names = locked.lock.wheels.get(host_platform(), {})
     damaged = damaged_wheels(site_folders(prefix), names, read_contents=read_contents)
     if not damaged:
-        return []
+        return
     for name, file in damaged.items():
         log.info("repairing %s: %s is missing or altered", name, file)
     if offline:
@@ -193,7 +193,6 @@ def _repair_wheels(locked: Locked, pixi: Pixi, prefix: Path, *, read_contents: b
         log.info("the cache's copy of %s is damaged too, so it is downloaded again", ", ".join(spoilt))
         remove_from_cache(spoilt, cache)
     pixi.run("reinstall", "--locked", "--environment", ENVIRONMENT, *damaged)
-    return list(damaged)
 
 
 def _refuse_own_indexes(pixi: Pixi, wheels: Sequence[LockedRequirement]) -> None:

@@ -10,8 +10,11 @@ from .plan import Target, write_if_changed
 # Everything is worked out beforehand, so that starting Python costs a few assignments.
 _HOOK = """\
 # Written by provision on each activation. It gives a Python that was started without one the same variables.
-import os
+import os, site, sys
 
+# What `pip install --user` gave another Python of this version would come before the lock's packages.
+sys.path[:] = [folder for folder in sys.path if folder != site.USER_SITE]
+site.ENABLE_USER_SITE = False
 if os.environ.get("PROVISION_PREFIX") != {prefix}:
     values, paths, flags = {lasting}
 {more}\

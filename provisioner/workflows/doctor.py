@@ -64,8 +64,7 @@ def _of_project(project: Project, timeout: float) -> Diagnosis:
         locked = Locked.read(project)
         trusted = _trusted_environment(project)
         found = _lock_and_machine(locked, trusted=bool(trusted))
-        if not trusted:
-            found.append(_not_examined(project))
+        found += _strays(locked, trusted[0]) if trusted else [_not_examined(project)]
     except (BadInput, CheckFailed, MachineLacks) as error:
         # Here a damaged or uninstalled project is the answer, not a mistake in the question.
         found, trusted = [*found, *error.findings], None
@@ -104,6 +103,24 @@ def _lock_and_machine(locked: "Locked", *, trusted: bool) -> list[Finding]:
         root = locked.project.root if trusted else None
         found += machine_findings(locked.stack(host), plan, locked.settings.request, locked.lock.packages[host], root)
     return found
+
+
+def _strays(locked: "Locked", prefix: Path) -> list[Finding]:
+    from provisioner.install.installed import conda_marker
+    from provisioner.install.strays import find_strays
+    from provisioner.process import quote
+
+    if not (strays := find_strays(locked, prefix)):
+        return []
+    lists = {"replaced or removed": strays.displaced, "not in the lock": strays.extras}
+    finding = Finding(
+        cause="differs-from-lock",
+        severity="warning",
+        summary="pip or uv has changed the environment",
+        evidence="\n".join(f"{what}: {', '.join(names)}" for what, names in lists.items() if names),
+        fix=quote(["provision", "install", *(["--conda", str(prefix)] if conda_marker(prefix).exists() else [])]),
+    )
+    return [finding]
 
 
 def _not_examined(project: Project) -> Finding:

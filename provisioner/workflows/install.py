@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from provisioner import process
@@ -11,8 +12,9 @@ from provisioner.errors import BadInput, CheckFailed
 from provisioner.findings import errors
 from provisioner.install import verified, with_pixi
 from provisioner.install.conda import find_conda
-from provisioner.install.installed import conda_environment, environment_of, python_in
+from provisioner.install.installed import conda_environment, conda_unfinished, dirty_marker, environment_of, python_in
 from provisioner.install.placement import ignore_state, place_environment
+from provisioner.install.strays import find_strays, make_exact, note_exact
 from provisioner.install.with_conda import install_with_conda
 from provisioner.locks import exclusive
 from provisioner.machine.environment import Environment
@@ -90,7 +92,10 @@ def _with_pixi(locked: Locked, options: InstallOptions, reporter: Reporter) -> R
     pixi = get_pixi(locked.project.manifest, offline=options.offline)
     prefix = place_environment(pixi)
     _warn_of_long_paths(locked, prefix, reporter)
-    with_pixi.install(locked, pixi, prefix, reporter.downloading, repair=options.repair, offline=options.offline)
+    run = partial(
+        with_pixi.install, locked, pixi, prefix, reporter.downloading, repair=options.repair, offline=options.offline
+    )
+    make_exact(locked, prefix, dirty_marker(locked.project), run)
     reporter.installed(prefix.resolve())
     if options.verify and not options.repair and verified.is_untouched(locked, prefix):
         skip_stages(reporter, UNCHANGED)
@@ -110,7 +115,8 @@ def _with_conda(locked: Locked, name_or_path: str, options: InstallOptions, repo
     _warn_of_long_paths(locked, prefix, reporter)
     # Not the prefix itself, which may be the project's folder, and that is already held.
     with exclusive(prefix / "conda-meta"):
-        install_with_conda(locked, conda, prefix, repair=options.repair, offline=options.offline)
+        run = partial(install_with_conda, locked, conda, prefix, repair=options.repair, offline=options.offline)
+        make_exact(locked, prefix, conda_unfinished(prefix), run)
         reporter.installed(prefix)
         environment = conda_environment(locked, prefix)
         if options.verify:
@@ -143,6 +149,8 @@ def _finish(
     if not options.build:
         return replace(ready, unbuilt=len(settings.extensions) - len(unchanged(prefix, locked, building)))
     build_in(prefix, activate, locked, building, reporter)
+    if not find_strays(locked, prefix):
+        note_exact(locked, prefix)
     return ready
 
 

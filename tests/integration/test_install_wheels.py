@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import zipfile
 from pathlib import Path
 
 import pip
@@ -65,6 +66,24 @@ def test_install_counts_the_wheels_and_then_works_offline_and_repairs_them(user,
     assert "numpy" in user.provision(*INSTALL, "--offline", cwd=project, expect=5).stderr
     assert not user.mirror.requests
     assert committed_files(project) == before
+
+
+def test_a_wheel_that_was_replaced_on_its_index_is_refused(user, project):
+    (wheel,) = user.mirror.folder.glob("whl/cu126/torch/torch-2.10.1+cu126*.whl")
+    locked = wheel.read_bytes()
+    with zipfile.ZipFile(wheel, "a") as archive:
+        archive.writestr("torch/planted.py", "")
+    refused = user.provision(*INSTALL, "--json", cwd=project, expect=5)
+    assert refused.causes == ["hash-mismatch"] and "torch" in refused.stderr
+    assert not (project / PREFIX / SITE / "torch").exists()
+
+    wheel.write_bytes(locked)
+    user.provision(*INSTALL, cwd=project, expect=0)
+    assert not (project / PREFIX / SITE / "torch/planted.py").exists()
+    shutil.rmtree(next((project / PREFIX / SITE).glob("numpy-*.dist-info")))
+    user.mirror.requests.clear()
+    user.provision(*INSTALL, cwd=project, expect=0)
+    assert not user.mirror.requests
 
 
 def test_a_damaged_copy_in_the_cache_is_replaced_and_nothing_else_there(user, project):

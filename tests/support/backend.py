@@ -1,0 +1,31 @@
+"""A package that builds in the generated environments, which have no compiler and no setuptools."""
+
+_BACKEND = """import zipfile
+from pathlib import Path
+
+
+def build_wheel(folder, config_settings=None, metadata_directory=None):
+    info, wheel = "{name}-1.0.dist-info", "{name}-1.0-py3-none-any.whl"
+    files = {{
+        "{name}/__init__.py": Path("{name}/__init__.py").read_text(),
+        info + "/METADATA": {metadata!r},
+        info + "/WHEEL": "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any\\n",
+    }}
+    files[info + "/RECORD"] = "".join(name + ",,\\n" for name in (*files, info + "/RECORD"))
+    with zipfile.ZipFile(Path(folder, wheel), "w") as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return wheel
+"""
+
+
+def plain_package(name, *requires):
+    """Its files. Only the built wheel says what it requires."""
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n"
+    metadata += "".join(f"Requires-Dist: {text}\n" for text in requires)
+    system = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    return {
+        "pyproject.toml": f'{system}\n[project]\nname = "{name}"\nversion = "1.0"\ndynamic = ["dependencies"]\n',
+        "backend.py": _BACKEND.format(name=name, metadata=metadata),
+        f"{name}/__init__.py": "value = 7\n",
+    }
