@@ -1,6 +1,7 @@
 """Failures that a user can act on. Each carries findings and an exit code; one handler in `cli` prints them."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import ClassVar, TypeVar
 
 from provisioner.findings import Finding
@@ -49,3 +50,16 @@ class MachineLacks(ProvisionError):
 class NetworkOrDisk(ProvisionError):
     exit_code = 5
     default_cause = "network"
+
+
+class Unreachable(NetworkOrDisk):
+    """A channel or an index did not answer, or refused."""
+
+
+def cache_failure(folder: Path, evidence: str) -> NetworkOrDisk:
+    return NetworkOrDisk(
+        f"cannot write the metadata cache in {folder}",
+        cause="disk",
+        evidence=evidence,
+        fix="free space there or make it writable, or name other folders in PIXI_CACHE_DIR and PROVISION_CACHE_DIR",
+    )

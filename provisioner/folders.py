@@ -3,7 +3,7 @@
 import os
 import shutil
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,6 +23,7 @@ _SUBFOLDERS: dict[CacheKind, str] = {
 _REDIRECTING = ("mirrors", "proxy-config", "s3-options", "tls-no-verify")
 DISCARDED = ".provision-discarded"
 """Ends the name of a folder that is being deleted."""
+_TOP_FILES = (".git", "pixi.toml")
 
 
 def user_cache() -> Path:
@@ -146,3 +147,24 @@ def _system_cache() -> Path:
     from platformdirs import user_cache_path
 
     return user_cache_path()
+
+
+def outside_clone(entries: Iterable[str]) -> list[str]:
+    """Return the entries of a module search path that do not lead into the repository around the current folder.
+
+    An environment that the user made there stays, since naming its site-packages is their choice.
+    """
+    try:
+        here = Path.cwd()
+    except OSError:
+        return [entry for entry in entries if os.path.isabs(entry)]
+    tops = (folder for folder in (here, *here.parents) if any(os.path.lexists(folder / name) for name in _TOP_FILES))
+    top = next(tops, here)
+    # A home folder holds more than one repository.
+    is_repository = not Path(os.path.realpath(os.path.expanduser("~"))).is_relative_to(top)
+
+    def in_clone(entry: Path) -> bool:
+        installed = not {"site-packages", "dist-packages"}.isdisjoint(entry.parts)
+        return not installed and (entry == here or (is_repository and entry.is_relative_to(top)))
+
+    return [entry for entry in entries if os.path.isabs(entry) and not in_clone(Path(os.path.realpath(entry)))]

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from provisioner.folders import on_path
+from provisioner.folders import on_path, outside_clone
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,18 @@ def quote(words: Sequence[str | Path]) -> str:
     return shlex.join(texts)
 
 
+def without_clone(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables without the search paths that lead into the current repository, perhaps a stranger's."""
+    kept = dict(environ)
+    if "PYTHONPATH" in kept:
+        kept["PYTHONPATH"] = os.pathsep.join(outside_clone(kept["PYTHONPATH"].split(os.pathsep)))
+    if "PATH" in kept:
+        folders = [folder for folder in kept["PATH"].split(os.pathsep) if os.path.isabs(folder.strip('"'))]
+        # An empty PATH would mean the current folder.
+        kept["PATH"] = os.pathsep.join(folders or [os.devnull])
+    return kept
+
+
 def run(
     command: Sequence[str | Path],
     *,
@@ -47,12 +59,19 @@ def run(
     timeout: float | None = None,
     on_line: Callable[[str], None] | None = None,
     on_tick: Callable[[int], None] | None = None,
+    trusting: bool = False,
 ) -> Result:
     """Run a command and collect stdout and stderr together.
 
     A program that cannot start gives the code NOT_STARTED. A timeout or an interrupt ends its children too.
     `on_tick` is called with the process id a few times a second, and cannot be combined with a timeout.
+    Unless `trusting`, neither the program nor a module that it imports is looked for in the current repository.
     """
+    if not trusting:
+        env = without_clone(os.environ if env is None else env)
+    if Path(command[0]).stem == "git":
+        # An unpacked archive can bring a .git/config, whose file monitor git would start to read the index.
+        command = [command[0], "-c", "core.fsmonitor=false", *command[1:]]
     log.debug("$ %s", quote(command))
     if sys.platform == "win32" and not os.path.dirname(command[0]):
         # Windows would try the current folder first, which may be a stranger's clone.

@@ -2,6 +2,8 @@
 
 import re
 
+from provisioner.errors import BadInput
+
 _VALUE = r"""(?:"[^"\n]{1,500}"|'[^'\n]{1,500}'|\S+)"""
 _SECRETS = [
     (re.compile(r"(?<=://)[^/\s]+@"), "***@"),
@@ -63,3 +65,13 @@ def redact(text: str) -> str:
 def printable(text: str) -> str:
     """Text from anywhere, made safe to show: no credential, terminal code or control character but tab and newline."""
     return redact(_CONTROLS.sub("", _ESCAPES.sub("", text)))
+
+
+def refuse_credentials(url: str) -> None:
+    if "://" in url and (redact(url) != url or "?" in url):
+        raise BadInput(
+            f"a channel's URL holds a credential: {redact(url.partition('?')[0])}",
+            cause="credential-in-url",
+            evidence="it would be written to the manifest and the lock, which are committed",
+            fix="take it out of the URL, and store it with: pixi auth login HOST",
+        )

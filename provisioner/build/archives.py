@@ -22,9 +22,8 @@ from provisioner.build.pip import index_settings
 from provisioner.errors import BadInput, CheckFailed, NetworkOrDisk
 from provisioner.extensions import Archive
 from provisioner.project.project import find_project
-from provisioner.resolve.catalog import pixi_config
-from provisioner.resolve.mirrors import addresses, mirrored_part, show_sources
 from provisioner.rules.versions import Version, dotted
+from provisioner.sources.mirrors import addresses, mirrored_part, pixi_config, show_sources
 
 # It warns of each index that lacks a package, though another has it.
 logging.getLogger("unearth").addHandler(logging.NullHandler())

@@ -60,6 +60,9 @@ def without_password(url: str) -> str:
 def _git(source: Git, *arguments: str, cwd: Path | None = None) -> str:
     # Inherited from a git hook, these would aim the commands at the user's own repository.
     environ = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
+    if cwd is None:
+        # The repository around the current folder may name programs for git to connect with.
+        environ["GIT_DIR"] = os.devnull
     # A password is named on each command, so that git writes it into no file.
     user = _USER.match(source.url)
     signed_in = ("-c", f"url.{user[0]}.insteadOf={without_password(user[0])}") if user else ()

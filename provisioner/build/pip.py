@@ -10,6 +10,8 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+import pip
+
 from provisioner import process
 from provisioner.build.requirements import Installed, constraints, sort_requirements
 from provisioner.build.session import Session, bytecode_folder
@@ -33,13 +35,15 @@ _OVERRIDES = {
 _NO_NETWORK = re.compile(
     r"NewConnectionError|ConnectTimeout|ReadTimeout|ProxyError|SSLError|connection broken|No space left"
 )
+# By its folder, since `-m pip` would prefer a pip.py in the current one.
+_OWN_PIP = (sys.executable, os.path.dirname(pip.__file__))
 _OLDEST_PYTHON = (3, 10)
 """That provision's own pip is sure to run on."""
 
 
 def index_settings() -> dict[str, list[str]]:
     """pip's settings from its files and variables, each split into words."""
-    listing = process.run([sys.executable, "-m", "pip", "config", "list"], env={**os.environ, **_index(os.environ)})
+    listing = process.run([*_OWN_PIP, "config", "list"], env={**os.environ, **_index(os.environ)})
     rows = re.findall(r"(?m)^(global|install|:env:)\.([\w-]+)=(['\"].*['\"])$", listing.output)
     rows.sort(key=lambda row: ("global", "install", ":env:").index(row[0]))
     return {name: ast.literal_eval(value).split() for _, name, value in rows}
@@ -89,7 +93,7 @@ def install_wheel(session: Session, wheel: Path) -> None:
         child = subprocess.Popen(
             command,
             cwd=session.scratch,
-            env=variables,
+            env=process.without_clone(variables),
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=file,
@@ -112,7 +116,7 @@ def install_wheel(session: Session, wheel: Path) -> None:
 
 
 def uninstall(python: Path, name: str) -> None:
-    command = [sys.executable, "-m", "pip", "--python", str(python), "uninstall", "--yes", name]
+    command = [*_OWN_PIP, "--python", str(python), "uninstall", "--yes", name]
     result = process.run(command, env={**os.environ, **_overrides()})
     if not result.ok:
         raise CheckFailed(f"pip could not remove {name}", evidence=result.output.strip()[-500:])
@@ -126,14 +130,14 @@ def _overrides() -> dict[str, str]:
 def _pip(session: Session) -> list[str]:
     python = str(session.environment.python)
     if session.python.version >= _OLDEST_PYTHON:
-        return [sys.executable, "-m", "pip", "--python", python]
+        return [*_OWN_PIP, "--python", python]
     release = dotted(session.python.version[:2])
     folder = user_cache() / "build-tools" / f"pip-for-{release}"
     if not folder.is_dir():
         with appearing_whole(folder) as draft:
             older = ["--target", str(draft), "--python-version", release, "--only-binary=:all:", "pip>=22.2"]
             variables = {**_overrides(), **_index(session.environment.variables)}
-            result = session.log.run([sys.executable, "-m", "pip", *_INSTALL, *older], variables=variables)
+            result = session.log.run([*_OWN_PIP, *_INSTALL, *older], variables=variables)
             if not result.ok:
                 raise NetworkOrDisk(f"could not fetch a pip for Python {release}", evidence=result.output[-500:])
     return [python, str(folder / "pip")]

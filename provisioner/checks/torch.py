@@ -62,7 +62,7 @@ def install_command(python: Python, stack: Stack) -> str:
     words += [f"torch=={dotted(wheel.torch)}" + ".*" * (len(wheel.torch) < 3)]
     words += [name for name in COMPANIONS if name in installed]
     if not wheel.on_default_index:
-        from provisioner.resolve.index import pytorch_index  # It loads the index's clients.
+        from provisioner.sources.index import pytorch_index  # It loads the index's clients.
 
         words += ["--index-url", pytorch_index(wheel.cuda)]
     return process.quote(words)

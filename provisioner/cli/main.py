@@ -12,6 +12,9 @@ _ENDING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") i
 
 
 def main() -> NoReturn:
+    # `python -m`, and a stray colon in PYTHONPATH, put the current folder first. It may be a stranger's clone.
+    with suppress(OSError):
+        sys.path[:] = [entry for entry in sys.path if entry not in ("", os.getcwd())]
     try:
         for number in (signal.SIGINT, *_ENDING):
             # nohup and a shell's background jobs ask for a signal to be ignored.

@@ -17,7 +17,7 @@ from provisioner.portable.plan import host_platform, read_cache, write_cache
 from provisioner.portable.torch_pin import PIN_TORCH
 from provisioner.project.locked import Locked
 from provisioner.project.pypi import LockedRequirement, requirements
-from provisioner.resolve.catalog import pixi_config
+from provisioner.sources.mirrors import pixi_config
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def install_wheels(locked: Locked, prefix: Path, wheels: Sequence[LockedRequirem
 def _pip(locked: Locked, prefix: Path, verb: str, *arguments: str) -> None:
     # Activation holds pip to the installed torch, which here may have to change.
     variables = conda_variables(prefix, {**os.environ, PIN_TORCH: "0"})
-    command = [str(python_in(prefix)), "-m", "pip", "--disable-pip-version-check", verb, *arguments]
+    command = [str(python_in(prefix)), "-I", "-m", "pip", "--disable-pip-version-check", verb, *arguments]
     result = process.run(command, cwd=locked.project.root, env=variables)
     if not result.ok:
         raise failure(verb, result.output, "pip")

@@ -5,9 +5,8 @@ from urllib.parse import urlsplit
 
 from provisioner.project.project import Project
 from provisioner.project.pypi import LockedRequirement
-from provisioner.resolve.catalog import pixi_config
-from provisioner.resolve.mirrors import addresses, mirrored_part, show_sources
 from provisioner.rules.packages import Package
+from provisioner.sources.mirrors import addresses, mirrored_part, pixi_config, show_sources
 
 
 def show_downloads(project: Project, packages: Sequence[Package], wheels: Sequence[LockedRequirement] = ()) -> None:

@@ -13,7 +13,7 @@ from provisioner.portable.plan import host_platform
 from provisioner.project.locked import Locked
 from provisioner.project.project import Project
 from provisioner.project.pypi import LockedRequirement, requirements
-from provisioner.resolve.catalog import pixi_config
+from provisioner.sources.mirrors import pixi_config
 
 _TIMEOUT = 10
 

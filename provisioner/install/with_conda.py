@@ -22,8 +22,8 @@ from provisioner.portable.plan import WINDOWS, host_platform, read_cache
 from provisioner.project.install_order import in_install_order
 from provisioner.project.locked import Locked
 from provisioner.project.pypi import public_url, requirements
-from provisioner.resolve.catalog import pixi_config
 from provisioner.rules.packages import Package
+from provisioner.sources.mirrors import pixi_config
 
 log = logging.getLogger(__name__)
 

@@ -29,7 +29,7 @@ class Program:
 
 
 def locate(name: str, environ: Mapping[str, str]) -> str:
-    path = environ.get("PATH", os.defpath)
+    path = process.without_clone(environ).get("PATH", os.defpath)
     if sys.platform != "win32" or os.path.dirname(name):
         return shutil.which(name, path=path) or ""
     # There `which` tries the current folder first, which may be a clone, and adds no ending to a whole path.

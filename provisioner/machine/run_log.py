@@ -44,7 +44,7 @@ class RunLog:
 
         record(f"\n$ {process.quote(command)}\n")
         environ = {**self.variables, **(variables or {})}
-        result = process.run(command, cwd=cwd or self.cwd, env=environ, timeout=timeout, on_line=read)
+        result = process.run(command, cwd=cwd or self.cwd, env=environ, timeout=timeout, on_line=read, trusting=True)
         self.write("".join(held))
         return result
 

@@ -13,9 +13,8 @@ from rattler.exceptions import ParseCondaLockError
 
 from provisioner.errors import BadInput, CheckFailed
 from provisioner.pixi.files import ENVIRONMENT, LOCK, has_bom, read_text, refuse_merge_markers
-from provisioner.redact import redact
+from provisioner.redact import redact, refuse_credentials
 from provisioner.resolve.catalog import as_package, channel_url
-from provisioner.resolve.request import refuse_credentials
 from provisioner.rules.packages import Package
 
 MAX_LOCK_BYTES = 100_000_000

@@ -71,8 +71,7 @@ class Pixi:
     def lock(self, *, may_install: bool = True) -> None:
         """A transaction must guard the lock, since one that turns out to hold a credential is refused."""
         from provisioner.pixi.sources import show_manifest_sources
-        from provisioner.resolve.catalog import pixi_config
-        from provisioner.resolve.mirrors import without_mirrors
+        from provisioner.sources.mirrors import pixi_config, without_mirrors
 
         show_manifest_sources(self.manifest)
         path = self.manifest.with_name(LOCK)

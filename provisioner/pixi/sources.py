@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from provisioner import toml
-from provisioner.resolve.catalog import channel_url, pixi_config
-from provisioner.resolve.mirrors import show_sources
+from provisioner.resolve.catalog import channel_url
+from provisioner.sources.mirrors import pixi_config, show_sources
 
 _CHANNELS = ("channels", "channel")
 _ADDRESSES = ("index-url", "extra-index-urls", "index", "url", "git")

@@ -20,8 +20,8 @@ from provisioner.project.project import Project, subtable
 from provisioner.project.pypi import builds_from_source, has_local_packages, pypi_options
 from provisioner.project.requirements import repository_findings
 from provisioner.project.transaction import Transaction
-from provisioner.resolve.catalog import pixi_config
 from provisioner.rules.versions import dotted
+from provisioner.sources.mirrors import pixi_config
 
 _TOOLKIT_VARIABLES = {
     "CC",

@@ -10,8 +10,8 @@ from provisioner.errors import BadInput
 from provisioner.pixi.files import ENVIRONMENT
 from provisioner.project.project import Project, subtable
 from provisioner.project.settings import Settings, read_settings
+from provisioner.redact import refuse_credentials
 from provisioner.resolve.catalog import channel_name
-from provisioner.resolve.request import refuse_credentials
 from provisioner.resolve.specs import Spec, parse_spec
 from provisioner.resolve.wants import Want
 from provisioner.rules.versions import version

@@ -7,9 +7,9 @@ from typing import Any
 from provisioner.errors import BadInput
 from provisioner.project.manifest import Manifest, for_platform
 from provisioner.project.project import subtable
-from provisioner.resolve.index import default_index, pytorch_index
 from provisioner.resolve.specs import parse_spec
 from provisioner.resolve.wants import Want
+from provisioner.sources.index import default_index, pytorch_index
 
 
 def indexes(manifest: Manifest) -> tuple[str, ...]:

@@ -10,17 +10,17 @@ from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 import rattler
-from rattler.exceptions import ConfigError, GatewayError, InvalidChannelError, SolverError
+from rattler.exceptions import GatewayError, InvalidChannelError, SolverError
 
-from provisioner.errors import BadInput
+from provisioner.errors import BadInput, Unreachable, cache_failure
 from provisioner.folders import pixi_cache
 from provisioner.redact import redact
-from provisioner.resolve.index import Index
-from provisioner.resolve.metadata import NoSuchChannel, Solved, Unreachable, Unsolvable, cache_failure
-from provisioner.resolve.mirrors import show_sources
+from provisioner.resolve.metadata import NoSuchChannel, Solved, Unsolvable
 from provisioner.resolve.specs import Spec, match_spec
 from provisioner.rules.packages import Package
 from provisioner.rules.versions import Version, dotted
+from provisioner.sources.index import Index
+from provisioner.sources.mirrors import pixi_config, show_sources
 
 CONDA_FORGE = "conda-forge"
 _METADATA_TIMEOUT = 300
@@ -62,7 +62,7 @@ class ChannelCatalog:
 
     @cached_property
     def index(self) -> Index:
-        from provisioner.resolve.index_client import IndexClient
+        from provisioner.sources.client import IndexClient
 
         return IndexClient(
             self.config, self._project, self._cache / "simple", offline=self.offline, before=self._exclude_newer
@@ -151,16 +151,6 @@ class ChannelCatalog:
                 fix="check the name, the network, and pixi's mirrors, proxy and credentials; --offline uses the cache",
                 detail=text,
             ) from None
-
-
-def pixi_config(project: Path | None) -> rattler.Config:
-    try:
-        config = rattler.Config.load_from_default_locations("pixi")
-        if project and (own := project / ".pixi" / "config.toml").is_file():
-            return config.merge(rattler.Config.load_from_files([own]))
-    except ConfigError as error:
-        raise BadInput("pixi's configuration cannot be read", evidence=str(error)) from None
-    return config
 
 
 def channel_url(channel: str) -> str:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
+from provisioner.errors import Unreachable
 from provisioner.resolve.find_conda import find_conda
 from provisioner.resolve.find_wheels import find_wheels
 from provisioner.resolve.finder import Ask, Blocked, Finder
-from provisioner.resolve.metadata import Unreachable
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.torch.wheels import Wheels
 from provisioner.resolve.wants import Wants

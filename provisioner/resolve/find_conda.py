@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from provisioner.errors import Unreachable
 from provisioner.findings import errors
 from provisioner.resolve.candidates import judge_candidate
 from provisioner.resolve.channels import PYTORCH
 from provisioner.resolve.finder import Ask, Blocked, ExtraChannels, Finder, first_found
-from provisioner.resolve.metadata import Unreachable
 from provisioner.resolve.search import Resolution, viable
 from provisioner.resolve.toolkits.conda_forge import CondaForge
 from provisioner.resolve.toolkits.nvidia import label_version

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from provisioner.errors import Unreachable
 from provisioner.resolve.finder import Ask, Blocked, ExtraChannels, Finder, first_found
-from provisioner.resolve.metadata import Unreachable
 from provisioner.resolve.search import Resolution, viable
 from provisioner.resolve.toolkits.conda_forge import CondaForge
 from provisioner.resolve.toolkits.nvidia import label_version

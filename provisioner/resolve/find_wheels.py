@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
+from provisioner.errors import Unreachable
 from provisioner.resolve.find_toolkit import find_toolkit
 from provisioner.resolve.finder import Ask, Blocked, ExtraChannels, Finder
-from provisioner.resolve.index import pytorch_index
-from provisioner.resolve.metadata import Unreachable
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.toolkits.conda_forge import CondaForge
 from provisioner.resolve.torch.expected import ExpectedWheels
@@ -15,6 +14,7 @@ from provisioner.resolve.trial import Failures
 from provisioner.resolve.wants import Wants
 from provisioner.rules.cuda import releases
 from provisioner.rules.versions import Span, Version
+from provisioner.sources.index import pytorch_index
 
 _OLDEST_CUDA = (11, 6)
 

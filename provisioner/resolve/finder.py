@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from provisioner.errors import Unreachable
 from provisioner.findings import Finding
 from provisioner.resolve.channels import Channels
-from provisioner.resolve.metadata import Catalog, NoSuchChannel, Unreachable
+from provisioner.resolve.metadata import Catalog, NoSuchChannel
 from provisioner.resolve.request import Request
 from provisioner.resolve.search import Distance, Resolution, search
 from provisioner.resolve.toolkits.conda_forge import CondaForge

@@ -2,18 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
-from provisioner.errors import NetworkOrDisk
-from provisioner.resolve.index import Index
+from provisioner.errors import Unreachable
 from provisioner.resolve.specs import Spec
 from provisioner.rules.packages import Package
 from provisioner.rules.versions import Version
-
-
-class Unreachable(NetworkOrDisk):
-    """A channel or an index did not answer, or refused."""
+from provisioner.sources.index import Index
 
 
 class NoSuchChannel(Unreachable):
@@ -43,12 +38,3 @@ class Catalog(Protocol):
         self, channels: Sequence[str], platform: str, specs: Sequence[Spec], limits: Sequence[Spec], cuda: Version
     ) -> Solved | Unsolvable:
         """The packages that pixi would choose. `limits` restrict packages without asking for them."""
-
-
-def cache_failure(folder: Path, evidence: str) -> NetworkOrDisk:
-    return NetworkOrDisk(
-        f"cannot write the metadata cache in {folder}",
-        cause="disk",
-        evidence=evidence,
-        fix="free space there or make it writable, or name other folders in PIXI_CACHE_DIR and PROVISION_CACHE_DIR",
-    )

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from provisioner.errors import BadInput
 from provisioner.process import quote
-from provisioner.redact import redact
+from provisioner.redact import refuse_credentials
 from provisioner.rules.gpu_names import parse_gpu
 from provisioner.rules.stack import PLATFORMS, Gpu
 from provisioner.rules.versions import Version, dotted, undotted, version
@@ -136,16 +136,6 @@ def parse_each(texts: Iterable[str], parse: Callable[[str], _T]) -> tuple[_T, ..
     if len(values) > MAX_VALUES:
         raise BadInput(f"an option is given {len(values)} values; the limit is {MAX_VALUES}")
     return tuple(dict.fromkeys(map(parse, values)))
-
-
-def refuse_credentials(url: str) -> None:
-    if "://" in url and (redact(url) != url or "?" in url):
-        raise BadInput(
-            f"a channel's URL holds a credential: {redact(url.partition('?')[0])}",
-            cause="credential-in-url",
-            evidence="it would be written to the manifest and the lock, which are committed",
-            fix="take it out of the URL, and store it with: pixi auth login HOST",
-        )
 
 
 def _gpu(text: str) -> Gpu:

@@ -5,13 +5,12 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
 
-from provisioner.errors import NoStack, ProvisionError
+from provisioner.errors import NoStack, ProvisionError, Unreachable
 from provisioner.resolve.blocked import blocked_error, listed
 from provisioner.resolve.channels import Channels
 from provisioner.resolve.conflict import broken_rules, explain_conflict
 from provisioner.resolve.find import find
 from provisioner.resolve.finder import Blocked, Finder
-from provisioner.resolve.metadata import Unreachable
 from provisioner.resolve.request import Request
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import parse_spec

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from provisioner.checks.preflight import suitability
+from provisioner.errors import Unreachable
 from provisioner.findings import Finding
 from provisioner.portable.plan import host_platform
 from provisioner.resolve.catalog import ChannelCatalog
-from provisioner.resolve.metadata import Unreachable
 from provisioner.resolve.offers import Offer, offers, wheel_offers
 from provisioner.rules.stack import PLATFORMS
 

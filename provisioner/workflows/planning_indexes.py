@@ -17,9 +17,8 @@ from provisioner.folders import project_settings
 from provisioner.project.manifest import Manifest
 from provisioner.project.manifest_indexes import indexes
 from provisioner.project.project import subtable
-from provisioner.resolve.catalog import pixi_config
-from provisioner.resolve.index import default_index
-from provisioner.resolve.mirrors import addresses
+from provisioner.sources.index import default_index
+from provisioner.sources.mirrors import addresses, pixi_config
 
 log = logging.getLogger(__name__)
 

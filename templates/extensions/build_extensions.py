@@ -12,7 +12,7 @@ import zipfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-ROOT, PIP = HERE.parent, [sys.executable, "-m", "pip"]
+ROOT, PIP = HERE.parent, [sys.executable, "-I", "-m", "pip"]
 ALONE = ["--no-deps", "--no-build-isolation"]
 PRODUCTS = re.compile(r"\..*|build|dist|__pycache__|.*\.(egg-info|so|pyd)")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from provisioner.resolve.catalog import channel_url
-from provisioner.resolve.index import default_index
+from provisioner.sources.index import default_index
 from tests.support import cli, forked
 
 

@@ -5,11 +5,12 @@ from functools import cache
 from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 
+from provisioner.errors import Unreachable
 from provisioner.resolve.catalog import channel_url
-from provisioner.resolve.index import WheelFile, default_index, pytorch_index
-from provisioner.resolve.metadata import NoSuchChannel, Solved, Unreachable, Unsolvable
+from provisioner.resolve.metadata import NoSuchChannel, Solved, Unsolvable
 from provisioner.resolve.specs import parse_spec
 from provisioner.rules.packages import Package
+from provisioner.sources.index import WheelFile, default_index, pytorch_index
 from tests.support import packages
 from tests.support.packages_wheels import all_wheels
 

@@ -1,6 +1,8 @@
 """Tiny installable wheels with the names, tags and requirements of torch's, on a default index and on PyTorch's."""
 
 import hashlib
+import io
+import tarfile
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,6 +98,21 @@ def publish_wheels(index, wheels, *, metadata_files=False):
         marks = ' data-core-metadata="true"' * metadata_files + ' data-yanked=""' * wheel.yanked
         with (folder / "index.html").open("a") as page:
             page.write(f'<a href="{quote(wheel.filename)}#sha256={digest}"{marks}>{wheel.filename}</a>\n')
+
+
+def publish_archive(index, name, version, files):
+    """Gives the source archive's hash."""
+    path = Path(index, name, f"{name}-{version}.tar.gz")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w:gz") as archive:
+        for file, text in files.items():
+            member = tarfile.TarInfo(f"{name}-{version}/{file}")
+            member.size = len(text.encode())
+            archive.addfile(member, io.BytesIO(text.encode()))
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    with path.with_name("index.html").open("a") as page:
+        page.write(f'<a href="{path.name}#sha256={digest}">{path.name}</a>\n')
+    return digest
 
 
 def _write(path, wheel):

@@ -5,11 +5,11 @@ import rattler
 from hypothesis import given
 from hypothesis import strategies as st
 
-from provisioner.resolve.index_client import IndexClient
-from provisioner.resolve.metadata import Unreachable
-from provisioner.resolve.mirrors import addresses, show_sources, without_mirrors
+from provisioner.errors import Unreachable
 from provisioner.rules.packages import Package, judge_packages, wheel_cuda
 from provisioner.rules.stack import Stack
+from provisioner.sources.client import IndexClient
+from provisioner.sources.mirrors import addresses, show_sources, without_mirrors
 from tests.support.mirror import Mirror
 from tests.support.packages_wheels import LINUX, PADDING, Wheel, publish_wheels
 

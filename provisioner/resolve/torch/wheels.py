@@ -11,7 +11,6 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version as Release
 
-from provisioner.resolve.index import WheelFile, applying, default_index, pytorch_index
 from provisioner.resolve.metadata import Catalog
 from provisioner.resolve.specs import Spec
 from provisioner.resolve.tables import table
@@ -21,6 +20,7 @@ from provisioner.rules.packages import carried_by, wheel_cuda, wheel_cudnn
 from provisioner.rules.stack import Stack
 from provisioner.rules.torch import caps, oldest_created
 from provisioner.rules.versions import Version, dotted, version
+from provisioner.sources.index import WheelFile, applying, default_index, pytorch_index
 
 _PYTHONS = [(3, minor) for minor in range(8, 20)]
 _AT_ONCE = 8

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from provisioner.redact import redact
-from provisioner.resolve.index import default_index
 from provisioner.scan.repo.entry import Entry, inside
+from provisioner.sources.index import default_index
 from provisioner.workflows.reporter import Reporter
 
 log = logging.getLogger(__name__)

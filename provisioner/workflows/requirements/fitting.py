@@ -11,10 +11,10 @@ from packaging.specifiers import SpecifierSet
 
 from provisioner.extensions import Archive
 from provisioner.project.requirements import Taken
-from provisioner.resolve.index import applying
 from provisioner.rules.needs import COMPANIONS
 from provisioner.scan.repo.entry import Entry
 from provisioner.scan.repo.requirements import Requirement, Requirements
+from provisioner.sources.index import applying
 from provisioner.workflows.requirements.conda import CondaSide, specs_of
 from provisioner.workflows.requirements.consent import (
     NO_CONSENT,

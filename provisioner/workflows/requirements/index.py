@@ -14,10 +14,10 @@ from provisioner.project.manifest import Manifest
 from provisioner.project.manifest_indexes import indexes
 from provisioner.project.project import subtable
 from provisioner.project.requirements import Taken
-from provisioner.resolve.index import Index, WheelFile, applying, default_index
 from provisioner.rules.versions import Version, dotted, version
 from provisioner.scan.repo.extensions import builds_with_torch, compiles
 from provisioner.scan.tree import Tree
+from provisioner.sources.index import Index, WheelFile, applying, default_index
 from provisioner.workflows.requirements.names import is_ours
 from provisioner.workflows.requirements.relaxing import left_out, looser, relaxed
 

@@ -24,10 +24,10 @@ from requests.adapters import HTTPAdapter
 from unearth import Link
 from unearth.collector import IndexPage, parse_html_page, parse_json_response
 
+from provisioner.errors import Unreachable, cache_failure
 from provisioner.redact import redact
-from provisioner.resolve.index import WheelFile, default_index, pytorch_index
-from provisioner.resolve.metadata import Unreachable, cache_failure
-from provisioner.resolve.mirrors import addresses, mirrored_part, show_sources
+from provisioner.sources.index import WheelFile, default_index, pytorch_index
+from provisioner.sources.mirrors import addresses, mirrored_part, show_sources
 
 _TIMEOUT = 60
 _JSON = "application/vnd.pypi.simple.v1+json"

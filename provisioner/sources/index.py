@@ -13,7 +13,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.tags import Tag
 from packaging.version import Version as Release
 
-from provisioner.resolve.request import refuse_credentials
+from provisioner.redact import refuse_credentials
 from provisioner.rules.versions import Version, dotted, version
 
 _MACHINES = {"linux-64": "x86_64", "linux-aarch64": "aarch64"}

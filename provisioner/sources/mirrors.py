@@ -9,7 +9,9 @@ from pathlib import Path
 from urllib.parse import urljoin
 
 import rattler
+from rattler.exceptions import ConfigError
 
+from provisioner.errors import BadInput
 from provisioner.folders import project_settings
 
 log = logging.getLogger(__name__)
@@ -80,3 +82,13 @@ def _as_folder(url: str) -> str:
 @cache
 def _show(message: str, level: int = logging.INFO) -> None:
     log.log(level, "%s", message)
+
+
+def pixi_config(project: Path | None) -> rattler.Config:
+    try:
+        config = rattler.Config.load_from_default_locations("pixi")
+        if project and (own := project / ".pixi" / "config.toml").is_file():
+            return config.merge(rattler.Config.load_from_files([own]))
+    except ConfigError as error:
+        raise BadInput("pixi's configuration cannot be read", evidence=str(error)) from None
+    return config
