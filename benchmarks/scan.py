@@ -37,6 +37,7 @@ TREE = [
 AWKWARD = {
     "edits on one line": ("a.cu", "", "AT_CHECK(é); uint n = THCCeilDiv(M_PI, 2); "),
     "nested calls": ("a.cu", "", "THCudaMalloc(state, "),
+    "quoted types": ("a.cu", "#define REG(T) f<T>(#T)\n", "#define TYPE uint\nREG(TYPE); REG(uint);\n"),
     "guarded edits": ("a.cu", "", "#ifdef A\n#include <map>\nTHCudaCheck(x.data_ptr<long>(), FLT_MAX);\n#endif\n"),
     "texture references": ("a.cu", "", "texture<float, 2> image;\n"),
     "dispatched variables": ("a.cu", "x.type();", 'AT_DISPATCH_ALL_TYPES(t, "f", f);\n'),

@@ -15,11 +15,13 @@ from provisioner.port.patches import apply_patch
 from provisioner.port.plan import Edit, plan_port
 from provisioner.rules.stack import Stack
 from provisioner.scan.includes import SUFFIXES
-from provisioner.scan.tree import MAX_BYTES, Tree, is_product
+from provisioner.scan.tree import Tree, is_product
 
 _BUILD_FILES = ("setup.py", "CMakeLists.txt", "pyproject.toml")
 _UPWARD_PATH = re.compile(r"""["'<]((?:\.\./){1,8})([\w.-]{1,100})""")
 _UPWARD_CODE = re.compile(r"""["'/]\.\.["'/]|pardir|\.parent\.parent|\.parents\[[1-9]|dirname\([\w.]{0,20}dirname\(""")
+# Far above any source that a build may write again, which would reach the user's file through a link.
+_LARGEST_COPY = 100_000_000
 _DATA = (".jpg", ".jpeg", ".png", ".exr", ".mp4", ".npy", ".npz", ".ply", ".pt", ".pth", ".ckpt", ".safetensors")
 
 
@@ -126,7 +128,7 @@ def _link_folder(wanted: Path, real: Path, link: Path) -> None:
 
 def _copy_file(source: Path, target: Path) -> None:
     """Data sets and weights are linked: no build writes to them, and they can be huge."""
-    if source.suffix.lower() in _DATA or source.stat().st_size > MAX_BYTES:
+    if source.suffix.lower() in _DATA or source.stat().st_size > _LARGEST_COPY:
         for link in (os.link, os.symlink):
             with suppress(OSError):
                 link(source.resolve(), target)

@@ -72,11 +72,12 @@ def plan_port(root: Path, *stacks: Stack, folder: str = "", building: str | None
 
     `folder`, with a final slash, is the part to port. `building`, likewise, is the one extension whose findings count.
     """
-    tree = Tree(root)
+    tree = Tree(root, warn=False)
     tops = [folder, *(top for top in tree.extension_folders() if top.startswith(folder))]
     paths = [path for top in dict.fromkeys(tops) for path in tree.own_files(top)]
     sources: dict[str, SourceFile] = {}
     mended: list[Occurrence] = []
+    reworded: dict[tuple[str, int], None] = {}
     left: dict[tuple[str, str], tuple[bool, dict[object, Occurrence]]] = {}
     for stack in stacks:
         found = survey(tree, paths, stack, partial(_concerns, stack))
@@ -89,7 +90,9 @@ def plan_port(root: Path, *stacks: Stack, folder: str = "", building: str | None
                 continue
             if place.changes:
                 mended.append(place)
-            elif place.systems & systems and found.counts_for(place.path, building):
+            if place.changes and place.quoted:
+                reworded[place.path, place.line] = None
+            elif not place.changes and place.systems & systems and found.counts_for(place.path, building):
                 key = ("" if place.path in found.left_over else place.path, rule.id)
                 was_fatal, places = left.get(key, (False, {}))
                 places.setdefault((place.path, place.line), place)
@@ -97,6 +100,8 @@ def plan_port(root: Path, *stacks: Stack, folder: str = "", building: str | None
                 left[key] = (was_fatal or fatal, places)
     files = {path: PortedFile(sources[path], changes) for path, changes in sorted(_changes(mended).items())}
     findings = [_finding(list(places.values()), fatal) for fatal, places in left.values()]
+    findings += [_unread(path, why) for path, why in tree.unread.items() if path.startswith(folder)]
+    findings += [_reworded(list(reworded))] if reworded else []
     return Port(files=files, mended=mended, findings=errors_first(findings))
 
 
@@ -138,13 +143,29 @@ def _finding(places: Sequence[Occurrence], fatal: bool) -> Finding:
     evidence = [f"also {place.path}:{place.line}: {place.found}" for place in places[1 : 1 + _SHOWN]]
     if len(places) > 1 + _SHOWN:
         evidence.append(f"and {_count(len(places) - 1 - _SHOWN, 'more line')}")
-    evidence.append("no edit is known to be safe" + ("" if fatal else "; the build may not need this code"))
+    why_not = "a macro makes a string or a name of it" if first.quoted else "no edit is known to be safe"
+    evidence.append(why_not + ("" if fatal else "; the build may not need this code"))
     return Finding(
         cause=first.rule.cause,
         severity="error" if fatal else "warning",
         summary=f"{first.path}:{first.line}: {problem}",
         evidence="\n".join(evidence),
         fix=advice,
+    )
+
+
+def _unread(path: str, why: str) -> Finding:
+    return Finding(cause="source-unread", severity="warning", summary=f"{path} is not read, so it is not ported: {why}")
+
+
+def _reworded(places: Sequence[tuple[str, int]]) -> Finding:
+    first, *others = (f"{path}:{line}" for path, line in places)
+    summary = f"{first}: a macro quotes this call, so its message shows the call as it is ported"
+    return Finding(
+        cause="port-changes-text",
+        severity="warning",
+        summary=summary,
+        evidence="\n".join(f"also {place}" for place in others),
     )
 
 

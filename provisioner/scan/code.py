@@ -1,16 +1,15 @@
 """One C++ or CUDA file as a stack compiles it: where a name is used, where it is defined, and where lines can go."""
 
-import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache, cached_property
 
-from provisioner.rules.stack import Stack
 from provisioner.scan.common import Occurrence, SourceFile, Splice
+from provisioner.scan.macros import Macros, Use
 from provisioner.scan.preprocessor import Branch, Branches
 from provisioner.scan.table import DATA, Rule
-from provisioner.scan.tokens import END, Directive, Tokens
+from provisioner.scan.tokens import END, Tokens
 
 # After one of these, a name is used. After any other word, it is being declared.
 _BEFORE_A_USE = frozenset(
@@ -22,25 +21,22 @@ _DEEPEST = 40
 
 
 class Code:
-    def __init__(self, source: SourceFile, passed: Mapping[str, str], stack: Stack) -> None:
-        self.source = source
-        self.tokens = Tokens(source.text)
-        self.branches = Branches(self.tokens, passed, stack)
-        self._firsts = [directive.first for directive in self.tokens.directives]
+    def __init__(self, source: SourceFile, tokens: Tokens, branches: Branches, macros: Macros) -> None:
+        self.source, self.tokens, self.branches, self._macros = source, tokens, branches, macros
         self._added: dict[tuple[str, int], list[Splice]] = {}
 
-    def directive_at(self, index: int) -> Directive | None:
-        at = bisect_right(self._firsts, index)
-        return directive if at and index <= (directive := self.tokens.directives[at - 1]).last else None
-
     def uses(self, word: str, *, in_conditions: bool = False) -> Iterator[int]:
-        """Where a word stands in code or in a macro's body, in a branch that may be compiled."""
-        for index in self.tokens.places.get(word, ()):
-            directive = self.directive_at(index)
-            in_code = directive is None or (directive.kind == "define" and index > directive.first + 2)
-            in_condition = in_conditions and directive is not None and directive.kind in ("if", "elif")
-            pasted = "##" in (self.tokens.word(index - 1), self.tokens.word(index + 1))
-            if (in_code or in_condition) and not pasted and self.branches.at(index).possible:
+        """Find where a word is code, also in a macro's body or argument, in a branch that may be compiled."""
+        tokens = self.tokens
+        for index in tokens.places.get(word, ()):
+            if directive := tokens.directive_at(index):
+                in_body = directive.kind == "define" and index > directive.first + 2
+                tested = tokens.word(index - 1 - (tokens.word(index - 1) == "(")) == "defined"
+                in_condition = in_conditions and directive.kind in ("if", "elif") and not tested
+                if not (in_body or in_condition) or word in tokens.parameters(directive):
+                    continue
+            pasted = "##" in (tokens.word(index - 1), tokens.word(index + 1))
+            if not pasted and self.branches.at(index).possible and Use.CODE in self._macros.use_of(tokens, index):
                 yield index
 
     def is_member(self, index: int) -> bool:
@@ -56,7 +52,7 @@ class Code:
     def _declares(self, index: int) -> bool:
         word = self.tokens.word
         before, after = word(index - 1), word(index + 1)
-        directive = self.directive_at(index)
+        directive = self.tokens.directive_at(index)
         if directive and (directive.kind != "define" or index <= directive.first + 3):
             return directive.kind == "define" and index == directive.first + 2
         if before.isidentifier():
@@ -66,26 +62,30 @@ class Code:
         body = word(self.tokens.closer.get(index + 1, -2) + 1)
         return before in ("*", "&", ">") and after == "(" and body == "{"
 
-    @cached_property
-    def includes(self) -> list[tuple[int, str]]:
-        """The index and the header of each #include."""
-        firsts = (directive.first for directive in self.tokens.directives if directive.kind == "include")
-        return [(first, re.split('[<"]', self.tokens.words[first])[1].rstrip(">")) for first in firsts]
-
     def occurrence(
-        self, rule: Rule, first: int, last: int, splices: Iterable[Splice] = (), found: str = ""
+        self, rule: Rule, first: int, last: int, splices: Iterable[Splice] = (), found: str = "", alias: str = ""
     ) -> Occurrence:
-        """Of the tokens from `first` to `last`. An edit brings the rule's headers and helper with it."""
-        branch = self.branches.at(first)
-        # What replaces torch's old C interface is C++.
-        if splices := [] if rule.subject == "torch" and self.source.path.endswith(".c") else list(splices):
-            splices += self.additions(first, rule.include, rule.helper)
+        """Describe the tokens from `first` to `last`. An edit brings the rule's headers and helper with it.
+
+        Where a macro needs their spelling, `alias`, a line that defines them, is added in place of the edit.
+        """
+        branch, use = self.branches.at(first), self._macros.use_of(self.tokens, first)
         start, end = self.tokens.starts[first], self.tokens.end(last)
+        # What replaces torch's old C interface is C++.
+        splices = [] if rule.subject == "torch" and self.source.path.endswith(".c") else list(splices)
+        needed = self.additions(first, rule.include, rule.helper) if splices else []
+        quoted = bool(use & (Use.STRING | Use.PASTED)) and any(stop > start for _, stop, _ in splices)
+        # An alias that is a macro would itself be expanded into the string.
+        if quoted and alias and not (Use.EXPANDED in use and alias.startswith("#")):
+            splices, quoted = [self.addition(f"{alias}\n", first)], False
+        elif quoted and (Use.PASTED in use or Use.IN_CALL not in use):
+            splices = []
+        splices = [*needed, *splices] if splices else []
         place = self.source.occurrence(
             rule, start, end, branch.sure, possible=branch.possible, found=found, splices=splices
         )
-        directive = self.directive_at(first)
-        return replace(place, in_macro=True) if directive and directive.kind == "define" else place
+        directive = self.tokens.directive_at(first)
+        return replace(place, in_macro=directive is not None and directive.kind == "define", quoted=quoted)
 
     def additions(self, index: int, headers: Iterable[str], helper: str = "") -> list[Splice]:
         """The lines that put headers and a helper in reach of a token, unless they already are."""
@@ -111,7 +111,7 @@ class Code:
     def _first_includes(self) -> dict[tuple[str, int], int]:
         """THC.h counts as the header that replaces it."""
         ported = {"THC/THC.h": "ATen/cuda/CUDAContext.h"}
-        return {(ported.get(name, name), self.branches.at(at).key): at for at, name in reversed(self.includes)}
+        return {(ported.get(name, name), self.branches.at(at).key): at for at, name in reversed(self.tokens.includes)}
 
     def _place_before(self, index: int) -> tuple[int, int]:
         """After the last #include that is compiled whenever the token is, or else before the file's first code."""
@@ -127,7 +127,7 @@ class Code:
         """By branch, the starts of the lines after an #include, `#pragma once` or an include guard."""
         tokens, places = self.tokens, dict[int, list[int]]()
         for index in tokens.outermost("(", "{"):
-            if directive := self.directive_at(index):
+            if directive := self.tokens.directive_at(index):
                 guard = index == 4 and tokens.follows(0, "#", "ifndef", tokens.word(6), END, "#", "define")
                 if directive.kind == "include" or guard or tokens.follows(index, "#", "pragma", "once"):
                     places.setdefault(self.branches.at(index).key, []).append(tokens.starts[directive.last] + 1)

@@ -20,9 +20,10 @@ LINUX, WINDOWS = frozenset({"linux"}), frozenset({"windows"})
 EVERYWHERE, NOWHERE = LINUX | WINDOWS, LINUX & WINDOWS
 
 OTHER_TARGET = re.compile(
-    r"(?<![a-z])(?:rocm|hip|hipcc|mlu|npu|musa|mps|xpu|parrots|darwin|macos|apple|android)(?![a-z])", re.I
+    r"(?<![a-z])(?:rocm|hip|hipcc|mlu|npu|musa|mps|xpu|sycl|parrots|darwin|macos|apple|android)(?![a-z])", re.I
 )
 """In the name of a file, a macro or a switch: it is about another framework, accelerator or system."""
+OTHER_SUFFIXES = (".hip", ".mu", ".muh", ".mlu", ".mm", ".metal", ".sycl")
 
 Truth = bool | None
 """None where reading cannot tell."""
@@ -59,6 +60,8 @@ class Occurrence:
     """What mends it. Empty where no edit is safe."""
     in_macro: bool = False
     """It is in a macro's body, which nothing may expand."""
+    quoted: bool = False
+    """A macro makes a string or a name of it, which an edit changes too."""
 
     @property
     def why(self) -> str:
@@ -162,6 +165,11 @@ def _decoded(data: bytes) -> tuple[str, str, int]:
     if mark:
         codec = "utf-8" if mark == 3 else codec + ("-le" if data[0] == 0xFF else "-be")
     return data[mark:].decode(codec, "surrogateescape" if codec == "utf-8" else "replace"), codec, mark
+
+
+def is_other_target(path: str) -> bool:
+    """Tell whether a file or header is, by its name, for another framework, accelerator or system."""
+    return path.endswith(OTHER_SUFFIXES) or bool(OTHER_TARGET.search(path))
 
 
 def truth(node: ast.expr, leaf: Callable[[ast.expr], Truth]) -> Truth:

@@ -1,6 +1,5 @@
 """The versions of torch, CUDA and Python that a project's own metadata names."""
 
-import logging
 from collections.abc import Iterator
 
 from provisioner.rules.needs import Need
@@ -9,8 +8,6 @@ from provisioner.scan.repo.entry import INVALID, Entry
 from provisioner.scan.repo.files import read_folder
 from provisioner.scan.specs import Limit, conda_limits, index_limits, marker_systems, pip_limits, version_limits
 from provisioner.scan.tree import Tree
-
-log = logging.getLogger(__name__)
 
 # Markers that test Python's version are judged with this one, or the nearest that the project allows.
 _USUAL_PYTHON = (3, 12)
@@ -21,7 +18,7 @@ def declared_needs(tree: Tree) -> list[Need]:
     entries = [entry for entry in read_folder(tree) if not entry.extra]
     for entry in entries:
         if entry.text == INVALID:
-            log.warning("%s is not read: %s", entry.path, INVALID)
+            tree.name_unread(entry.path, INVALID)
     stated = [(entry, limit) for entry in entries for limit in _limits(entry)]
     python: tuple[int, ...] = _USUAL_PYTHON
     for _, (subject, allowed, _) in reversed(stated):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache, partial
 
 from provisioner.scan.code import Code
 from provisioner.scan.common import Occurrence
@@ -13,7 +14,6 @@ OWN_TYPE_METHOD = re.compile(r"\bScalarType[ \t&]{1,40}type[ \t]{0,40}\(")
 """A project that has one may well mean it, and not the tensor's."""
 
 _LONGEST_ARGUMENTS = 200
-_FURTHEST_DECLARATION = 1500
 
 
 def is_dispatch(word: str) -> bool:
@@ -24,16 +24,14 @@ def wrappers(code: Code) -> Iterator[tuple[str, int]]:
     """The file's macros that only hand one parameter on to torch's dispatch, each with that parameter's position."""
     tokens = code.tokens
     for directive in tokens.directives:
-        opener = directive.first + 3
-        if directive.kind != "define" or tokens.word(opener) != "(":
+        if not (parameters := tokens.parameters(directive)):
             continue
-        closer = min(tokens.closer.get(opener, opener), directive.last)
-        body = range(closer + 1, directive.last)
+        body = range(tokens.closer[directive.first + 3] + 1, directive.last)
         handed = {tokens.words[last] for index in body for last in _type_arguments(tokens, index, {})}
         # `const auto& the_type = TYPE;`, as in torch's own macros.
         aliases = {tokens.word(at + 1): tokens.word(at - 1) for at in body if tokens.words[at] == "="}
         inspected = {tokens.word(at - 1) for at in body if tokens.words[at] in (".", "->")}
-        for position, parameter in enumerate(tokens.words[opener + 1 : closer : 2]):
+        for position, parameter in enumerate(parameters):
             names = {parameter, aliases.get(parameter, parameter)}
             if names & handed and not names & inspected:
                 yield tokens.words[directive.first + 2], position
@@ -41,14 +39,14 @@ def wrappers(code: Code) -> Iterator[tuple[str, int]]:
 
 def dispatched_types(code: Code, rule: Rule, own: Mapping[str, int]) -> Iterator[Occurrence]:
     """`own` holds the project's wrappers."""
-    tokens = code.tokens
+    tokens, holding_type = code.tokens, cache(partial(_holding_type, code.tokens))
     for macro in [word for word in tokens.places if is_dispatch(word) or word in own or word == "scalar_type"]:
         for index in code.uses(macro):
             for last in _type_arguments(tokens, index, own):
                 if _is_type_call(tokens, last):
                     splice = (tokens.starts[last - 2], tokens.end(last - 2), "scalar_type")
                     yield code.occurrence(rule, last - 3, last, [splice], ".type()")
-                elif tokens.word(last - 1) in ("(", ",") and _holds_type(tokens, last):
+                elif tokens.word(last - 1) in ("(", ",") and last in holding_type(tokens.words[last]):
                     splice = (tokens.end(last), tokens.end(last), ".scalarType()")
                     yield code.occurrence(rule, last, last, [splice], ".type()")
 
@@ -82,16 +80,16 @@ def _is_type_call(tokens: Tokens, last: int) -> bool:
     return tokens.follows(last - 2, "type", "(", ")") and tokens.word(last - 3) in (".", "->") and not of_device
 
 
-def _holds_type(tokens: Tokens, use: int) -> bool:
-    """Whether the nearest declaration of a variable is `auto name = tensor.type();`, or spells that type out."""
-    name = tokens.words[use]
-    for at in range(use - 1, max(use - _FURTHEST_DECLARATION, 0), -1) if name.isidentifier() else ():
-        if tokens.words[at] != name:
-            continue
+def _holding_type(tokens: Tokens, name: str) -> set[int]:
+    """Find the uses of a variable that was last declared as `auto name = tensor.type();`, or with that type."""
+    found, holds = set(), False
+    for at in tokens.places[name] if name.isidentifier() else ():
         kind = tokens.word(at - 2 if tokens.word(at - 1) in ("&", "&&") else at - 1)
         if kind == "auto":
             statement = tokens.words[at : at + _LONGEST_ARGUMENTS]
-            return ";" in statement and _is_type_call(tokens, at + statement.index(";") - 1)
-        if kind.isidentifier():
-            return kind == "DeprecatedTypeProperties"
-    return False
+            holds = ";" in statement and _is_type_call(tokens, at + statement.index(";") - 1)
+        elif kind.isidentifier():
+            holds = kind == "DeprecatedTypeProperties"
+        elif holds:
+            found.add(at)
+    return found

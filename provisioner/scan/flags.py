@@ -3,10 +3,12 @@
 import ast
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 from provisioner.rules.needs import Need
 from provisioner.rules.stack import Stack
 from provisioner.scan.architectures import FLAGS, fixed_architectures
+from provisioner.scan.builders import Builders
 from provisioner.scan.common import EVERYWHERE, WINDOWS, Occurrence, SourceFile
 from provisioner.scan.host_flags import host_flags
 from provisioner.scan.python import Text, parse_script
@@ -20,12 +22,14 @@ _OVERRIDES = re.compile(r"FORCE_CUDA|TORCH_CUDA_ARCH_LIST")
 _USES_GPU = re.compile(r"get_device_|current_device")
 
 
-def script_occurrences(script: Script, wanted: Iterable[Rule], stack: Stack) -> Iterator[Occurrence]:
+def script_occurrences(
+    script: Script, wanted: Iterable[Rule], stack: Stack, builders: Builders
+) -> Iterator[Occurrence]:
     finders: dict[str, Callable[[Script, Rule, Stack], Iterator[Occurrence]]] = {
         "module": _modules,
         "exec-locals": _exec_locals,
-        "standard": _standards,
-        "architectures": fixed_architectures,
+        "standard": partial(_standards, builders),
+        "architectures": partial(fixed_architectures, builders),
         "gpu-test": _gpu_tests,
         "host-flags": host_flags,
     }
@@ -77,8 +81,10 @@ def _exec_locals(script: Script, rule: Rule, stack: Stack) -> Iterator[Occurrenc
             yield source.occurrence(rule, *script.span(read), EVERYWHERE, splices=splices if simple else ())
 
 
-def _standards(script: Script, rule: Rule, stack: Stack) -> Iterator[Occurrence]:
+def _standards(builders: Builders, script: Script, rule: Rule, stack: Stack) -> Iterator[Occurrence]:
     flags = [(text, match) for text in script.texts for match in _standards_in(script, text)]
+    if rule.subject == "torch":
+        flags = [(text, match) for text, match in flags if True in builders.with_torch(text)]
     # A script that can pick another standard by a test of its own has not fixed this one.
     alternatives = {match[1] for text, match in flags if text.maybe and not text.systems}
     newer = [step.edits for step in rules("standard") if step.applies(stack) and _may_edit(step, stack)]
@@ -88,9 +94,10 @@ def _standards(script: Script, rule: Rule, stack: Stack) -> Iterator[Occurrence]
             standard = match[1]
             for edits in newer:
                 standard = edits.get(standard, standard)
-            splices = (
-                [(*match.span(1), rule.edits[match[1]] if standard == match[1] else standard)] if rule.edits else []
-            )
+            splices = []
+            # A newer standard may break a plain extension that shares the flag.
+            if rule.edits and False not in builders.with_torch(text):
+                splices = [(*match.span(1), rule.edits[match[1]] if standard == match[1] else standard)]
             found = match[0] if match[0] != match[1] else f"{text.given_to} {match[1]}"
             yield script.source.occurrence(rule, *match.span(), systems, found=found, splices=splices)
 

@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 from functools import cache, partial
+from itertools import takewhile
 
 from provisioner.rules.stack import Stack
 from provisioner.scan.common import Occurrence, Splice
@@ -18,6 +19,7 @@ _ON_LINUX = '[] if os.name == "nt" else ['
 def host_flags(script: Script, rule: Rule, stack: Stack) -> Iterator[Occurrence]:
     """Each becomes a choice by the system, so that Linux gets what it got before."""
     source, receivers, import_os = script.source, _host_variables(script), cache(partial(_import_os, script))
+    os_is_taken = any(map(_rebinds_os, script.parents))
     for text in script.texts:
         parent = script.parents.get(text.node)
         method = parent.func if isinstance(parent, ast.Call) and getattr(parent.func, "attr", "") == "append" else None
@@ -42,7 +44,7 @@ def host_flags(script: Script, rule: Rule, stack: Stack) -> Iterator[Occurrence]
             else:
                 first = script.text_span(before)[0] if before and passed_on else start
                 splices = [(first, first, f"*({_ON_LINUX}"), (end, end, "])")]
-            splices += import_os()
+            splices = [] if os_is_taken else [*splices, *import_os()]
             yield source.occurrence(rule, start, end, text.systems, found=flag, splices=splices)
 
 
@@ -70,15 +72,26 @@ def _host_variables(script: Script) -> set[str]:
 
 
 def _import_os(script: Script) -> list[Splice]:
-    imports = [node for node in script.module.body if isinstance(node, ast.Import | ast.ImportFrom)]
-    if any(isinstance(node, ast.Import) and any(_binds_os(alias) for alias in node.names) for node in imports):
-        return []
+    for node in takewhile(lambda node: not _holds_flags(node), script.module.body):
+        if isinstance(node, ast.Import) and any(map(_binds_os, node.names)):
+            return []
     # Not above a docstring or a __future__ import.
     code = (node for node in script.module.body if not isinstance(getattr(node, "value", None), ast.Constant))
     first = next(node for node in code if getattr(node, "module", "") != "__future__")
     line = min(node.lineno for node in (first, *getattr(first, "decorator_list", ())))
     start = script.source.line_starts[line - 1]
     return [(start, start, "import os\n")]
+
+
+def _holds_flags(statement: ast.stmt) -> bool:
+    return any(isinstance(node, ast.Constant) and str(node.value).startswith("-") for node in ast.walk(statement))
+
+
+def _rebinds_os(node: ast.AST | None) -> bool:
+    match node:
+        case ast.Name("os", ast.Store()) | ast.arg("os") | ast.alias(asname="os"):
+            return True
+    return False
 
 
 def _binds_os(alias: ast.alias) -> bool:

@@ -13,7 +13,10 @@ SUFFIXES = (*COMPILED, ".cuh", ".h", ".hh", ".hpp", ".hxx", ".inl", ".inc", ".ip
 
 # Every file is read with this, which is far quicker than the lexer and only has to find #include lines.
 _INCLUDE = re.compile(r"""//[^\n]*|/\*.*?(?:\*/|\Z)|#[ \t]{0,40}include[ \t]{0,40}[<"]([^>"\n]{1,300})[>"]""", re.S)
-_MOST_NAMESAKES = 32
+
+
+def included_headers(source: SourceFile) -> Iterable[str]:
+    return filter(None, _INCLUDE.findall(source.text)) if "include" in source.text else ()
 
 
 class Includes:
@@ -29,8 +32,7 @@ class Includes:
         for path in pending:
             if source := tree.read(path):
                 self.files[path] = source
-                headers = filter(None, _INCLUDE.findall(source.text)) if "include" in source.text else ()
-                self.included[path] = [(header, self._locate(path, header)) for header in headers]
+                self.included[path] = [(header, self.locate(path, header)) for header in included_headers(source)]
                 reached = [file for file in self.children(path) if file not in seen]
                 seen.update(reached)
                 pending += dict.fromkeys(reached)
@@ -77,14 +79,15 @@ class Includes:
         tops = [*unreached, *(path for path in self.files if path.endswith(COMPILED))]
         return _closure(tops, reached_without) - giving
 
-    def _locate(self, path: str, header: str) -> list[str]:
+    def locate(self, path: str, header: str) -> list[str]:
+        """Find the files of the project that a header, included from `path`, may be."""
         header = posixpath.normpath(header.replace("\\", "/"))
         namesakes = self._tree.by_name.get(header.rpartition("/")[2], [])
         beside = posixpath.normpath(posixpath.join(posixpath.dirname(path), header))
         if beside in self._tree.paths:
             found = [beside]
         else:
-            found = [file for file in namesakes[:_MOST_NAMESAKES] if f"/{file}".endswith(f"/{header}")]
+            found = [file for file in namesakes if f"/{file}".endswith(f"/{header}")]
             nearest = max((len(posixpath.commonpath([path, file])) for file in found), default=0)
             found = [file for file in found if len(posixpath.commonpath([path, file])) == nearest]
         return [file for file in found if not any(map(LIBRARY.fullmatch, file.split("/")[:-1]))]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 
 from provisioner.rules.stack import Stack
@@ -9,11 +10,14 @@ from provisioner.scan import dispatch, special
 from provisioner.scan.code import Code
 from provisioner.scan.common import Occurrence
 from provisioner.scan.includes import Includes
+from provisioner.scan.macros import WORD, Macros
 from provisioner.scan.patterns import Pattern, match_patterns, patterns
+from provisioner.scan.preprocessor import Branches
+from provisioner.scan.reach import reached_systems
 from provisioner.scan.table import Rule, rules, scan_table
+from provisioner.scan.tokens import Tokens
 from provisioner.scan.tree import Tree
 
-_WORD = re.compile(r"[A-Za-z_]\w*")
 _TORCH = r"""[<"](?:torch|ATen|c10|THC?)/|\b(?:(?:at|torch|c10)::|AT_[A-Z]|TH(?:C|Float|Double|Arg|Error|Assert))"""
 _MATH_SWITCH = "_USE_MATH_DEFINES"
 
@@ -22,15 +26,20 @@ class Native:
     """The sources of one extension. A file is lexed only if it holds a word that a rule looks for."""
 
     def __init__(self, tree: Tree, includes: Includes, passed: Mapping[str, str], stack: Stack) -> None:
-        self._tree, self._includes, self._passed = tree, includes, passed
-        self._code = cache(lambda path: Code(includes.files[path], passed, stack))
+        self._tree, self._includes, self._passed, self._stack = tree, includes, passed, stack
+        tokens = cache(lambda path: Tokens(includes.files[path].text))
+        macros = Macros(includes.files, tokens)
+        self._code = cache(
+            lambda path: Code(includes.files[path], tokens(path), Branches(tokens(path), passed, stack), macros)
+        )
+        self._as_c = includes.with_included(path for path in includes.files if path.endswith(".c"))
         self._defining = cache(self._files_that_see)
         self._compiled_with = cache(includes.compiled_with)
         self._counts = cache(self._rule_counts)
         self._holding: dict[str, list[str]] = {}
         """For each word that a rule looks for, the files that hold it, perhaps in a comment."""
         for path, source in includes.files.items():
-            for word in _looked_for().intersection(_WORD.findall(source.text)):
+            for word in _looked_for().intersection(WORD.findall(source.text)):
                 self._holding.setdefault(word, []).append(path)
 
     def occurrences(self, wanted: Sequence[Rule]) -> list[Occurrence]:
@@ -45,8 +54,20 @@ class Native:
         }
         found = list(self._patterns(set(wanted)))
         found += [place for rule in wanted if rule.kind in finders for place in finders[rule.kind](rule)]
+        if found:
+            reach = reached_systems(
+                self._tree, self._includes, {place.path for place in found}, self._passed, self._stack
+            )
+            found = [
+                replace(place, systems=place.systems & reach[place.path], possible=place.possible & reach[place.path])
+                for place in found
+            ]
         applied = {(place.path, place.rule.id) for place in found}
         return [place for place in found if not place.rule.alongside or (place.path, place.rule.alongside) in applied]
+
+    def use_torch(self) -> bool | None:
+        """Tell whether any source uses torch. None where there are no sources."""
+        return any(self._matching(re.compile(_TORCH))) if self._includes.files else None
 
     def _patterns(self, wanted: set[Rule]) -> Iterator[Occurrence]:
         by_file: dict[str, list[Pattern]] = {}
@@ -60,6 +81,8 @@ class Native:
             yield from match_patterns(self._code(path), candidates)
 
     def _rule_counts(self, rule: Rule, path: str) -> bool:
+        if rule.kind == "operator" and path in self._as_c:
+            return False
         if not rule.with_torch:
             return rule.counts_in(self._includes.files[path].text)
         return path in self._compiled_with(_TORCH) and not any(
@@ -83,7 +106,7 @@ class Native:
         listed, carried = [*rule.edits, *rule.find], cache(self._tree.carries)
         for path, included in self._includes.included.items():
             if any(special.matches_header(header, listed) and not carried(header) for header, _ in included):
-                places = special.included_headers(self._code(path), rule)
+                places = special.listed_headers(self._code(path), rule)
                 yield from (place for place in places if place.possible and not carried(place.found))
 
     def _implied(self, rule: Rule) -> Iterator[Occurrence]:
@@ -91,9 +114,9 @@ class Native:
         paths = {path for name in rule.find for path in self._holding.get(name.rpartition(":")[2], ())}
         paths = {path for path in paths if self._counts(rule, path)}
         if paths := paths and paths & includes.lacking(partial(_gives, rule)):
-            as_c = includes.with_included(path for path in includes.files if path.endswith(".c"))
             for path in sorted(paths):
-                places = special.implied_names(self._code(path), rule, rule.given_by[path in as_c and not rule.hints])
+                header = rule.given_by[path in self._as_c and not rule.hints]
+                places = special.implied_names(self._code(path), rule, header)
                 yield from (place for place in places if not self._own(place.found, path))
 
     def _constants(self, rule: Rule) -> Iterator[Occurrence]:
@@ -110,14 +133,14 @@ class Native:
         dispatching = {path for path, text in texts.items() if "_DISPATCH_" in text or "::scalar_type" in text}
         own = dict(pair for path in sorted(dispatching) if "define" in texts[path] for pair in self._wrappers(path))
         for path in typed:
-            if path in dispatching or (own and not own.keys().isdisjoint(_WORD.findall(texts[path]))):
+            if path in dispatching or (own and not own.keys().isdisjoint(WORD.findall(texts[path]))):
                 yield from dispatch.dispatched_types(self._code(path), rule, own)
 
     def _wrappers(self, path: str) -> Iterator[tuple[str, int]]:
         return dispatch.wrappers(self._code(path))
 
     def _longs(self, rule: Rule) -> Iterator[Occurrence]:
-        """A pointer passes from file to file, so all of them change or none does."""
+        """Replace `long` in every file, so that pointer types still match."""
         codes = [self._code(path) for path in self._matching(special.LONG)]
         if any(map(special.gives_long_to_torch, codes)):
             for code in codes:

@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from provisioner.rules.stack import Stack
+from provisioner.scan.builders import Builders
 from provisioner.scan.common import Occurrence, SourceFile
 from provisioner.scan.flags import passed_macros, script_occurrences
 from provisioner.scan.includes import COMPILED, Includes
 from provisioner.scan.native import Native
+from provisioner.scan.repo.entry import INVALID
+from provisioner.scan.repo.setup_script import parse
 from provisioner.scan.script import Script
 from provisioner.scan.table import Rule, rules
 from provisioner.scan.tree import LIBRARY, Tree
@@ -53,7 +56,8 @@ def survey(tree: Tree, paths: Iterable[str], stack: Stack, wanted: Callable[[Rul
         includes = Includes(tree, dict.fromkeys([*members, *named]))
         passed = {name: value for script in scripts for name, value in passed_macros(script.texts).items()}
         order = {path: position for position, path in enumerate(includes.files)}
-        places = Native(tree, includes, passed, stack).occurrences(chosen)
+        native = Native(tree, includes, passed, stack)
+        places = native.occurrences(chosen)
         result.occurrences.extend(sorted(places, key=lambda place: (order[place.path], place.byte_range)))
         result.files.update({place.path: includes.files[place.path] for place in places})
         key, setup = posixpath.join(folder, ""), posixpath.join(folder, "setup.py")
@@ -68,8 +72,9 @@ def survey(tree: Tree, paths: Iterable[str], stack: Stack, wanted: Callable[[Rul
         result.built[key].update(script.source.path for script in building)
         if building is not scripts:
             result.left_over.update(_left_over(building[0], scripts, includes))
+        with_torch = native.use_torch() if scripts else None
         for script in scripts:
-            in_scripts += script_occurrences(script, chosen, stack)
+            in_scripts += script_occurrences(script, chosen, stack, Builders(script, sources_use_torch=with_torch))
             result.files[script.source.path] = script.source
     result.occurrences.extend(in_scripts)
     return result
@@ -96,7 +101,10 @@ def _scripts(tree: Tree, folder: str, paths: Iterable[str]) -> Iterator[Script]:
         marks = ["cpp_extension", "torch.utils.ffi"] if name.endswith(".py") else []
         marks += ["Torch"] if name == "CMakeLists.txt" and uses_cmake else []
         if marks and (source := tree.read(path)) and (name == "setup.py" or any(mark in source.text for mark in marks)):
-            yield Script(source)
+            script = Script(source)
+            if name.endswith(".py") and not script.module.body and parse(source) is None:
+                tree.name_unread(path, INVALID)
+            yield script
 
 
 def _named_sources(tree: Tree, script: Script) -> Iterator[str]:
@@ -106,7 +114,7 @@ def _named_sources(tree: Tree, script: Script) -> Iterator[str]:
         if direct in tree.paths:
             yield direct
             continue
-        for path in tree.by_name.get(posixpath.basename(name), [])[:32]:
+        for path in tree.by_name.get(posixpath.basename(name), []):
             inside = path.startswith(f"{folder}/".lstrip("/")) and f"/{path}".endswith(ending)
             if inside and not any(map(LIBRARY.fullmatch, path.split("/"))):
                 yield path

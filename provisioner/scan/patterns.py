@@ -27,6 +27,11 @@ class Pattern:
         """Its most telling word. A file without it is not lexed for this pattern."""
         return max((word for word in self.words if word.isidentifier()), key=len)
 
+    @property
+    def alias(self) -> str:
+        """For the renaming of one word, the line that gives the old word the new meaning."""
+        return self.rule.alias.format(old=self.words[0], new=self.replacement) if len(self.words) == 1 else ""
+
 
 @cache
 def patterns() -> list[Pattern]:
@@ -53,7 +58,7 @@ def match_patterns(code: Code, wanted: Sequence[Pattern]) -> Iterator[Occurrence
             if taken.isdisjoint(spelled):
                 taken.update(spelled)
                 splices = _splices(tokens, pattern, parts)
-                yield code.occurrence(rule, first, parts[-1].stop - 1, splices, _leading_name(pattern))
+                yield code.occurrence(rule, first, parts[-1].stop - 1, splices, _leading_name(pattern), pattern.alias)
 
 
 def _leading_name(pattern: Pattern) -> str:
@@ -88,7 +93,7 @@ def _hole_end(tokens: Tokens, index: int, hole: str, following: str) -> int:
         return index + word.isdigit()
     if hole == "$text":
         stop = index
-        while tokens.word(stop) == '"':
+        while tokens.word(stop) == '"' and "%" not in tokens.text[tokens.starts[stop] : tokens.end(stop)]:
             stop += 1
         return stop
     at, angles = index, 0
@@ -105,14 +110,17 @@ def _hole_end(tokens: Tokens, index: int, hole: str, following: str) -> int:
 
 def _splices(tokens: Tokens, pattern: Pattern, parts: Sequence[range]) -> Iterator[Splice]:
     """Holes that the replacement names stay where they are, so edits inside them do not collide with this one."""
-    if pattern.replacement is None:
+    start = parts[0].start
+    is_global = tokens.word(start - 1) == "::"
+    # A using-declaration brings in the old name, which the code after it goes on to use.
+    declared = tokens.word(start - 1 - is_global) == "using" and tokens.word(parts[-1].stop) == ";"
+    if pattern.replacement is None or declared:
         return
     texts = _HOLE.split(pattern.replacement)
-    if texts[0].startswith("::") and tokens.word(parts[0].start - 1) == "::":
-        texts[0] = texts[0][2:]
+    start -= is_global and texts[0].startswith(("::", "unsigned"))
     if not pattern.replacement and tokens.word(parts[0].start - 1) not in ("", ";", "{", "}", END):
         texts = [";"]  # It is the body of an `if`, or follows a label.
-    kept, start = texts[1::2], parts[0].start
+    kept = texts[1::2]
     for word, part in zip(pattern.words, parts, strict=True):
         if kept and word == kept[0]:
             yield from replace_tokens(tokens, range(start, part.start), texts[0])

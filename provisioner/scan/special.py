@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from provisioner.scan.code import Code
-from provisioner.scan.common import Occurrence
+from provisioner.scan.common import Occurrence, is_other_target
 from provisioner.scan.patterns import replace_tokens
 from provisioner.scan.table import Rule
 from provisioner.scan.tokens import END, Tokens
@@ -20,6 +20,7 @@ _TORCH_TEMPLATE = re.compile(
 _TAKES_SIZES = ("view", "reshape", "expand", "permute", "repeat", "resize_", "zeros", "ones", "empty", "full")
 _DEDUCING = {"min": "std", "max": "std", "ceil_div": "at", "ATenCeilDiv": "cuda", "THCCeilDiv": ""}
 _OTHER_LONG = ("long", "unsigned", "signed", "double", "int")
+_QUALIFIERS = ("const", "volatile", "static")
 _LONGEST_HEAD = 8
 
 
@@ -28,10 +29,11 @@ def matches_header(header: str, listed: Sequence[str]) -> bool:
     return any(header.startswith(entry) if entry.endswith("/") else header == entry for entry in listed)
 
 
-def included_headers(code: Code, rule: Rule) -> Iterator[Occurrence]:
+def listed_headers(code: Code, rule: Rule) -> Iterator[Occurrence]:
     tokens = code.tokens
-    for index, header in code.includes:
-        if matches_header(header, [*rule.edits, *rule.find]) and not matches_header(header, rule.but):
+    for index, header in tokens.includes:
+        is_ours = not (rule.edits and is_other_target(header))
+        if is_ours and matches_header(header, [*rule.edits, *rule.find]) and not matches_header(header, rule.but):
             new = next((new for old, new in rule.edits.items() if matches_header(header, [old])), "")
             end = tokens.end(index)
             splices = [(end - len(header) - 2, end, f"<{new}>")] if new else []
@@ -131,7 +133,8 @@ def _longs(code: Code) -> Iterator[tuple[int, int]]:
     word = code.tokens.word
     for first in code.uses("long"):
         last = first + (word(first + 1) == "int")
-        before, after = word(first - 1 - (word(first - 1) == "const")), word(last + 1)
+        before = word(first - 1 - (word(first - 1) in _QUALIFIERS))
+        after = word(last + 1 + (word(last + 1) in _QUALIFIERS))
         if before not in _OTHER_LONG and after not in _OTHER_LONG:
             yield first, last
 
@@ -149,7 +152,7 @@ def own_atomic_add(code: Code, rule: Rule) -> Iterator[Occurrence]:
     for name in code.uses("atomicAdd"):
         body = tokens.closer.get(name + 1, name) + 1
         is_definition = tokens.follows(name - 1, "double", "atomicAdd", "(", "double", "*") and tokens.word(body) == "{"
-        if not is_definition or not code.branches.at(name).sure or code.directive_at(name):
+        if not is_definition or not code.branches.at(name).sure or tokens.directive_at(name):
             continue
         first = name
         while tokens.word(first - 1).isidentifier() and name - first < _LONGEST_HEAD:

@@ -39,6 +39,7 @@ class Rule:
     unless: Sequence[str] = ()
     include: Sequence[str] = ()
     helper: str = ""
+    alias: str = "#define {old} {new}"
     alongside: str = ""
     given_by: Sequence[str] = ()
     not_given_by: Sequence[str] = ()

@@ -1,5 +1,7 @@
 """A C++ or CUDA file as tokens, macro bodies included. Pygments' lexer reads the comments and literals."""
 
+import re
+from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, ClassVar
@@ -39,6 +41,17 @@ class Directive:
     first: int
     last: int
     """The indexes of its "#" and of its END."""
+
+
+@dataclass
+class Argument:
+    """The tokens from `first` to `last` between parentheses, which commas divide as they do for the preprocessor."""
+
+    opener: int
+    position: int
+    first: int
+    last: int
+    around: "Argument | None"
 
 
 class Tokens:
@@ -102,6 +115,47 @@ class Tokens:
     def follows(self, index: int, *words: str) -> bool:
         """Whether the tokens from `index` on are these."""
         return index >= 0 and tuple(self.words[index : index + len(words)]) == words
+
+    def directive_at(self, index: int) -> Directive | None:
+        at = bisect_right(self.directives, index, key=lambda directive: directive.first)
+        return directive if at and index <= (directive := self.directives[at - 1]).last else None
+
+    def parameters(self, directive: Directive) -> list[str]:
+        """List the names that a #define takes. It has none unless a parenthesis touches the macro's name."""
+        opener = directive.first + 3
+        if directive.kind != "define" or self.word(opener) != "(" or self.starts[opener] != self.end(opener - 1):
+            return []
+        if (closer := self.closer.get(opener, opener)) > directive.last:
+            return []
+        listed = "".join(self.words[opener + 1 : closer]).split(",") if closer > opener else []
+        return [name.rstrip(".") or "__VA_ARGS__" for name in listed]
+
+    @cached_property
+    def arguments(self) -> list[Argument | None]:
+        """For each token, the innermost argument that holds it. A directive stands outside the code around it."""
+        found: list[Argument | None] = []
+        firsts = {directive.first for directive in self.directives}
+        here: Argument | None = None
+        outside: Argument | None = None
+        for index, word in enumerate(self.words):
+            if index in firsts:
+                outside, here = here, None
+            if here and word in (",", ")"):
+                here.last = index - 1
+                following = Argument(here.opener, here.position + 1, index + 1, len(self.words), here.around)
+                here = following if word == "," else here.around
+            found.append(here)
+            if word == "(":
+                here = Argument(index, 0, index + 1, len(self.words), here)
+            elif word == END:
+                here = outside
+        return found
+
+    @cached_property
+    def includes(self) -> list[tuple[int, str]]:
+        """The index and the header of each #include."""
+        firsts = (directive.first for directive in self.directives if directive.kind == "include")
+        return [(first, re.split('[<"]', self.words[first])[1].rstrip(">")) for first in firsts]
 
     @cached_property
     def places(self) -> dict[str, list[int]]:

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Collection, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from provisioner.scan.common import OTHER_TARGET, SourceFile
@@ -35,9 +35,18 @@ def is_product(folder: Path) -> bool:
     return built_by_setuptools or any(os.path.exists(folder / marker) for marker in MARKERS)
 
 
+@cache
+def _warn_once(path: Path, message: str) -> None:
+    """One command reads a tree several times."""
+    log.warning("%s", message)
+
+
 class Tree:
-    def __init__(self, root: Path, skip: Collection[str] = ()) -> None:
-        self.root = root
+    def __init__(self, root: Path, skip: Collection[str] = (), *, warn: bool = True) -> None:
+        """Without `warn`, the caller reports `unread`."""
+        self.root, self._warn = root, warn
+        self.unread: dict[str, str] = {}
+        """The files and folders that were wanted and could not be read, each with the reason."""
         self._skip = {path.replace("\\", "/") for path in skip}
 
     def read(self, path: str) -> SourceFile | None:
@@ -48,14 +57,20 @@ class Tree:
         try:
             with open(file, "rb") as stream:
                 if os.fstat(stream.fileno()).st_size > MAX_BYTES:
-                    log.debug("%s is not scanned: it is larger than %d bytes", path, MAX_BYTES)
+                    self.name_unread(path, f"it is larger than {MAX_BYTES // 10**6} MB")
                     return None
                 data = stream.read()
         except OSError as error:
-            log.warning("%s is not scanned: %s", path, error.strerror)
+            self.name_unread(path, str(error.strerror))
             return None
         source = SourceFile.decode(path, data)
         return None if _GENERATED.match(source.text, 0, 400) else source
+
+    def name_unread(self, path: str, why: str) -> None:
+        """Record that something is passed over, and tell the user."""
+        self.unread[path] = why
+        if self._warn:
+            _warn_once(self.root / path, f"{path} is not read: {why}")
 
     def own_files(self, top: str = "") -> Iterator[str]:
         """The files that the project's build may use, a folder's own before its subfolders', in order of name.
@@ -114,7 +129,8 @@ class Tree:
                 with os.scandir(os.path.join(self.root, folder)) as listing:
                     entries = {entry.name: entry.is_dir(follow_symlinks=False) for entry in listing}
             except OSError as error:
-                log.debug("%s is not scanned: %s", folder or ".", error.strerror)
+                if not isinstance(error, FileNotFoundError):
+                    self.name_unread(folder or ".", str(error.strerror))
                 continue
             if folder != top and (not MARKERS.isdisjoint(entries) or (own and self._is_foreign(folder, entries))):
                 continue

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,10 +11,11 @@ from provisioner.errors import BadInput
 from provisioner.port.plan import Port, plan_port
 from provisioner.portable.plan import host_platform
 from provisioner.project.locked import Locked
-from provisioner.project.project import find_project
+from provisioner.project.project import Project, find_project
+from provisioner.project.transaction import Transaction
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import Version
-from provisioner.workflows.working import changing
+from provisioner.workflows.working import working_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,18 +36,29 @@ def port(
     if not folder.is_dir():
         why = "is not a folder" if folder.exists() else "does not exist"
         raise BadInput(f"{path} {why}", fix="give the folder that holds the sources")
+    # The last run may have started in any folder above. What it left half done is undone before anything is read.
+    for above in map(_holder, (folder, *folder.parents)):
+        if Transaction(above).unfinished:
+            with working_in(above, dry_run=not write):
+                pass
     locked = _project_of(folder) or _project_of(Path.cwd())
     stacks = [
         replace(stack, torch=torch or stack.torch, cuda=cuda or stack.cuda) for stack in _stacks(locked, platforms)
     ]
     base = _base(folder, locked)
     inside = "" if base == folder else f"{folder.relative_to(base).as_posix()}/"
-    plan = plan_port(base, *stacks, folder=inside)
-    if write and plan.files:
-        with changing(base) as transaction:
-            for name, file in plan.files.items():
-                transaction.write(name, file.data, was=file.source.data)
+    with working_in(_holder(base)) if write else nullcontext():
+        plan = plan_port(base, *stacks, folder=inside)
+        if write and plan.files:
+            with Transaction(_holder(base)) as transaction:
+                for name, file in plan.files.items():
+                    transaction.write(name, file.data, was=file.source.data)
     return Ported(base=base, stacks=stacks, port=replace(plan, findings=[*plan.findings, *empty_submodules(folder)]))
+
+
+def _holder(folder: Path) -> Project:
+    """A folder that is no project keeps its lock and journal where a project would."""
+    return Project(folder / "pixi.toml")
 
 
 def _project_of(folder: Path) -> Locked | None:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from provisioner.install.installed import dirty_marker
 from provisioner.locks import exclusive_for_all
@@ -32,11 +31,3 @@ def working_in(project: Project, *, dry_run: bool = False) -> Iterator[None]:
             log.info("undoing the changes of an interrupted run")
             transaction.roll_back()
         yield
-
-
-@contextmanager
-def changing(folder: Path) -> Iterator[Transaction]:
-    """Change files in any folder, a project or not, so that all change or none do."""
-    project = Project(folder.resolve() / "pixi.toml")
-    with working_in(project), Transaction(project) as transaction:
-        yield transaction

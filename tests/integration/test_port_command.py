@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -10,7 +11,9 @@ from provisioner.port import diff
 from provisioner.port.copy import ported_copy
 from provisioner.port.plan import plan_port
 from provisioner.scan.common import Change
+from provisioner.scan.tree import MAX_BYTES
 from provisioner.workflows.port import port
+from tests.support import stopping
 from tests.support.cli import COMMAND, linux_only, provision
 from tests.support.porting import LINUX
 from tests.support.scanning import EXTENSION
@@ -70,6 +73,31 @@ def test_write_is_all_or_nothing(tmp_path, monkeypatch):
     with pytest.raises(Exception, match=r"b\.cu"):
         port(write_tree(tmp_path, {"a.cu": OLD, "b.cu": OLD}), write=True)
     assert contents(tmp_path) == {"a.cu": OLD.encode(), "b.cu": b"saved meanwhile"}
+
+
+@linux_only
+@pytest.mark.parametrize("again_in", [".", "src"])
+def test_a_killed_write_is_finished_by_the_next(tmp_path, again_in):
+    names = [f"src/{number}.cu" for number in range(6)]
+    write_tree(tmp_path, dict.fromkeys(names, OLD))
+    stopped = [sys.executable, stopping.__file__, "SIGKILL", "rename 3.cu", "port", "--write"]
+    assert subprocess.run(stopped, cwd=tmp_path, capture_output=True).returncode == -9
+    assert (tmp_path / "src/2.cu").read_text() == NEW != (tmp_path / "src/3.cu").read_text()
+    assert "unfinished" in provision("port", cwd=tmp_path / again_in, expect=0).text
+    provision("port", "--write", cwd=tmp_path / again_in, expect=0)
+    assert contents(tmp_path) == dict.fromkeys(names, NEW.encode())
+
+
+def test_what_is_not_read_is_a_finding(tmp_path):
+    write_tree(tmp_path, {"big.cu": OLD.ljust(MAX_BYTES + 1), "setup.py": "print 'Python 2'"})
+    findings = provision("port", tmp_path, "--json", expect=0).json["findings"]
+    assert sorted(finding["summary"].split()[0] for finding in findings) == ["big.cu", "setup.py"]
+
+
+def test_a_build_that_writes_a_large_source_in_the_copy_leaves_the_users_alone(tmp_path):
+    root = write_tree(tmp_path / "repo", {"generated.cpp": " " * (MAX_BYTES + 1)})
+    (ported_copy(root, tmp_path / "copy", LINUX, port=True, root=root).folder / "generated.cpp").write_text("new")
+    assert (root / "generated.cpp").stat().st_size == MAX_BYTES + 1
 
 
 @linux_only

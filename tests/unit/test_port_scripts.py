@@ -89,6 +89,62 @@ def test_the_standard_is_the_one_that_torch_needs(tmp_path, stack, standard):
     assert port(tmp_path, 'f = ["-std=c++11"]', stack) == f'f = ["-std=c++{standard}"]'
 
 
+@pytest.mark.parametrize(
+    "script",
+    [
+        'f = Extension("x", extra_compile_args=["-std=c++11"])',
+        'flags = ["-std=c++11"]\nclass Build(build_ext):\n  opts = flags\nf = setuptools.Extension("x")',
+        'old = ["-std=c++11"]\nf = [Extension("x", extra_compile_args=old), CUDAExtension("y", flags=["-std=c++14"])]',
+        'def old():\n  return ["-std=c++11"]\nExtension("x", flags=old())\nCppExtension("y", flags=["-std=c++14"])',
+        'def plain(f):\n  return Extension("x", flags=f)\nplain(["-std=c++11"])\nCUDAExtension(f=["-std=c++14"])',
+        'import torch\nExtension(include_dirs=include_paths(), flags=["-std=c++14"])',
+    ],
+)
+def test_only_what_compiles_against_torch_gets_its_standard(tmp_path, script):
+    assert port(tmp_path, script) == script.replace("14", "17")
+
+
+def test_a_standard_that_a_plain_extension_shares_is_listed(tmp_path):
+    script = 'f = ["-std=c++11"]\nExtension("x", flags=f)\nCUDAExtension("y", flags=f)'
+    plan = plan_port(write_tree(tmp_path, {"setup.py": script}), LINUX)
+    assert not plan.edits and [finding.cause for finding in plan.findings] == ["cxx-standard-too-old"]
+
+
+@pytest.mark.parametrize("gpus", [(), (Gpu(capability=(9, 0)),)])
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        ('f = ["-gencode=arch=compute_70,code=sm_70", "-gencode", "arch=compute_90,code=sm_90"]', None),
+        ('f = "-gencode arch=compute_90,code=sm_90 -gencode arch=compute_70,code=sm_70".split()', None),
+        ('import os\nos.environ["TORCH_CUDA_ARCH_LIST"] = "6.1 7.0;9.0+PTX"\nf = [*os.environ.values()]', ["9.0+PTX"]),
+    ],
+)
+def test_only_the_architectures_that_nvcc_refuses_go(tmp_path, script, flags, gpus):
+    kept = flags or ["-gencode", "arch=compute_90,code=sm_90"]
+    assert run(port(tmp_path, script, replace(LINUX, gpus=gpus))) == kept
+
+
+@pytest.mark.parametrize(
+    "script", ['f = ["-gencode=arch=compute_70,code=[sm_70,sm_90]"]', 'f = ["-arch=compute_70", "-code", "sm_90"]']
+)
+def test_an_architecture_that_shares_its_flag_is_listed(tmp_path, script):
+    plan = plan_port(write_tree(tmp_path, {"setup.py": script}), replace(LINUX, gpus=(Gpu(capability=(9, 0)),)))
+    assert not plan.edits and [finding.cause for finding in plan.findings] == ["nvcc-dropped-arch"]
+
+
+def test_a_plain_extension_keeps_its_architectures_since_torch_passes_none(tmp_path):
+    script = 'Extension("x", flags=["-arch=sm_70", "-gencode=arch=compute_90,code=sm_90"])'
+    assert port(tmp_path, script) == script.replace('"-arch=sm_70", ', "")
+    [finding] = plan_port(tmp_path, LINUX).findings
+    assert (finding.cause, finding.severity) == ("binary-missing-gpu-arch", "warning")
+
+
+@pytest.mark.parametrize("rest", ["import os", "os = 'linux'"])
+def test_a_choice_by_system_does_not_break_the_script(tmp_path, rest):
+    script = f'{rest if "=" in rest else ""}\nf = dict(extra_compile_args=["-Wextra"])\n{rest}'
+    assert run(port(tmp_path, script, WINDOWS)) == run(script)
+
+
 def test_an_architecture_that_may_be_the_codes_minimum_stays(tmp_path):
     turing_too = replace(LINUX, gpus=(Gpu(capability=(7, 5)), *LINUX.gpus))
     assert port(tmp_path, 'f = ["-arch=sm_80"]', turing_too) == 'f = ["-arch=sm_80"]'

@@ -28,6 +28,10 @@ def test_the_type_of_a_dispatch(tmp_path, old, new):
     assert ported(tmp_path, f"AT_DISPATCH_ALL_TYPES({old}{LAMBDA}") == f"AT_DISPATCH_ALL_TYPES({new}{LAMBDA}"
 
 
+def test_a_variable_is_followed_however_far_its_declaration_is(tmp_path):
+    assert "t.scalarType()" in ported(tmp_path, f"auto t = x.type(); {'f();' * 500} AT_DISPATCH_ALL_TYPES(t{LAMBDA}")
+
+
 def test_a_variable_is_converted_only_where_it_holds_the_old_type(tmp_path):
     use = f"AT_DISPATCH_ALL_TYPES(t{LAMBDA}"
     old, other = f"void f() {{ auto t = x.type(); {use} }}\n", f"void g(at::ScalarType t) {{ {use} }}\n"
@@ -83,6 +87,26 @@ def test_comments_and_line_breaks_inside_an_edit_stay(tmp_path):
 )
 def test_what_stays(tmp_path, code):
     assert ported(tmp_path, code) == code
+
+
+@pytest.mark.parametrize(
+    "user",
+    [
+        {"a.cu": '#ifdef WITH_MUSA\n#include "helper.h"\n#endif'},
+        {"a.cu": '#if TORCH_VERSION_MAJOR < 2\n#include "all.h"\n#endif', "all.h": '#include "helper.h"'},
+        {"a.mu": '#include "helper.h"'},
+        {"rocm/a.cpp": '#include "../helper.h"'},
+        {"a.cpp": '#include <hip/hip_runtime.h>\n#include "helper.h"'},
+        {"helper.h": "#include <THC/THCAtomics.muh>\nAT_CHECK(x);"},
+        {"helper.h": "#if OWN\n#include <THC/THCAtomics.muh>\n#endif"},
+    ],
+)
+def test_a_header_that_no_cuda_build_reads_stays(tmp_path, user):
+    files = {"helper.h": "#include <THC/THC.h>\nAT_CHECK(x);"} | user
+    assert ported_tree(tmp_path, files) == {}
+    assert scan(tmp_path) == []
+    if "helper.h" not in user:
+        assert list(ported_tree(tmp_path, {"b.cu": '#include "helper.h"'})) == ["helper.h"]
 
 
 def test_a_dropped_statement_does_not_hand_its_if_to_the_next(tmp_path):

@@ -63,6 +63,14 @@ def test_an_import_is_missing_exactly_where_python_fails(tmp_path, files):
     assert ("lpips" in [found.module for found in outside_imports(Tree(tmp_path), {})]) == bool(ran.returncode)
 
 
+def test_every_file_is_read_up_to_a_limit_that_is_named(tmp_path, monkeypatch, caplog):
+    write_tree(tmp_path, {f"a/{number}.py": "" for number in range(2000)} | {"a/deep/last.py": "import lpips"})
+    assert [found.module for found in outside_imports(Tree(tmp_path), {})] == ["lpips"]
+    monkeypatch.setattr("provisioner.scan.repo.imports.MAX_ENTRIES", 5)
+    assert not outside_imports(Tree(tmp_path), {})
+    assert "the shallowest 5 files" in caplog.text
+
+
 @linux_only
 def test_the_environments_python_says_what_its_standard_library_holds(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stdlib_module_names", {"removed_since"})

@@ -10,7 +10,7 @@ from provisioner.scan.repo.entry import Entry
 from provisioner.scan.repo.extensions import in_build_order, required_names
 from provisioner.scan.repo.reading import read_repo
 from provisioner.scan.repo.requirements import classify
-from provisioner.scan.tree import Tree
+from provisioner.scan.tree import MAX_BYTES, Tree
 from tests.support.trees import write_tree
 
 
@@ -87,6 +87,19 @@ def test_the_authors_own_checkout_is_named_and_not_looked_for(tmp_path, file, te
     requirements = read(tmp_path, {file: text}).requirements
     assert not requirements.packages
     assert ["myproj" in entry.text for entry in requirements.unread] == [True]
+
+
+@pytest.mark.parametrize("name", ["requirements.txt", "environment.yml", "pyproject.toml", "setup.cfg", "setup.py"])
+def test_a_file_past_the_size_limit_is_named(tmp_path, name):
+    unread = read(tmp_path, {name: "#" * (MAX_BYTES + 1)}).requirements.unread
+    assert [(entry.path, entry.text) for entry in unread] == [(name, "it is larger than 2 MB")]
+
+
+def test_a_long_line_is_read_whole_or_named(tmp_path):
+    lines = f"a{' ' * 3000}; os_name == 'nt'\nb --config-settings=k={'v' * 60_000}"
+    requirements = read(tmp_path, {"requirements.txt": lines}).requirements
+    assert [(wanted.name, wanted.marker) for wanted in requirements.packages] == [("a", 'os_name == "nt"')]
+    assert [entry.place for entry in requirements.unread] == ["requirements.txt:2"]
 
 
 def test_what_cannot_be_read_is_named(tmp_path):

@@ -89,9 +89,17 @@ def test_a_need_applies_to_its_platforms(tmp_path):
     assert (need.applies_to("win-64"), need.applies_to("linux-64")) == (True, False)
 
 
-def test_a_file_past_the_size_limit_is_left_out(tmp_path):
+def test_a_file_past_the_size_limit_is_named(tmp_path, caplog):
     assert needs_of(tmp_path, {"weights.h": OLD.ljust(MAX_BYTES + 1)}) == []
+    assert [(record.levelname, record.message) for record in caplog.records] == [
+        ("WARNING", "weights.h is not read: it is larger than 2 MB")
+    ]
     assert needs_of(tmp_path, {"weights.h": OLD.ljust(MAX_BYTES)}) == FOUND
+
+
+def test_a_header_is_found_among_any_number_of_namesakes(tmp_path):
+    files = {f"external/{number}/util.h": "" for number in range(40)}
+    assert needs_of(tmp_path, files | {"external/z/util.h": OLD, "a.cu": "#include <z/util.h>"}) == FOUND
 
 
 def test_a_folder_that_does_not_exist_yet(tmp_path):

@@ -8,11 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from provisioner.errors import BadInput, CheckFailed
+from provisioner.errors import BadInput
 from provisioner.pixi.files import LOCK
 from provisioner.project.project import Project
 from provisioner.project.transaction import Transaction
-from provisioner.workflows.working import changing
 from tests.support.cli import linux_only
 from tests.support.mirror import committed_files
 
@@ -134,15 +133,3 @@ def test_nothing_is_written_outside_or_among_gits_files(tmp_path, name):
     with pytest.raises(BadInput), Transaction(project_with(tmp_path / "project", {})) as transaction:
         transaction.write(name, b"new")
     assert [path.name for path in tmp_path.rglob("*")] == ["project"]
-
-
-def test_a_folder_with_no_project_is_changed_whole_or_not_at_all(tmp_path, monkeypatch):
-    monkeypatch.setenv("PROVISION_CACHE_DIR", str(tmp_path / "cache"))
-    root = project_with(tmp_path / "sources", {"a.cu": b"old", "b.cu": b"edited"}).root
-    with pytest.raises(CheckFailed, match="was edited"), changing(root) as transaction:
-        transaction.write("a.cu", b"new", was=b"old")
-        transaction.write("b.cu", b"new", was=b"old")
-    assert (root / "a.cu").read_bytes() == b"old"
-    with changing(root) as transaction:
-        transaction.write("a.cu", b"new", was=b"old")
-    assert {path.name: path.read_bytes() for path in root.iterdir()} == {"a.cu": b"new", "b.cu": b"edited"}

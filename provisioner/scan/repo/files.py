@@ -29,7 +29,10 @@ def read_folder(tree: Tree, folder: str = "", names: tuple[str, ...] = (*LISTS, 
     present = {name.lower(): name for name in sorted(names_in(tree, folder))}
     for name in names:
         path = posixpath.normpath(posixpath.join(folder, present.get(name, name)))
-        if name not in present or not (source := tree.read(path)):
+        if name not in present:
+            continue
+        if not (source := tree.read(path)):
+            entries += [Entry(path, 1, "unread", tree.unread[path])] if path in tree.unread else []
             continue
         try:
             found = list(_entries(name, source, tree, files))

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from optparse import Values
 
 from provisioner.scan.repo.entry import Entry, Kind, inside
-from provisioner.scan.specs import LONGEST_REQUIREMENT
 from provisioner.scan.tree import Tree
 
 MAX_FILES = 100
 MAX_LINES = 5000
+_LONGEST_LINE = 50_000
 # Text copied from a web page or a word processor.
 _PASTED = str.maketrans({"\xa0": " ", "\t": " ", "\u200b": None, "\ufeff": None, "\u201c": '"', "\u201d": '"'})
 
@@ -33,8 +33,11 @@ class PipFiles:
         if len(lines) > MAX_LINES * 20 or sum("--hash" not in line for line in lines) > MAX_LINES:
             yield Entry(path, 1, "unread", f"it has more than {MAX_LINES} lines")
             return
-        # A blank after a backslash would end the line.
-        for line in pip.preprocess("\n".join(line.rstrip()[: LONGEST_REQUIREMENT * 2] for line in lines)):
+        for at in (at for at, line in enumerate(lines) if len(line) > _LONGEST_LINE):
+            lines[at] = ""
+            yield Entry(path, at + 1, "unread", f"it is longer than {_LONGEST_LINE} characters")
+        # A blank after a backslash would end the line. pip's pattern for comments is slow on long runs of blanks.
+        for line in pip.preprocess("\n".join(re.sub(" {80,}", " ", line.rstrip()) for line in lines)):
             if isinstance(line, pip.TextLine):
                 yield from self.line(path, line.line_number, line.line, kind)
 

@@ -61,7 +61,7 @@ def read_repo(
             if extension.name and extension.name not in {kept.name for kept in extensions}
         },
         passed_over=[folder for folder in found.passed_over if folder not in taken],
-        other_files=[name for name in alike if name not in read and tree.read(name)],
+        other_files=[name for name in alike if name not in read and (file := tree.read(name)) and file.text.strip()],
     )
 
 

@@ -8,7 +8,6 @@ from itertools import islice
 
 from provisioner.scan.tree import MARKERS, PRODUCTS, VENDORED, Tree
 
-MAX_CODE_FILES = 2000
 _ASIDE = re.compile(r"docs?|examples?|samples?|tutorials?|notebooks?|(?:unit_?)?tests?|testing|benchmarks?", re.I)
 _NOT_RUN = re.compile(r"setup\.py|conftest\.py|test_.*|.*_test\.py")
 
@@ -16,14 +15,15 @@ _NOT_RUN = re.compile(r"setup\.py|conftest\.py|test_.*|.*_test\.py")
 def walk(tree: Tree, endings: tuple[str, ...], *, most: int | None = None) -> Iterator[str]:
     """`most` limits the files and folders that are looked at."""
     pending, seen = deque([""]), 0
-    while pending and (most is None or seen < most):
+    while pending:
         folder = pending.popleft()
         try:
             with os.scandir(os.path.join(tree.root, folder)) as listing:
                 entries = {entry.name: entry.is_dir(follow_symlinks=False) for entry in islice(listing, most)}
-        except OSError:
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError):
+                tree.name_unread(folder or ".", str(error.strerror))
             continue
-        seen += len(entries)
         if folder and not MARKERS.isdisjoint(entries):
             continue
         for name in sorted(entries):
@@ -31,13 +31,17 @@ def walk(tree: Tree, endings: tuple[str, ...], *, most: int | None = None) -> It
                 yield folder + name
             elif entries[name] and not (PRODUCTS.fullmatch(name) or _ASIDE.fullmatch(name)):
                 pending.append(f"{folder}{name}/")
+        seen += len(entries)
+        if most and seen >= most:
+            tree.name_unread(f"what follows {folder or './'}", f"imports are checked in the shallowest {most:,} files")
+            return
 
 
 def own_code(paths: Iterable[str]) -> list[str]:
-    """The first of the Python files that are neither vendored, tests nor build scripts."""
+    """List the Python files that are neither vendored, tests nor build scripts."""
 
     def is_own(path: str) -> bool:
         *folders, name = path.split("/")
         return name.endswith(".py") and not _NOT_RUN.fullmatch(name) and not any(map(VENDORED.fullmatch, folders))
 
-    return list(islice(filter(is_own, paths), MAX_CODE_FILES))
+    return list(filter(is_own, paths))
