@@ -111,7 +111,9 @@ def _concerns(stack: Stack, rule: Rule) -> bool:
 
 def _surely_breaks(place: Occurrence, stack: Stack) -> bool:
     rule = place.rule
-    return rule.effect == "breaks" and not place.in_macro and (rule.is_sure(stack) or rule.subject != "python")
+    # A quoted `long` that stays, among others that change, could give a wrong size without a compiler's error.
+    is_reached = place.quoted or not place.in_macro
+    return rule.effect == "breaks" and is_reached and (rule.is_sure(stack) or rule.subject != "python")
 
 
 def _changes(places: Iterable[Occurrence]) -> dict[str, list[Change]]:

@@ -99,6 +99,12 @@ def test_what_cannot_keep_its_meaning_is_listed(tmp_path, code, stack):
     assert code.splitlines()[1].split(";")[0] in ported(tmp_path, code, stack)
 
 
+def test_a_long_that_has_to_stay_stops_the_build_even_in_a_macro(tmp_path):
+    code = "#define SIZE(T) note(#T, sizeof(T))\n#define ALL SIZE(long)\nALL; x.data_ptr<long>();"
+    files = {"op.cu": code, "setup.py": 'CUDAExtension("torch_op", ["op.cu"])'}
+    assert [finding.severity for finding in plan_port(write_tree(tmp_path, files), WINDOWS).findings] == ["error"]
+
+
 def test_a_call_in_a_checks_message_is_ported_and_listed(tmp_path):
     code = "#define CHECK(call) check(call, #call)\nCHECK(copy(x.data_ptr<long>(), n * sizeof(long)));"
     [finding] = plan_port(write_tree(tmp_path, {"op.cu": code}), WINDOWS).findings
