@@ -20,6 +20,7 @@ from provisioner.install.damage import (
     remove_cut_bytecode,
 )
 from provisioner.install.disk import UNPACKED, UNPACKED_WHEEL, cached_folder, check_disk, is_cached, is_full
+from provisioner.install.hashes import check_hashes
 from provisioner.install.installed import dirty_marker, moved, prefix_note
 from provisioner.install.sources import show_downloads
 from provisioner.install.wheels import download_sizes, in_pixis_cache, missing_wheels, remove_from_cache, site_folders
@@ -73,6 +74,7 @@ def install(locked: Locked, pixi: Pixi, prefix: Path, progress: Progress, *, rep
     show_downloads(project, wanted, [wheel for wheel in wheels if wheel.own_index or wheel in wanted_wheels])
     wheel_bytes = sum(download_sizes(wanted_wheels, project))
     check_disk(prefix, missing, pkgs=pkgs, wheel_bytes=wheel_bytes)
+    check_hashes(pixi, requirements(locked, host_platform()) if _lock_is_newer(locked) else wheels)
 
     # Nothing has been touched so far. From here the marker tells the next run not to trust what it finds.
     if suspect or missing or wheels or present != set(records) or _lock_is_newer(locked):
@@ -184,14 +186,16 @@ def _repair_wheels(locked: Locked, pixi: Pixi, prefix: Path, *, read_contents: b
         return
     for name, file in damaged.items():
         log.info("repairing %s: %s is missing or altered", name, file)
+    wheels = [wheel for wheel in requirements(locked, host_platform()) if wheel.name in damaged]
     if offline:
-        _refuse_own_indexes(pixi, [wheel for wheel in requirements(locked, host_platform()) if wheel.name in damaged])
+        _refuse_own_indexes(pixi, wheels)
     cache = pixi_cache("pypi-wheels", locked.project.root)
     if spoilt := damaged_wheels(cache.glob("archive-*/*"), damaged, read_contents=read_contents):
         if offline:
             raise _not_cached(list(spoilt))
         log.info("the cache's copy of %s is damaged too, so it is downloaded again", ", ".join(spoilt))
         remove_from_cache(spoilt, cache)
+    check_hashes(pixi, wheels)
     pixi.run("reinstall", "--locked", "--environment", ENVIRONMENT, *damaged)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import rattler
 from rattler.exceptions import InstallerError, SolverError
 
-from provisioner.errors import BadInput, MachineLacks, NetworkOrDisk
+from provisioner.errors import MachineLacks, NetworkOrDisk
 from provisioner.folders import discard, pixi_cache
 from provisioner.portable.plan import host_platform
 from provisioner.resolve.catalog import CONDA_FORGE, ChannelCatalog
@@ -26,14 +26,6 @@ def fetch_pixi(program: Path, project: Path, oldest: Version, reason: str, *, of
     missing = f"pixi {dotted(oldest)} or newer is not installed"
     if offline:
         raise MachineLacks(missing, cause="pixi-missing", evidence=reason, fix="run once without --offline")
-    prefix = program.parent / "environment"
-    fetched = any(prefix.glob("conda-meta/pixi-[0-9]*.json"))
-    begun = (prefix / _BEGUN).exists()
-    if not (fetched or begun) and (program.exists() or any(prefix.glob("*"))):
-        raise BadInput(
-            f"{program.parent} holds files that provision did not make, so pixi cannot be fetched there",
-            fix=f"put pixi {dotted(oldest)} or newer on PATH, or set PROVISION_CACHE_DIR to another folder",
-        )
     log.info("fetching pixi from conda-forge%s", f", since {reason}" if reason else "")
     catalog = ChannelCatalog(project)
     try:
@@ -46,6 +38,14 @@ def fetch_pixi(program: Path, project: Path, oldest: Version, reason: str, *, of
             fix="install or upgrade pixi, and put it on PATH",
             detail=str(error),
         ) from None
+    prefix = program.parent / "environment"
+    ours = (prefix / _BEGUN).exists() or any(prefix.glob("conda-meta/pixi-[0-9]*.json"))
+    if not ours and (program.exists() or {path.name for path in prefix.glob("*")} - {"conda-meta", "CACHEDIR.TAG"}):
+        raise MachineLacks(
+            f"{missing}, and {program.parent} holds files that provision did not make",
+            cause="pixi-missing",
+            fix="put such a pixi on PATH, or set PROVISION_CACHE_DIR to another folder",
+        )
     program.unlink(missing_ok=True)
     if prefix.exists():
         discard(prefix)

@@ -19,6 +19,7 @@ from provisioner.rules.versions import Version
 log = logging.getLogger(__name__)
 
 OLDEST_PIXI: Version = (0, 68)
+CHECKS_WHEEL_HASHES: Version = (0, 71)
 HAS_OFFLINE_MODE: Version = (0, 74)
 EXE = "pixi.exe" if sys.platform == "win32" else "pixi"
 # Inherited from an outer pixi, or set by a user, these would change what a call does.

@@ -12,6 +12,7 @@ from provisioner.portable.plan import host_platform
 from tests.support.mirror import committed_files
 from tests.support.packages import Record, publish
 from tests.support.team import CREATE, INSTALL, PREFIX, append, assert_whole, edit
+from tests.support.trees import write_tree
 
 pytest_plugins = ["tests.support.team"]
 
@@ -179,6 +180,9 @@ def test_pixi_is_fetched_once_where_there_is_none_or_an_old_one(user, clone, tmp
 
     assert user.provision(*INSTALL, "--offline", "--json", cwd=clone, expect=4).causes == ["pixi-missing"]
     if not present:
+        own = write_tree(user.home / "provision/pixi", {"environment/notes.txt": "mine"}) / "environment/notes.txt"
+        assert "did not make" in user.provision(*INSTALL, cwd=clone, expect=4).stderr
+        own.unlink()
         user.mirror.faults["/pixi-0"] = "truncate"
         assert "pixi could not be fetched" in user.provision(*INSTALL, cwd=clone, expect=5).stderr
         user.mirror.faults.clear()

@@ -77,6 +77,9 @@ def test_a_wheel_that_was_replaced_on_its_index_is_refused(user, project):
     assert refused.causes == ["hash-mismatch"] and "torch" in refused.stderr
     assert not (project / PREFIX / SITE / "torch").exists()
 
+    wheel.unlink()
+    assert user.provision(*INSTALL, "--json", cwd=project, expect=5).causes == ["network"]
+
     wheel.write_bytes(locked)
     user.provision(*INSTALL, cwd=project, expect=0)
     assert not (project / PREFIX / SITE / "torch/planted.py").exists()

@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from provisioner.errors import BadInput
-from provisioner.pixi.fetch import fetch_pixi
 from provisioner.workflows import clean
 from tests.support.building import Lab, package, repository
 from tests.support.cli import linux_only
@@ -91,10 +89,8 @@ def test_behind_a_link_only_our_entries_go(cache, tmp_path):
 
 
 @pytest.mark.parametrize("own", ["pixi/pixi", "pixi/environment/data"])
-def test_the_users_own_pixi_folder_is_neither_cleaned_nor_replaced(cache, own):
+def test_the_users_own_pixi_folder_is_not_cleaned(cache, own):
     write_tree(cache, {own: "x"})
-    with pytest.raises(BadInput, match="did not make"):
-        fetch_pixi(cache / "pixi/pixi", cache, (0, 68), "", offline=False)
     assert left_by_clean(cache) == {own}
 
 
