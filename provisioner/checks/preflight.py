@@ -38,6 +38,12 @@ def machine_findings(
     return [*_gpus(stack, plan, request), *_glibc(packages), *_toolkit(plan, root), *_msvc(stack)]
 
 
+def driver_errors(stack: Stack) -> list[Finding]:
+    """Say why this machine's driver cannot run a stack, if it cannot."""
+    driver = probe_driver()
+    return errors(driver_runs_cuda(replace(stack, driver=driver.version, driver_cuda=driver.cuda)))
+
+
 def _msvc(stack: Stack) -> list[Finding]:
     return msvc_findings(stack, os.environ) if stack.windows else []
 
@@ -130,7 +136,7 @@ def _toolkit(plan: Plan, root: Path | None) -> Iterator[Finding]:
 def suitability(stack: Stack) -> tuple[bool, str]:
     """Whether this machine could build and run a stack, and in a few words why."""
     driver = probe_driver()
-    found = errors(driver_runs_cuda(replace(stack, driver=driver.version, driver_cuda=driver.cuda)))
+    found = driver_errors(stack)
     found += [finding for gpu in driver.gpus for finding in _refusals(replace(stack, cudnn=()), gpu)]
     found += errors(_msvc(stack))
     if found:

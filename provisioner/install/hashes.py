@@ -16,8 +16,8 @@ from provisioner.install.wheels import in_pixis_cache
 from provisioner.pixi.runner import CHECKS_WHEEL_HASHES, Pixi
 from provisioner.project.pypi import LockedRequirement
 from provisioner.redact import redact
-from provisioner.resolve.catalog import pixi_config
 from provisioner.rules.versions import dotted
+from provisioner.sources.mirrors import pixi_config
 
 log = logging.getLogger(__name__)
 

@@ -1,18 +1,29 @@
 """Whether a Python can be built for at all, and what to do if not."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from provisioner.checks.torch import torch_findings
+from provisioner.checks.torch import install_command, torch_findings
 from provisioner.findings import Finding, errors
 from provisioner.machine.gpus import Driver
 from provisioner.machine.python import Python
 from provisioner.process import quote
+from provisioner.rules.cuda import driver_runs_cuda
 from provisioner.rules.stack import Gpu
 
 
 def refusals(python: Python, gpus: Sequence[Gpu], driver: Driver, *, changes_python: bool) -> list[Finding]:
     found = errors(torch_findings(python, gpus, driver)) or list(_unreadable_torch(python))
     return found or (list(_cannot_change(python)) if changes_python else [])
+
+
+def driver_warnings(python: Python, gpus: Sequence[Gpu], driver: Driver) -> list[Finding]:
+    """Warn of a torch that the driver cannot run. Building needs no driver, so it goes on."""
+    stack = replace(python.stack, gpus=tuple(gpus), driver=driver.version, driver_cuda=driver.cuda)
+    found = errors(driver_runs_cuda(stack))
+    command = install_command(python, stack) if found else ""
+    fix = "update the NVIDIA driver" + (f", or first install a torch that it runs:\n{command}" if command else "")
+    return [replace(finding, severity="warning", fix=fix) for finding in found]
 
 
 def _unreadable_torch(python: Python) -> Iterator[Finding]:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 from provisioner.errors import CheckFailed, ProvisionError
@@ -21,6 +22,7 @@ from provisioner.resolve.request import Request
 from provisioner.resolve.search import Resolution
 from provisioner.rules.versions import version
 from provisioner.workflows.change_options import Change
+from provisioner.workflows.driver import driver_warnings, runnable_command
 from provisioner.workflows.extensions import offer_submodules
 from provisioner.workflows.install import InstallOptions, Ready, save_toolkit_choice, set_up
 from provisioner.workflows.msvc import ensure_msvc
@@ -58,6 +60,7 @@ def apply(change: Change, reporter: Reporter) -> Changed:
     repository = read_repository(change)
     catalog = open_catalog(manifest, offline=options.offline)
     planned = _plan(change, old, repository, catalog)
+    reporter.warn(driver_warnings(change, planned, lambda other: _plan(other, old, repository, catalog)))
     resolution = planned.outcome.resolution
     settings, fitted = replace(change.stored, request=planned.request), None
     if repository:
@@ -124,7 +127,7 @@ def _plan(change: Change, old: Locked | None, repository: Repository | None, cat
         catalog,
         keep={platform: old.stack(platform) for platform in old.plans} if old and stays else {},
         ask=change.options.ask,
-        command=change.command,
+        command=partial(runnable_command, change),
         port=change.stored.port,
         needs=repository.needs if repository else (),
         folders=repository.folders if repository else (),

@@ -27,7 +27,7 @@ from provisioner.toolchain import recent
 from provisioner.toolchain.needs import dev_packages, named_libraries
 from provisioner.toolchain.pairing import choose_toolkit, chosen_toolkit, pair, torch_site, watched_files
 from provisioner.toolchain.store import Toolchain, fitting
-from provisioner.toolchain.suitable import refusals
+from provisioner.toolchain.suitable import driver_warnings, refusals
 from provisioner.toolchain.variables import PAIRING, variables_for
 from provisioner.workflows.planning import installed_toolkits, named_toolkit
 from provisioner.workflows.reporter import Reporter
@@ -75,6 +75,7 @@ def environment_for(
         reporter=reporter, ask=ask, command=command, install_msvc=install_msvc, dry_run=dry_run, offline=offline
     )
     found, own = _read(python, gpus, changes_python=changes_python)
+    reporter.warn(driver_warnings(found, own.gpus, probe_driver()))
     if found.environ.get("PROVISION_PREFIX") == os.path.realpath(found.prefix):
         return _with_own_toolchain(found, own, gpus)
     source, named = _toolkit_source(toolkit, own)
