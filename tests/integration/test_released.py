@@ -1,21 +1,27 @@
 """What released commands answer. Later releases may add keys, findings and stages, and change the wording.
 
-tests/fixtures/answers-0.1.json was recorded from commit 0ca5685, and is never recorded again.
+tests/fixtures/answers-0.1.json was recorded from commit 0ca5685, and answers-0.2.json from 9d2d66f. Neither is ever
+recorded again.
 """
 
 import json
+import shutil
 
+import markupsafe._speedups
 import pytest
 
-from tests.support.cli import REPOSITORY
+from tests.support.cli import REPOSITORY, Ran
+from tests.support.released import REPOSITORY_FILES, needs_python_3_11, offer_packages
 from tests.support.team import edit
+from tests.support.trees import write_tree
 
 pytest_plugins = ["tests.support.team"]
 
-ANSWERS = json.loads((REPOSITORY / "tests/fixtures/answers-0.1.json").read_text())
+RELEASES = {path.stem: json.loads(path.read_text()) for path in REPOSITORY.glob("tests/fixtures/answers-*.json")}
 LOGS = REPOSITORY / "tests/fixtures/logs"
 # Wording, and what depends on the machine. Only their type is kept.
 FREE = {"summary", "evidence", "fix", "reasons", "why", "detail", "seconds", "prefix", "download_bytes", "disk_bytes"}
+FREE |= {"path", "log", "bytes", "jobs", "what"}
 
 WITHOUT_A_PROJECT = {
     "create": "create --cuda 12.9 --gpu 8.6 --dry-run",
@@ -26,6 +32,11 @@ WITHOUT_A_PROJECT = {
     "create with bad input": "create --cuda twelve",
     "create offline": "create --offline --dry-run",
     "an unknown flag": "create --nonsense",
+    "create with wheels": "create --cuda 12.8 --torch-from wheels --gpu 8.6 --dry-run",
+    "clean": "clean",
+    "port with no sources": "port --cuda 12.9 --torch 2.10",
+    "build with no Python": "build --python absent ops",
+    **{f"{verb} with no project": verb for verb in ("add tqdm", "remove tqdm", "wheel --out dist")},
     "list": "list --platform linux-64",
     "explain": "explain gcc-too-new.jit.log",
     "explain a success": "explain success.setup.log",
@@ -41,12 +52,32 @@ IN_A_PROJECT = {
     "install with a toolkit": "install --toolkit somewhere",
     "update": "update --gpu 8.9 --no-install",
     "update a dry run": "update --cuda 12.6 --dry-run",
+    "add": "add tqdm --no-install",
+    "add what nothing has": "add --conda nowhere --no-install",
+    "remove what is not there": "remove tqdm --no-install",
     "export conda": "export conda",
     "export docker": "export docker",
     "export github": "export github",
     "export nonsense": "export nonsense",
     "verify before install": "verify",
     "build a missing folder": "build ./absent",
+}
+# In this order, in a repository with requirements and an extension.
+IN_A_REPOSITORY = {
+    "create in a repository": "create --cuda 12.8 --torch-from wheels --python 3.11 --gpu 8.6 --no-install",
+    "add an extension": "add --extension ops --no-install",
+    "install without building": "install --no-verify --no-build",
+    "build a dry run": "build --dry-run",
+    "build the one recorded extension": "build",
+    "build what is current": "build",
+    "build a target": "build ops --force",
+    "install with an extension": "install --no-verify",
+    "wheel": "wheel ops --out dist",
+    "port": "port old",
+    "add from PyPI": "add --pypi stray --no-install",
+    "remove": "remove stray --no-install",
+    "update in a repository": "update --gpu 8.9 --no-install",
+    "clean after a build": "clean --all",
 }
 
 
@@ -68,7 +99,10 @@ def still_holds(old, new):
 
 def assert_as_released(name, ran):
     answer = {"code": ran.code, "json": stable(ran.json)}
-    assert still_holds(ANSWERS[name], answer), f"released: {ANSWERS[name]}\nnow: {answer}"
+    released = {release: answers[name] for release, answers in RELEASES.items() if name in answers}
+    assert released
+    for release, old in released.items():
+        assert still_holds(old, answer), f"{release}: {old}\nnow: {answer}"
 
 
 @pytest.mark.parametrize("name", WITHOUT_A_PROJECT)
@@ -80,6 +114,24 @@ def test_without_a_project(user, folder, name):
 @pytest.mark.parametrize("name", IN_A_PROJECT)
 def test_in_a_project(user, clone, name):
     assert_as_released(name, user.provision(*IN_A_PROJECT[name].split(), "--json", cwd=clone))
+
+
+@needs_python_3_11
+def test_in_a_repository(user, folder, tmp_path):
+    offer_packages(user, tmp_path)
+    write_tree(folder, REPOSITORY_FILES | {"old/a.cpp": "#include <torch/extension.h>\nvoid f() { AT_CHECK(true); }\n"})
+    # Any compiled module will do, since the generated stack has no compiler.
+    shutil.copy(markupsafe._speedups.__file__, folder / "ops/ops")
+    for name, command in IN_A_REPOSITORY.items():
+        assert_as_released(name, user.provision(*command.split(), "--json", cwd=folder))
+
+
+@pytest.mark.parametrize("command", ["doctor", "doctor --markdown"])
+def test_doctor_keeps_its_keys(user, onboarded, command):
+    """Its values are this machine's."""
+    answer = user.provision(*command.split(), "--json", cwd=onboarded).json
+    inner = [f"{key}.{each}" for key in ("driver", "python", "torch", "host_compiler") for each in answer.get(key, ())]
+    assert_as_released(command, Ran(0, json.dumps([*answer, *inner]), ""))
 
 
 def test_a_failed_check(user, clone):

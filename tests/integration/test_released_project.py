@@ -3,8 +3,6 @@
 Its locks name a placeholder for conda-forge's host, which each test puts back.
 """
 
-import json
-import re
 import shutil
 from pathlib import Path
 
@@ -14,6 +12,7 @@ from provisioner.resolve.catalog import channel_url
 from tests.support import conda
 from tests.support.cli import REPOSITORY
 from tests.support.mirror import committed_files
+from tests.support.released import with_this_machines_hashes
 from tests.support.team import INSTALL, assert_whole, edit
 
 
@@ -27,17 +26,7 @@ def released(tmp_path):
 
 @pytest.fixture
 def installable(released, channels):
-    """The generated packages hold the path of the Python that runs the tests, so their hashes differ by machine."""
-    records = json.loads((channels / "conda-forge/linux-64/repodata.json").read_text())["packages"]
-
-    def with_hashes(match):
-        record = records[match[1]]
-        return f"/{match[1]}{match[2]}\n  sha256: {record['sha256']}\n  md5: {record['md5']}"
-
-    lock = released / "pixi.lock"
-    lock.write_text(
-        re.sub(r"/([^/\n]+)(\n  build_number: 0|)\n  sha256: \w+\n  md5: \w+", with_hashes, lock.read_text())
-    )
+    with_this_machines_hashes(released / "pixi.lock", channels)
     return released
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 def build_wheel(folder, config_settings=None, metadata_directory=None):
     info, wheel = "{name}-1.0.dist-info", "{name}-1.0-py3-none-any.whl"
     files = {{
-        "{name}/__init__.py": Path("{name}/__init__.py").read_text(),
+        **{{path.as_posix(): path.read_bytes() for path in Path("{name}").glob("*.*")}},
         info + "/METADATA": {metadata!r},
         info + "/WHEEL": "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any\\n",
     }}
