@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.metadata import PathDistribution
@@ -68,22 +68,12 @@ def find_strays(locked: Locked, prefix: Path) -> Strays:
     return Strays([folder for folder in added if _name(folder) not in kept], sorted(displaced))
 
 
-def make_exact(locked: Locked, prefix: Path, unfinished: Path, install: Callable[[], object]) -> None:
-    """Install the lock, and again if strays had to go. While `unfinished` exists, `install` checks every file."""
-    install()
-    if strays := find_strays(locked, prefix):
-        unfinished.touch()
-        _remove(strays, prefix)
-        install()
-    note_exact(locked, prefix)
-
-
 def note_exact(locked: Locked, prefix: Path) -> None:
     """Remember that there are no strays, since reading conda's records would slow every install."""
     write_cache(_note(prefix), _state(locked, prefix))
 
 
-def _remove(strays: Strays, prefix: Path) -> None:
+def remove_strays(strays: Strays, prefix: Path) -> None:
     """Delete the packages' files. pip cannot, where two have one name."""
     if strays.displaced:
         log.info("restoring what pip or uv replaced or removed: %s", ", ".join(strays.displaced))

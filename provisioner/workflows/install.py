@@ -14,7 +14,7 @@ from provisioner.install import verified, with_pixi
 from provisioner.install.conda import find_conda
 from provisioner.install.installed import conda_environment, conda_unfinished, dirty_marker, environment_of, python_in
 from provisioner.install.placement import ignore_state, place_environment
-from provisioner.install.strays import find_strays, make_exact, note_exact
+from provisioner.install.strays import find_strays, note_exact, remove_strays
 from provisioner.install.with_conda import install_with_conda
 from provisioner.locks import exclusive
 from provisioner.machine.environment import Environment
@@ -95,7 +95,7 @@ def _with_pixi(locked: Locked, options: InstallOptions, reporter: Reporter) -> R
     run = partial(
         with_pixi.install, locked, pixi, prefix, reporter.downloading, repair=options.repair, offline=options.offline
     )
-    make_exact(locked, prefix, dirty_marker(locked.project), run)
+    _make_exact(locked, prefix, dirty_marker(locked.project), run)
     reporter.installed(prefix.resolve())
     if options.verify and not options.repair and verified.is_untouched(locked, prefix):
         skip_stages(reporter, UNCHANGED)
@@ -116,7 +116,7 @@ def _with_conda(locked: Locked, name_or_path: str, options: InstallOptions, repo
     # Not the prefix itself, which may be the project's folder, and that is already held.
     with exclusive(prefix / "conda-meta"):
         run = partial(install_with_conda, locked, conda, prefix, repair=options.repair, offline=options.offline)
-        make_exact(locked, prefix, conda_unfinished(prefix), run)
+        _make_exact(locked, prefix, conda_unfinished(prefix), run)
         reporter.installed(prefix)
         environment = conda_environment(locked, prefix)
         if options.verify:
@@ -128,12 +128,22 @@ def _with_conda(locked: Locked, name_or_path: str, options: InstallOptions, repo
     return replace(ready, activate=process.quote([conda.name, "activate", prefix.name if named else prefix]))
 
 
+def _make_exact(locked: Locked, prefix: Path, unfinished: Path, install: Callable[[], None]) -> None:
+    """Install the lock, and again if strays had to go. While `unfinished` exists, `install` checks every file."""
+    install()
+    _remove_unlisted(locked, prefix)
+    if strays := find_strays(locked, prefix):
+        unfinished.touch()
+        remove_strays(strays, prefix)
+        install()
+    note_exact(locked, prefix)
+
+
 def _finish(
     locked: Locked, prefix: Path, activate: Callable[[], Environment], options: InstallOptions, reporter: Reporter
 ) -> Ready:
     """The repository's own part. A project that has none does not pay for these imports."""
     settings, ready = locked.settings, Ready()
-    _remove_unlisted(locked, prefix)
     if settings.requirements or settings.extensions or options.check_imports:
         from provisioner.workflows.imports import import_findings, missing_imports
 

@@ -100,6 +100,8 @@ def test_what_was_built_stays_with_its_requirements(user, project, tmp_path):
     ran = user.provision(*INSTALL, "--json", cwd=project, expect=0)
     assert set(before) - set(installed(project)) == {"stray-1.0"}
     assert [extension["status"] for extension in ran.json["extensions"]] == ["current"]
+    user.provision("remove", "ops", "--no-verify", cwd=project, expect=0)
+    assert set(before) - set(installed(project)) == {"stray-1.0", "ops-1.0", "helper-1.0", "inner-1.0"}
 
 
 def test_the_users_site_packages_do_not_stand_in_for_the_lock(user, project, tmp_path):
