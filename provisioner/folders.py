@@ -89,7 +89,7 @@ def on_path(name: str) -> str | None:
 
 def environments_are_detached(project: Path) -> bool:
     """Whether pixi keeps this project's environments outside it."""
-    chosen = [layer["detached-environments"] for layer in _layers(project) if "detached-environments" in layer]
+    chosen = [layer["detached-environments"] for layer in pixi_settings(project) if "detached-environments" in layer]
     return bool(chosen and chosen[-1])
 
 
@@ -111,15 +111,15 @@ def discard(folder: Path) -> None:
     shutil.rmtree(doomed, ignore_errors=True)
 
 
-def _layers(project: Path | None) -> list[dict[str, Any]]:
-    """pixi's configuration files, each overriding those before it."""
+def pixi_settings(project: Path | None) -> list[dict[str, Any]]:
+    """Read pixi's configuration files, each overriding those before it."""
     import rattler
 
     return [*(_settings(path) for path, _ in rattler.Config.config_search_paths("pixi")), project_settings(project)]
 
 
 def _cache_settings(project: Path | None) -> dict[str, str]:
-    tables = [layer["cache"] for layer in _layers(project) if isinstance(layer.get("cache"), dict)]
+    tables = [layer["cache"] for layer in pixi_settings(project) if isinstance(layer.get("cache"), dict)]
     return {key: value for table in tables for key, value in table.items() if isinstance(value, str)}
 
 

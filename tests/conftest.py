@@ -1,4 +1,6 @@
 import compileall
+import os
+import re
 from pathlib import Path
 
 from hypothesis import settings
@@ -8,6 +10,11 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # The machine's own indexes stay out of the tests, but for the slow ones, which fetch real packages.
+    if "not slow" in config.option.markexpr:
+        for name in [name for name in os.environ if re.match(r"(PIP|UV)_.*(INDEX|LINKS)|VIRTUAL_ENV$", name)]:
+            del os.environ[name]
+        os.environ.update(PIP_CONFIG_FILE=os.devnull, UV_CONFIG_FILE=os.devnull)
     # Hundreds of tests start provision, and under PYTHONDONTWRITEBYTECODE each would compile it again.
     if not hasattr(config, "workerinput"):
         compileall.compile_dir(Path(__file__).parents[1] / "provisioner", quiet=2)

@@ -73,7 +73,7 @@ def build_wheel(
     script = Tree(folder).read("setup.py")
     lacking, unmet = lacking_tools(system["requires"], script.text if script else "", session.installed())
     warn(unmet)
-    tools = [str(tools_folder(session, lacking, offline=options.offline))] if lacking else []
+    tools = [str(tools_folder(session, lacking, options.index))] if lacking else []
     plan, report, out = session.scratch / "plan.json", session.scratch / "observed.json", session.scratch / "dist"
     out.mkdir()
     details = {

@@ -54,7 +54,7 @@ def build(
     environment = replace(environment, variables=build_variables(environment.variables, extension))
     python = read_python(environment.python, {**environment.variables, "PYTHONDONTWRITEBYTECODE": "1"})
     try:
-        pinned = replace(extension, source=fetch.pin(extension.source, python=python.version, offline=options.offline))
+        pinned = replace(extension, source=fetch.pin(extension.source, options.index, python=python.version))
         if folder := current.source_folder(pinned, options):
             sources.find_source(folder, python=None if environment.prefix else environment.python)
     except ProvisionError:
@@ -146,7 +146,7 @@ def _build(session: Session, extension: Extension, to: Destination, options: Opt
     with _installing(job):
         if options.dependencies:
             requires = with_extras(record.requires, extras_of(extension.source))
-            warn(pip.install_requirements(session, requires, record.name, offline=options.offline))
+            warn(pip.install_requirements(session, requires, record.name, options.index))
         if not note:
             note_path.unlink(missing_ok=True)
             built = _install(job, record, built)

@@ -47,9 +47,7 @@ def compile_wheel(
 ) -> Compiled:
     """The wheel goes `into` a folder. `files` is a look at the sources before the build."""
     source = extension.source
-    original = (
-        folder_of(source, options) if isinstance(source, Folder) else fetch.sources_of(source, offline=options.offline)
-    )
+    original = folder_of(source, options) if isinstance(source, Folder) else fetch.sources_of(source, options.index)
     empty = sources.empty_submodules(original) if files.folder else []
     warn(empty)
     if not needs_only_tools(original, turn.earlier_names):

@@ -48,7 +48,7 @@ def workplace(
     if isinstance(source, Folder) and not changed:
         yield Workplace(folder=folder, top=folder)
         return
-    top = options.root if isinstance(source, Folder) else fetch.top_of(source, offline=options.offline)
+    top = options.root if isinstance(source, Folder) else fetch.top_of(source, options.index)
     # ccache knows a file by its path, so that is the same each time. Windows has none, and needs an ASCII path.
     copy = session.scratch / "s" if WINDOWS else user_cache().resolve() / "copies" / digest(str(folder))[:12]
     shutil.rmtree(copy, ignore_errors=True)

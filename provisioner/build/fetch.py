@@ -6,7 +6,9 @@ import re
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+from packaging.requirements import Requirement
 
 from provisioner.build import git
 from provisioner.build.sources import is_buildable
@@ -18,28 +20,32 @@ from provisioner.folders import user_cache
 from provisioner.portable.plan import read_cache, write_cache
 from provisioner.rules.versions import Version
 
+if TYPE_CHECKING:
+    from provisioner.sources.client import IndexClient
+
 log = logging.getLogger(__name__)
 
 _Source = TypeVar("_Source", bound=Folder | Git | Archive)
 
 
-def pin(source: _Source, *, python: Version = (), offline: bool = False) -> _Source:
+def pin(source: _Source, index: "IndexClient", *, python: Version = ()) -> _Source:
     """A git URL at a full commit; a requirement at one version, with its archive's hash. Offline: the last answer."""
     if isinstance(source, Folder) or _identity(source):
         return source
-    question = hashlib.sha256(ascii([describe(source), python[:2]]).encode()).hexdigest()[:24]
+    indexes = "" if "://" in describe(source) else index.indexes.identity
+    question = hashlib.sha256(ascii([source, python[:2], indexes]).encode()).hexdigest()[:24]
     note = str(_cache() / "pins" / question)
-    if offline and not _is_local(source):
+    if index.offline and not _is_local(source):
         answer = read_cache(note) or _refuse_offline(source)
     else:
-        answer = _pin_git(source) if isinstance(source, Git) else _pin_archive(source, python)
+        answer = _pin_git(source, index) if isinstance(source, Git) else _pin_archive(source, index, python)
         write_cache(note, answer)
     return replace(source, **answer)
 
 
-def sources_of(source: Git | Archive, *, offline: bool = False) -> Path:
+def sources_of(source: Git | Archive, index: "IndexClient") -> Path:
     """The folder to build. It is shared, so it is only to be read."""
-    top = top_of(source, offline=offline)
+    top = top_of(source, index)
     folder = top / source.subdirectory if isinstance(source, Git) else top
     if not (folder.resolve().is_relative_to(top.resolve()) and is_buildable(folder)):
         below = sorted(script.parent.relative_to(top).as_posix() for script in top.glob("*/**/setup.py"))
@@ -51,13 +57,13 @@ def sources_of(source: Git | Archive, *, offline: bool = False) -> Path:
     return folder
 
 
-def top_of(source: Git | Archive, *, offline: bool = False) -> Path:
+def top_of(source: Git | Archive, index: "IndexClient") -> Path:
     """The whole repository or archive."""
-    source = pin(source, offline=offline)
+    source = pin(source, index)
     if not (_cache() / _identity(source)[:20]).is_dir():
-        if offline and not _is_local(source):
+        if index.offline and not _is_local(source):
             _refuse_offline(source)
-        _download(source)
+        _download(source, index)
     return _cache() / _identity(source)[:20]
 
 
@@ -67,20 +73,27 @@ def _identity(source: Git | Archive) -> str:
     return text if git.COMMIT.fullmatch(text) else ""
 
 
-def _pin_git(source: Git) -> dict[str, str]:
-    return {"revision": git.remote_commit(source) or _download(source)}
+def _pin_git(source: Git, index: "IndexClient") -> dict[str, str]:
+    return {"revision": git.remote_commit(source) or _download(source, index)}
 
 
-def _pin_archive(source: Archive, python: Version) -> dict[str, str]:
-    from provisioner.build import archives
+def _pin_archive(source: Archive, index: "IndexClient", python: Version) -> dict[str, str]:
+    if "://" in source.requirement:
+        return {"sha256": _download(source, index)}
+    from provisioner.sources.archives import find_archive
 
-    best = archives.best_archive(source, python)
-    version = {} if "://" in best.requirement else {"requirement": best.requirement}
-    return {**version, "sha256": best.sha256 or _download(best)}
+    best, wanted = find_archive(source, index, python), Requirement(source.requirement)
+    extras = f"[{','.join(sorted(wanted.extras))}]" if wanted.extras else ""
+    exact = replace(source, requirement=f"{wanted.name}{extras}=={best.release}")
+    stated = "" if source.sha256 else best.hashes.get("sha256", "")
+    return {
+        "requirement": exact.requirement,
+        "sha256": stated if git.COMMIT.fullmatch(stated) else _download(exact, index),
+    }
 
 
-def _download(source: Git | Archive) -> str:
-    """Gives the commit or the hash."""
+def _download(source: Git | Archive, index: "IndexClient") -> str:
+    """Fetch sources into the cache, and return their commit or hash."""
     log.info("fetching %s", describe(source))
     _cache().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=_cache(), prefix=".", ignore_cleanup_errors=True) as holder:
@@ -89,9 +102,9 @@ def _download(source: Git | Archive) -> str:
         if isinstance(source, Git):
             identity = git.check_out(source, folder)
         else:
-            from provisioner.build import archives
+            from provisioner.sources.archives import unpack
 
-            identity = archives.unpack(source, folder, Path(holder, "d"))
+            identity = unpack(source, index, folder, Path(holder))
         with appearing_whole(_cache() / identity[:20]) as draft:
             draft.rmdir()
             folder.rename(draft)

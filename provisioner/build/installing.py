@@ -46,7 +46,7 @@ def install(
         (wheels.info_folder(unpacked) / "direct_url.json").write_text(json.dumps(origin), encoding="utf-8")
     final = unpacked.with_name("final") / record.wheel
     wheels.pack(unpacked, final, compress=False)
-    pip.install_wheel(session, final)
+    pip.install_wheel(session, final, options.index)
     return binaries
 
 

@@ -1,6 +1,5 @@
 """Running pip for a Python, which need not have one itself."""
 
-import ast
 import json
 import logging
 import os
@@ -9,8 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-
-import pip
+from typing import TYPE_CHECKING
 
 from provisioner import process
 from provisioner.build.requirements import Installed, constraints, sort_requirements
@@ -21,6 +19,10 @@ from provisioner.findings import Finding
 from provisioner.folders import user_cache
 from provisioner.portable.plan import WINDOWS
 from provisioner.rules.versions import dotted
+from provisioner.sources.settings import pip_folder
+
+if TYPE_CHECKING:
+    from provisioner.sources.client import IndexClient
 
 log = logging.getLogger(__name__)
 
@@ -36,34 +38,26 @@ _NO_NETWORK = re.compile(
     r"NewConnectionError|ConnectTimeout|ReadTimeout|ProxyError|SSLError|connection broken|No space left"
 )
 # By its folder, since `-m pip` would prefer a pip.py in the current one.
-_OWN_PIP = (sys.executable, os.path.dirname(pip.__file__))
+_OWN_PIP = (sys.executable, str(pip_folder()))
 _OLDEST_PYTHON = (3, 10)
 """That provision's own pip is sure to run on."""
 
 
-def index_settings() -> dict[str, list[str]]:
-    """pip's settings from its files and variables, each split into words."""
-    listing = process.run([*_OWN_PIP, "config", "list"], env={**os.environ, **_index(os.environ)})
-    rows = re.findall(r"(?m)^(global|install|:env:)\.([\w-]+)=(['\"].*['\"])$", listing.output)
-    rows.sort(key=lambda row: ("global", "install", ":env:").index(row[0]))
-    return {name: ast.literal_eval(value).split() for _, name, value in rows}
-
-
-def install_requirements(session: Session, texts: Iterable[str], name: str, *, offline: bool) -> list[Finding]:
+def install_requirements(session: Session, texts: Iterable[str], name: str, index: "IndexClient") -> list[Finding]:
     """Add what the package `name` lacks, and warn of what only a change to an installed package could give."""
     installed = session.installed().without(name)
     wanted = sort_requirements(texts, installed)
-    if wanted.for_pip and (lacking := resolve(session, wanted.for_pip, installed, offline=offline)):
+    if wanted.for_pip and (lacking := resolve(session, wanted.for_pip, installed, index)):
         log.info("installing what %s requires: %s", name, ", ".join(lacking))
-        install(session, lacking, installed, offline=offline)
+        install(session, lacking, installed, index)
     return wanted.warnings
 
 
-def resolve(session: Session, texts: Sequence[str], installed: Installed, *, offline: bool) -> list[str]:
+def resolve(session: Session, texts: Sequence[str], installed: Installed, index: "IndexClient") -> list[str]:
     """Everything that pip would install for these requirements, each at one version."""
     held, report = session.scratch / "held.txt", session.scratch / "report.json"
     held.write_text(constraints(installed), encoding="utf-8")
-    _run(session, ["--dry-run", "--report", report, "--constraint", held, *texts], installed, offline)
+    _run(session, ["--dry-run", "--report", report, "--constraint", held, *texts], installed, index)
     direct = {text.partition("@")[0].partition("[")[0].strip().lower(): text for text in texts if "://" in text}
     pins = []
     for item in json.loads(report.read_bytes())["install"]:
@@ -73,16 +67,16 @@ def resolve(session: Session, texts: Sequence[str], installed: Installed, *, off
 
 
 def install(
-    session: Session, pins: Sequence[str], installed: Installed, *, offline: bool, target: Path | None = None
+    session: Session, pins: Sequence[str], installed: Installed, index: "IndexClient", *, target: Path | None = None
 ) -> None:
-    _run(session, ["--no-deps", *(["--target", str(target)] if target else []), *pins], installed, offline)
+    _run(session, ["--no-deps", *(["--target", str(target)] if target else []), *pins], installed, index)
 
 
-def install_wheel(session: Session, wheel: Path) -> None:
+def install_wheel(session: Session, wheel: Path, index: "IndexClient") -> None:
     """pip removes the old version before it adds the new one, so it gets to finish even if provision is ended."""
     name, version = wheel.name.split("-")[:2]
     command: list[str] = [
-        *_pip(session),
+        *_pip(session, index),
         *(*_INSTALL, "--isolated", "--no-index", "--no-deps", "--no-compile", "--force-reinstall"),
         # By its name and not its path, which pip would record in place of the sources.
         *("--root-user-action=ignore", "--find-links", wheel.parent.as_uri(), f"{name}=={version}"),
@@ -127,7 +121,7 @@ def _overrides() -> dict[str, str]:
     return {**_OVERRIDES, "PYTHONPYCACHEPREFIX": str(bytecode_folder())}
 
 
-def _pip(session: Session) -> list[str]:
+def _pip(session: Session, index: "IndexClient") -> list[str]:
     python = str(session.environment.python)
     if session.python.version >= _OLDEST_PYTHON:
         return [*_OWN_PIP, "--python", python]
@@ -136,17 +130,10 @@ def _pip(session: Session) -> list[str]:
     if not folder.is_dir():
         with appearing_whole(folder) as draft:
             older = ["--target", str(draft), "--python-version", release, "--only-binary=:all:", "pip>=22.2"]
-            variables = {**_overrides(), **_index(session.environment.variables)}
-            result = session.log.run([*_OWN_PIP, *_INSTALL, *older], variables=variables)
+            result = _with_index(session, [*_OWN_PIP, *_INSTALL, *older], index, {})
             if not result.ok:
                 raise NetworkOrDisk(f"could not fetch a pip for Python {release}", evidence=result.output[-500:])
     return [python, str(folder / "pip")]
-
-
-def _index(environ: Mapping[str, str]) -> dict[str, str]:
-    """Someone who uses uv may have told only uv about their index."""
-    url = environ.get("PIP_INDEX_URL") or environ.get("UV_DEFAULT_INDEX") or environ.get("UV_INDEX_URL")
-    return {"PIP_INDEX_URL": url} if url else {}
 
 
 def _direct(item: Mapping[str, Mapping[str, object]]) -> str:
@@ -156,15 +143,26 @@ def _direct(item: Mapping[str, Mapping[str, object]]) -> str:
     return f"{item['metadata']['name']} @ {url}{below}"
 
 
-def _run(session: Session, arguments: Sequence[str | Path], installed: Installed, offline: bool) -> None:
+def _run(session: Session, arguments: Sequence[str | Path], installed: Installed, index: "IndexClient") -> None:
     # A requirement that pip builds in isolation must not fetch a torch of its own.
     barred = session.scratch / "no-torch.txt"
     barred.write_text("torch<0\n", encoding="utf-8")
-    variables = {**_overrides(), **_index(session.environment.variables), "PIP_BUILD_CONSTRAINT": barred.as_uri()}
-    flags = ["--prefer-binary", "--no-compile", *["--no-index"] * offline]
-    result = session.log.run([*_pip(session), *_INSTALL, *flags, *arguments], variables=variables)
+    command = [*_pip(session, index), *_INSTALL, "--prefer-binary", "--no-compile", *arguments]
+    result = _with_index(session, command, index, {"PIP_BUILD_CONSTRAINT": barred.as_uri()})
     if not result.ok:
-        raise _failure(result.output, installed, offline)
+        raise _failure(result.output, installed, index.offline)
+
+
+def _with_index(
+    session: Session, command: Sequence[str | Path], index: "IndexClient", more: Mapping[str, str]
+) -> process.Result:
+    """Run `pip install` so that it sees only what the index client offers."""
+    from provisioner.sources.pip_index import index_for_pip
+
+    environ = process.without_clone(session.environment.variables)
+    with index_for_pip(index, environ) as variables:
+        # With its own proxy option, pip would send the requests for our pages there too.
+        return session.log.run([*command, "--proxy="], variables={**environ, **_overrides(), **variables, **more})
 
 
 def _failure(output: str, installed: Installed, offline: bool) -> ProvisionError:
@@ -180,6 +178,11 @@ def _failure(output: str, installed: Installed, offline: bool) -> ProvisionError
             cause="requirement-unmet",
             evidence="\n".join([line for line in lines if line.startswith("Collecting")][-1:]),
             fix=f"give it as a TARGET, before the package\n{skip}",
+        )
+    if "DO NOT MATCH THE HASHES" in output:
+        hashes = "\n".join(lines[-5:]).strip()
+        return CheckFailed(
+            "a download does not have the hash that its index states", cause="hash-mismatch", evidence=hashes
         )
     conflict = "(constraint)" in output
     if not conflict and (offline or _NO_NETWORK.search(output)):

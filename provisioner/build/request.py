@@ -4,12 +4,17 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from provisioner.build.targets import label
 from provisioner.extensions import Extension, Folder
 from provisioner.findings import Finding
+
+if TYPE_CHECKING:
+    from provisioner.sources.client import IndexClient
+    from provisioner.sources.index import Indexes
 
 Warn = Callable[[Iterable[Finding]], None]
 Status = Literal["built", "stored", "current"]
@@ -54,6 +59,17 @@ class Options:
     """Any text that changes with what activation starts from, for `current`."""
     command: Callable[..., str] | None = None
     """Gives the user's own command with more flags, for advice."""
+    indexes: Callable[[], "Indexes"] | None = None
+    """Reads where archives, requirements and build tools come from. By default, the user's own settings say."""
+    prefix: Path | None = None
+    """The user's own environment, whose pip.conf counts."""
+
+    @cached_property
+    def index(self) -> "IndexClient":
+        from provisioner.sources.client import IndexClient
+        from provisioner.sources.settings import user_indexes
+
+        return IndexClient(self.indexes or user_indexes, self.root, offline=self.offline, prefix=self.prefix)
 
     @property
     def uses_light_headers(self) -> bool:

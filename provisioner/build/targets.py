@@ -53,7 +53,9 @@ def _url(text: str) -> Git | Archive:
     except ValueError as error:
         raise BadInput(f"{text} is not a valid URL", evidence=str(error)) from None
     if parts.path.lower().endswith(_ARCHIVES) and not parts.scheme.startswith("git"):
-        return Archive(text.partition("#")[0], parse_qs(parts.fragment).get("sha256", [""])[0])
+        # Another kind of hash stays in the URL, and is checked from there.
+        sha256 = parse_qs(parts.fragment).get("sha256", [""])[0].lower()
+        return Archive(text if re.search(r"#(md5|sha(?!256)\w+)=", text) else text.partition("#")[0], sha256)
     path, _, revision = parts.path.partition("@")
     url = f"{parts.scheme.removeprefix('git+')}://{parts.netloc}{path.rstrip('/')}"
     if page := _WEB_PAGE.fullmatch(url):

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -21,6 +22,9 @@ from provisioner.folders import user_cache
 from provisioner.rules.needs import COMPANIONS
 from provisioner.rules.versions import version
 from provisioner.scan.tree import Tree
+
+if TYPE_CHECKING:
+    from provisioner.sources.client import IndexClient
 
 log = logging.getLogger(__name__)
 
@@ -85,18 +89,18 @@ def _setuptools(declared: Sequence[str], imported: set[str], installed: Installe
     return ["wheel"] * (not installed.satisfies(Requirement("setuptools>=70.1")))
 
 
-def tools_folder(session: Session, requirements: Sequence[str], *, offline: bool) -> Path:
+def tools_folder(session: Session, requirements: Sequence[str], index: "IndexClient") -> Path:
     """A folder for sys.path that holds these, and whatever they need that the Python lacks."""
-    identity = ascii([str(session.environment.python), session.python.version, requirements])
+    identity = ascii([str(session.environment.python), session.python.version, requirements, index.indexes.identity])
     folder = user_cache() / "build-tools" / hashlib.sha256(identity.encode()).hexdigest()[:16]
     if folder.is_dir():
         return folder
     # A tool may be another version of something installed, since it only stands in front of it during the build.
     installed = session.installed()
     free = replace(installed, locked=installed.locked & set(_COMPILED_AGAINST))
-    pins = pip.resolve(session, requirements, free, offline=offline)
+    pins = pip.resolve(session, requirements, free, index)
     log.info("fetching build tools, which stay outside the environment: %s", ", ".join(pins))
     with appearing_whole(folder) as draft:
         if pins:
-            pip.install(session, pins, installed, offline=offline, target=draft)
+            pip.install(session, pins, installed, index, target=draft)
     return folder

@@ -13,10 +13,12 @@ from provisioner.install.installed import conda_variables, python_in
 from provisioner.install.sources import mirrored
 from provisioner.install.wheels import missing_wheels, site_folders
 from provisioner.pixi.failures import failure
+from provisioner.pixi.sources import manifest_logins
 from provisioner.portable.plan import host_platform, read_cache, write_cache
 from provisioner.portable.torch_pin import PIN_TORCH
 from provisioner.project.locked import Locked
 from provisioner.project.pypi import LockedRequirement, requirements
+from provisioner.sources.logins import netrc_variables
 from provisioner.sources.mirrors import pixi_config
 
 log = logging.getLogger(__name__)
@@ -65,7 +67,8 @@ def _pip(locked: Locked, prefix: Path, verb: str, *arguments: str) -> None:
     # Activation holds pip to the installed torch, which here may have to change.
     variables = conda_variables(prefix, {**os.environ, PIN_TORCH: "0"})
     command = [str(python_in(prefix)), "-I", "-m", "pip", "--disable-pip-version-check", verb, *arguments]
-    result = process.run(command, cwd=locked.project.root, env=variables)
+    with netrc_variables(manifest_logins(locked.project.manifest)) as logins:
+        result = process.run(command, cwd=locked.project.root, env=variables | logins)
     if not result.ok:
         raise failure(verb, result.output, "pip")
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from provisioner.errors import BadInput, CheckFailed, NetworkOrDisk, NoStack, ProvisionError
 from provisioner.pixi.files import LOCK
-from provisioner.redact import redact
+from provisioner.redact import printable
 
 Tool = Literal["pixi", "conda", "pip"]
 
@@ -84,7 +84,7 @@ _MEANINGS = [
         {"pixi": r"\b(401 Unauthorized|403 Forbidden)"},
         NetworkOrDisk,
         "network",
-        "the channel refused access",
+        "a channel or an index refused access",
         "store its credential with: pixi auth login HOST",
     ),
     _Meaning(
@@ -111,7 +111,7 @@ _MEANINGS = [
 
 def failure(verb: str, output: str, tool: Tool = "pixi") -> ProvisionError:
     # Redaction comes first, since a line that is cut short could hold half a credential.
-    shown = redact(re.split(_VARIABLES_FOLLOW, output)[0])
+    shown = printable(re.split(_VARIABLES_FOLLOW, output)[0])
     lines = [line.strip() for line in shown.splitlines() if line.strip() and "Diagnostic severity" not in line]
     errors = (number for number, line in enumerate(lines) if re.search(_FIRST_ERROR[tool], line))
     lines = lines[next(errors, -_MAX_EVIDENCE_LINES) :]

@@ -58,9 +58,14 @@ class Pixi:
         variables = self.variables() | {"NO_GRAPHICS": "1", "PIXI_COLOR": "never"}
         if self.offline and self.version >= HAS_OFFLINE_MODE:
             variables["PIXI_OFFLINE"] = "true"
-        if verb in _WRITERS:
-            variables[_WRITING] = str(self.manifest.parent)
-        return process.run(self.command(verb, *arguments), env=variables, on_tick=on_tick)
+        if verb not in _WRITERS:
+            return process.run(self.command(verb, *arguments), env=variables, on_tick=on_tick)
+        from provisioner.pixi.sources import manifest_logins
+        from provisioner.sources.logins import netrc_variables
+
+        variables[_WRITING] = str(self.manifest.parent)
+        with netrc_variables(manifest_logins(self.manifest)) as logins:
+            return process.run(self.command(verb, *arguments), env=variables | logins, on_tick=on_tick)
 
     def run(self, verb: str, *arguments: str) -> str:
         result = self.attempt(verb, *arguments)
@@ -71,7 +76,7 @@ class Pixi:
 
     def lock(self, *, may_install: bool = True) -> None:
         """A transaction must guard the lock, since one that turns out to hold a credential is refused."""
-        from provisioner.pixi.sources import show_manifest_sources
+        from provisioner.pixi.sources import manifest_addresses, show_manifest_sources
         from provisioner.sources.mirrors import pixi_config, without_mirrors
 
         show_manifest_sources(self.manifest)
@@ -82,7 +87,8 @@ class Pixi:
         if b"- pypi:" in before and path.read_bytes() != before:
             self._lock_once(may_install)
         written = path.read_bytes().decode()
-        if (text := without_mirrors(written, pixi_config(path.parent).mirrors)) != written:
+        text = without_mirrors(written, pixi_config(path.parent).mirrors, manifest_addresses(self.manifest))
+        if text != written:
             path.write_bytes(text.encode())
         if leaked := credential_findings(LOCK, text):
             raise BadInput.of(leaked)

@@ -138,10 +138,12 @@ def _not_wheels(specs: Sequence[Spec], choice: Choice) -> list[Spec]:
 
 
 def _pypi_entries(choice: Choice, others: Mapping[str, Any]) -> dict[str, Any]:
-    """An exact pin of ours replaces the other entry of its name, and a limit is added to it."""
+    """An exact pin of ours replaces the other entry of its name, unless that is a file. A limit is added to it."""
     entries = dict(others)
     for pin in choice.wheels:
         other = entries.get(pin.name, "*")
+        if isinstance(other, dict) and {"path", "url"} & set(other) and not pin.index:
+            continue
         if pin.version.startswith("=="):
             entries[pin.name] = {"version": pin.version, "index": pin.index} if pin.index else pin.version
         elif isinstance(other, str):

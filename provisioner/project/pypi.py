@@ -30,6 +30,8 @@ class LockedRequirement:
     editable: bool = False
     isolated: bool = True
     on_default_index: bool = False
+    direct: bool = False
+    """Whether the manifest names its very file."""
     own_index: bool = False
     """Whether the manifest names an index for this package alone."""
 
@@ -91,12 +93,15 @@ def requirements(locked: Locked, platform: str) -> list[LockedRequirement]:
             name=name,
             version=wheel.version,
             url=url if local else public_url(url),
-            sha256="" if local or from_git else wheel.sha256,
+            sha256=""
+            if local or from_git
+            else wheel.sha256 or parse_qs(location.partition("#")[2]).get("sha256", [""])[0],
             local=local,
             editable=bool(entry.get("editable")),
             isolated=not any(
                 names is True or canonicalize_name(name) in map(canonicalize_name, names) for names in unisolated
             ),
+            direct=location != wheel.location,
             own_index="index" in entry,
             on_default_index=not (direct or other_index),
         )

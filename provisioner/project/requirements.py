@@ -38,6 +38,8 @@ class Taken:
     extras: Sequence[str] = ()
     source: Mapping[str, str] = field(default_factory=dict)
     """Where it is not from the index: pixi's keys git, rev, subdirectory, url or path."""
+    hashes: Sequence[str] = ()
+    """Of the files that the repository allows, each as ALGORITHM:DIGEST. Such a requirement is never relaxed."""
     status: Literal["locked", "left-out", "waiting"] = "locked"
     """"waiting" could be locked by a run that may install and use the network."""
     why: str = ""
@@ -85,10 +87,13 @@ def read_repository_record(project: Project) -> RepositoryRecord:
         return RepositoryRecord()
 
 
-def input_digests(entries: Iterable["Entry"]) -> dict[str, str]:
+def input_digests(entries: Iterable["Entry"], *, complete: bool = True) -> dict[str, str]:
+    """Return a digest of what each file states. Projects of release 0.2 hold digests without --hash and --no-index."""
     stated: dict[str, set[object]] = defaultdict(set)
     for entry in entries:
-        stated[entry.path].add((entry.kind, "".join(entry.text.split()), entry.settings))
+        if complete or entry.kind != "no-index":
+            hashes = entry.hashes if complete else ()
+            stated[entry.path].add((entry.kind, "".join(entry.text.split()), entry.settings, *hashes))
     return {path: digest_of(sorted(map(repr, some))) for path, some in stated.items()}
 
 
@@ -116,7 +121,8 @@ def repository_findings(locked: Locked) -> list[Finding]:
     from provisioner.scan.tree import Tree
 
     record = read_repository_record(locked.project)
-    now = input_digests(read_requirements(Tree(root), folders, locked.project.manifest.name).entries)
+    entries = read_requirements(Tree(root), folders, locked.project.manifest.name).entries
+    now = input_digests(entries, complete=input_digests(entries, complete=False) != record.inputs)
     unfetched = tuple(f"{path}/" for path in folders if not (root / path).is_dir() or not os.listdir(root / path))
     found += [
         Finding(

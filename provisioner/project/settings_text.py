@@ -63,4 +63,6 @@ def inline_text(value: Any) -> str:
     if isinstance(value, dict):
         pairs = (f"{tomlkit.key(key).as_string()} = {inline_text(part)}" for key, part in value.items())
         return "{ " + ", ".join(pairs) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(inline_text, value))}]"
     return str(tomlkit.item(value).as_string())

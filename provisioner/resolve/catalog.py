@@ -2,11 +2,11 @@
 
 import asyncio
 import re
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 import rattler
@@ -19,8 +19,12 @@ from provisioner.resolve.metadata import NoSuchChannel, Solved, Unsolvable
 from provisioner.resolve.specs import Spec, match_spec
 from provisioner.rules.packages import Package
 from provisioner.rules.versions import Version, dotted
-from provisioner.sources.index import Index
+from provisioner.sources.index import Indexes, Source
 from provisioner.sources.mirrors import pixi_config, show_sources
+from provisioner.sources.settings import user_indexes
+
+if TYPE_CHECKING:
+    from provisioner.sources.client import IndexClient
 
 CONDA_FORGE = "conda-forge"
 _METADATA_TIMEOUT = 300
@@ -42,8 +46,12 @@ class ChannelCatalog:
         offline: bool = False,
         system: Mapping[str, str] = {},
         exclude_newer: datetime | None = None,
+        indexes: Callable[[], Indexes] | None = None,
+        obtain_consent: Callable[[Sequence[Source]], None] | None = None,
     ) -> None:
-        """`system` overrides the versions of virtual packages such as __glibc."""
+        """`system` overrides the versions of virtual packages such as __glibc. `indexes` default to the user's."""
+        self._indexes = indexes or (lambda: user_indexes(project=project))
+        self._obtain_consent = obtain_consent
         self.config = pixi_config(project)
         self._project = project
         self.offline = offline
@@ -61,11 +69,15 @@ class ChannelCatalog:
         self._solves: dict[object, Solved | Unsolvable] = {}
 
     @cached_property
-    def index(self) -> Index:
+    def index(self) -> "IndexClient":
         from provisioner.sources.client import IndexClient
 
         return IndexClient(
-            self.config, self._project, self._cache / "simple", offline=self.offline, before=self._exclude_newer
+            self._indexes,
+            self._project,
+            offline=self.offline,
+            before=self._exclude_newer,
+            obtain_consent=self._obtain_consent,
         )
 
     def packages(self, channel: str, platform: str, name: str) -> list[Package]:

@@ -20,8 +20,6 @@ class Channels:
     """Those that the project's stack already uses."""
     for_packages: bool = False
     """Whether the user's own packages may need the named channels."""
-    indexes: tuple[str, ...] = ()
-    """The manifest's Python indexes, with the main one last. Empty for PyPI alone."""
     pytorch_index: bool = False
     """Whether PyTorch's index has consent."""
 

@@ -76,7 +76,7 @@ def explain_conflict(finder: Finder, conflict: Wants, failures: Failures) -> str
     if finder.request.torch_from != "wheels":
         sources["conda-forge offers"] = CondaTorch(finder.catalog)
     if finder.request.torch_from != "conda" and not finder.unread:
-        sources["the index's wheels offer"] = Wheels(finder.catalog, finder.channels.indexes)
+        sources["the index's wheels offer"] = Wheels(finder.catalog)
     return "\n".join(
         f"for {platform}, {name} {_on_offer(finder, source, conflict, wanted, platform)}"
         for platform in conflict.platforms

@@ -28,7 +28,7 @@ def find(finder: Finder, wants: Wants, ask: Ask | None = None) -> Resolution | N
         [] if finder.request.torch_from else [lambda: find_wheels(finder, wants, ask)]
     )
     if any(wants.companions(platform) for platform in wants.platforms if platform != "win-64"):
-        others.append(lambda: find_conda(finder, wants, None, Wheels(finder.catalog, finder.channels.indexes)))
+        others.append(lambda: find_conda(finder, wants, None, Wheels(finder.catalog)))
     for other in others:
         try:
             if not finder.unread and (found := other()):

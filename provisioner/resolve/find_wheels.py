@@ -20,7 +20,7 @@ _OLDEST_CUDA = (11, 6)
 
 
 def find_wheels(finder: Finder, wants: Wants, ask: Ask | None) -> Resolution | None:
-    own = Wheels(finder.catalog, finder.channels.indexes)
+    own = Wheels(finder.catalog)
     if finder.channels.pytorch_index:
         return find_toolkit(finder, wants, replace(own, variants=_variants(finder, wants)), ask)
 

@@ -128,7 +128,7 @@ def _conflict(wants: Wants, possible: Callable[[Wants], bool]) -> Wants:
 def _nearest_on_forge(finder: Finder, wants: Wants) -> Request | None:
     request = replace(finder.request, toolkit="conda-forge", channels=())
     wants = Wants(tuple(want for want in wants.items if not want.among))
-    nearest = _nearest(replace(finder, request=request, channels=Channels(indexes=finder.channels.indexes)), wants)
+    nearest = _nearest(replace(finder, request=request, channels=Channels()), wants)
     # Left out, the source would stay as it is stored.
     return nearest and replace(nearest, toolkit="conda-forge" if finder.request.toolkit else "")
 

@@ -1,213 +1,270 @@
-"""An Index over HTTP. unearth reads the simple API, CacheControl caches it, and remotezip reads inside a wheel."""
+"""The index client. It decides which source a name belongs to, and lists the wheels and archives there."""
 
 import os
 import re
-import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
-from email.utils import formatdate
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from urllib.parse import unquote
 
-import rattler
-import requests
-from cachecontrol import CacheControlAdapter
-from cachecontrol.caches import FileCache
-from cachecontrol.heuristics import BaseHeuristic
 from packaging.metadata import parse_email
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
-from packaging.version import InvalidVersion
-from remotezip import RangeNotSupported, RemoteZip, RemoteZipError
-from requests.adapters import HTTPAdapter
+from packaging.tags import Tag
+from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.version import Version as Release
 from unearth import Link
 from unearth.collector import IndexPage, parse_html_page, parse_json_response
 
-from provisioner.errors import Unreachable, cache_failure
+from provisioner.errors import BadInput, Unreachable
 from provisioner.redact import redact
-from provisioner.sources.index import WheelFile, default_index, pytorch_index
-from provisioner.sources.mirrors import addresses, mirrored_part, show_sources
+from provisioner.sources.index import File, Indexes, Source, default_index, is_public, local_path, pytorch_index
+from provisioner.sources.mirrors import addresses, show_sources
+from provisioner.sources.transport import JSON, NotCached, Transport
 
-_TIMEOUT = 60
-_JSON = "application/vnd.pypi.simple.v1+json"
-_FOREVER = "max-age=2000000000"
+_ARCHIVE = re.compile(r"(?i)(.+?)-(v?[0-9][^-]*(?:-[0-9]+)?)\.(?:tar\.gz|tgz|tar\.bz2|tar\.xz|tar|zip)")
+# A folder that holds one of these is a store of public packages, whatever else it holds.
+_IN_EVERY_STORE = ("pip", "setuptools", "numpy", "torch")
 
 
 class IndexClient:
+    """A name belongs to the first source that has it, and no later one is asked. One that fails stops the search."""
+
     def __init__(
         self,
-        config: rattler.Config,
-        project: Path | None,
-        cache: Path,
+        read_indexes: Callable[[], Indexes],
+        project: Path | None = None,
         *,
-        offline: bool,
+        offline: bool = False,
+        prefix: Path | None = None,
         before: datetime | None = None,
+        obtain_consent: Callable[[Sequence[Source]], None] | None = None,
     ) -> None:
-        """`before` leaves out the files that were uploaded later."""
-        self._config, self._project, self._offline, self._before = config, project, offline, before
-        self._cache = FileCache(cache)
-        self._pages: dict[str, requests.Response | None] = {}
-        self._wheels: dict[tuple[str, str], list[WheelFile]] = {}
-        self._requirements: dict[str, list[Requirement] | None] = {}
+        """Settings are read on first use. `before` leaves out the files that were uploaded later.
 
-    def has(self, index: str, project: str) -> bool:
-        return self._page(index, project) is not None
+        `obtain_consent` is called before the sources that need it are contacted, and raises if it is refused.
+        """
+        self.offline, self.prefix = offline, prefix
+        self._read_indexes, self._project, self._before = read_indexes, project, before
+        self._obtain_consent = obtain_consent
+        self._pages: dict[str, dict[str, list[File]] | None] = {}
+        self._owners: dict[str, list[Source]] = {}
 
-    def wheels(self, index: str, project: str) -> list[WheelFile]:
-        if (index, project) not in self._wheels:
-            found = map(self._wheel, self._links(index, project))
-            self._wheels[index, project] = [wheel for wheel in found if wheel]
-        return self._wheels[index, project]
+    @cached_property
+    def indexes(self) -> Indexes:
+        return self._read_indexes()
 
-    def requirements(self, wheel: WheelFile) -> list[Requirement] | None:
-        if wheel.url not in self._requirements:
-            if source := mirrored_part(wheel.url, self._config.mirrors):
-                show_sources([source], self._config, self._project)
-            # A file never changes, so its metadata is kept for good.
-            key = f"requirements {addresses(wheel.url, self._config.mirrors)} {wheel.sha256}"
-            with self._reading(wheel.url):
-                lines = self._cache.get(key)
-                if lines is None and (metadata := self._metadata(wheel)) is not None:
-                    lines = "\n".join(parse_email(metadata)[0].get("requires_dist", [])).encode()
-                    self._cache.set(key, lines)
-            self._requirements[wheel.url] = None if lines is None else list(_parsed(lines.decode()))
-        return self._requirements[wheel.url]
+    @cached_property
+    def transport(self) -> Transport:
+        return Transport(self._project, self.indexes.logins, offline=self.offline, prefix=self.prefix)
 
-    def _links(self, index: str, project: str) -> list[Link]:
-        response = self._page(index, project)
+    @cached_property
+    def folders(self) -> list[Source]:
+        """The folders and pages of links, which come before the indexes. A user's may be absent, as for pip."""
+        indexes = self.indexes
+        named = [source for source in (*indexes.extra, *indexes.main) if source.flat] + [
+            source for source in indexes.extra if source.is_local and not source.flat
+        ]
+        self._admit(named)
+        return [
+            source for source in named if not (source.personal and source.is_local) or local_path(source.url).exists()
+        ]
+
+    @cached_property
+    def order(self) -> list[Source]:
+        """The indexes in the order that they are asked: those that also carry the public packages come last."""
+        indexes, default = self.indexes, Source(default_index())
+        main = indexes.main or ([] if indexes.no_index else [default])
+        named = [*(source for source in indexes.extra if not source.is_local), *main]
+        # pixi's mirror of the default index stays out of the manifest and the lock.
+        mirrors = addresses(default.url, self.transport.config.mirrors)
+        plain = (
+            default if source.url in mirrors and (source.personal or source.needs_consent) else source
+            for source in named
+        )
+        sources = [source for source in dict.fromkeys(plain) if not source.flat]
+        others = [source for source in sources if source != default]
+        self._admit(others)
+        if len(others) > 1:
+            others.sort(key=self._carries_public)
+        return others + [source for source in sources if source == default]
+
+    def owners(self, name: str) -> list[Source]:
+        """Return where a package comes from: the folders that have it, or else the first index that has it."""
+        if name not in self._owners:
+            if pinned := self.indexes.pinned.get(name):
+                self._admit([pinned])
+                self._owners[name] = [pinned] if self.listing(pinned, name) is not None else []
+            else:
+                self._owners[name] = self.folders_of(name) or self._first_index(name)
+        return self._owners[name]
+
+    def folders_of(self, name: str, *, stores: bool = True) -> list[Source]:
+        """Return the folders that own a name. A store's mere copies of public packages leave theirs to the indexes."""
+        having = [source for source in self.folders if self.listing(source, name)]
+        if not having or not self.order or not all(map(self._is_store, having)):
+            return having
+        return having if stores and not is_public(name) and not self._is_copied(name, having) else []
+
+    def has(self, name: str) -> bool:
+        return bool(self.owners(name))
+
+    def is_private(self, name: str) -> bool:
+        """Return whether a source of the user's own has it. No index with the public packages is asked for it."""
+        if name in self.indexes.pinned or self.folders_of(name):
+            return True
+        return any(self.listing(source, name) is not None for source in self.order if not self._carries_public(source))
+
+    def files(self, name: str) -> list[File]:
+        return [file for source in self.owners(name) for file in self.listing(source, name) or ()]
+
+    def wheels(self, name: str, index: str = "") -> list[File]:
+        owned = not index or index in (source.url for source in self.folders)
+        files = self.files(name) if owned else self.listing(Source(index), name) or []
+        return [file for file in files if file.tags and not (file.yanked or file.release.is_prerelease)]
+
+    def index_of(self, name: str) -> str:
+        sources = self.owners(name) or self.indexes.displaced or self.order[-1:] or self.folders
+        return sources[0].url if sources else ""
+
+    def is_default(self) -> bool:
+        return self.order == [Source(default_index())] and not self.folders_of("torch")
+
+    def requirements(self, wheel: File) -> list[Requirement] | None:
+        metadata = self.transport.metadata(wheel.url, str(wheel.hashes), has_file=wheel.has_metadata)
+        if metadata is None:
+            return None
+        required = []
+        for line in parse_email(metadata)[0].get("requires_dist", []):
+            with suppress(InvalidRequirement):
+                required.append(Requirement(line))
+        return required
+
+    def sha256(self, file: File) -> str:
+        """Return a file's hash as its index states it, or else by reading it."""
+        return file.hashes.get("sha256") or self.transport.copy(file.url, stated_hashes(file))
+
+    def listing(self, source: Source, name: str) -> list[File] | None:
+        """Return a package's files on one source, or None where it does not know the name."""
+        url = source.url if source.flat else f"{source.url}/{name}/"
+        if url not in self._pages:
+            with self.transport.reading(source.url, source.place):
+                links = _local_links(source, url) if source.is_local else self._remote_links(source, url)
+                self._pages[url] = None if links is None else self._by_name(links, "" if source.flat else name)
+        page = self._pages[url]
+        return None if page is None else page.get(name, None if source.flat else [])
+
+    def _admit(self, sources: Sequence[Source]) -> None:
+        for source in sources:
+            if "${" in source.url or not source.url.startswith(("https://", "http://", "file:")):
+                raise BadInput(
+                    f"{source.place} names an index that cannot be used: {redact(source.url)}",
+                    evidence="it takes a folder or an http(s) URL; a variable may be the URL, its user or its password",
+                )
+        if self._obtain_consent and (waiting := [source for source in sources if source.needs_consent]):
+            self._obtain_consent(waiting)
+
+    def _first_index(self, name: str) -> list[Source]:
+        return next(([source] for source in self.order if self.listing(source, name) is not None), [])
+
+    def _carries_public(self, source: Source) -> bool:
+        return source.url == default_index() or self.listing(source, "pip") is not None
+
+    def _is_store(self, source: Source) -> bool:
+        return source.is_local and any(self.listing(source, name) for name in _IN_EVERY_STORE)
+
+    def _is_copied(self, name: str, stores: Sequence[Source]) -> bool:
+        """Return whether an index has one of the very files that these folders hold of a package."""
+        try:
+            theirs = [file for source in self._first_index(name) for file in self.listing(source, name) or ()]
+        except Unreachable:
+            return False
+        hashes = {_file_name(file.url): file.hashes.get("sha256") for file in theirs}
+        ours = (file for source in stores for file in self.listing(source, name) or ())
+        return any((stated := hashes.get(_file_name(file.url))) and stated == self.sha256(file) for file in ours)
+
+    def _remote_links(self, source: Source, url: str) -> list[Link] | None:
+        index, config = source.url, self.transport.config
+        # PyTorch's index has one folder for each CUDA, and refuses to say whether another exists.
+        variant = index != default_index() and index.startswith(pytorch_index())
+        whole = variant and addresses(index, config.mirrors)[0].startswith(
+            addresses(pytorch_index(), config.mirrors)[0]
+        )
+        show_sources([pytorch_index() if whole else index], config, self._project, usual=[default_index()])
+        try:
+            response = self.transport.page(url, absent=() if source.flat else (403, 404) if variant else (404,))
+        except NotCached:
+            if not variant:
+                raise
+            return None
         if response is None:
-            return []
+            return None
         kind = response.headers.get("Content-Type", "")
         page = IndexPage(Link(response.url), response.content, "utf-8", kind)
-        with self._reading(index):
-            return list(parse_json_response(page) if kind.startswith(_JSON) else parse_html_page(page))
-
-    def _page(self, index: str, project: str) -> requests.Response | None:
-        url = f"{index}/{project}/"
-        if url not in self._pages:
-            # PyTorch's index has one folder for each CUDA, and refuses to say whether another exists.
-            variant = index != default_index() and index.startswith(pytorch_index())
-            whole = variant and addresses(index, self._config.mirrors)[0].startswith(
-                addresses(pytorch_index(), self._config.mirrors)[0]
-            )
-            show_sources([pytorch_index() if whole else index], self._config, self._project, usual=[default_index()])
-            with self._reading(index):
-                try:
-                    response = self._get(url, absent=(403, 404) if variant else (404,))
-                except _NotCached:
-                    if not variant:
-                        raise
-                    response = None
-            self._pages[url] = response
-        return self._pages[url]
-
-    def _get(self, url: str, absent: tuple[int, ...]) -> requests.Response | None:
-        """From the first mirror that answers."""
-        headers = {"Accept": f"{_JSON}, text/html; q=0.1"} | ({"Cache-Control": _FOREVER} if self._offline else {})
-        *first, last = addresses(url, self._config.mirrors)
-
-        def fetch(address: str) -> requests.Response | None:
-            adapter = (_CacheOnly if self._offline else CacheControlAdapter)(self._cache, heuristic=_AlwaysStore())
-            with self._session(adapter) as session:
-                response = session.get(address, headers=headers, timeout=_TIMEOUT)
-            if response.status_code in absent:
-                return None
-            response.raise_for_status()
-            return response
-
-        for address in first:
-            with suppress(requests.RequestException):
-                return fetch(address)
-        return fetch(last)
-
-    def _metadata(self, wheel: WheelFile) -> bytes | None:
-        if wheel.has_metadata and (response := self._get(f"{wheel.url}.metadata", absent=(403, 404))):
-            return response.content
-        if self._offline:
-            raise _NotCached
-        address = addresses(wheel.url, self._config.mirrors)[0]
-        # PyPI's own servers refuse a range that counts from the end.
-        options = {"support_suffix_range": False, "allow_redirects": True, "timeout": _TIMEOUT}
         try:
-            with (
-                self._session(HTTPAdapter(max_retries=2)) as session,
-                RemoteZip(address, session=session, **options) as archive,
-            ):
-                names = [name for name in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name)]
-                return bytes(archive.read(names[0])) if names else None
-        except RangeNotSupported:
-            return None
+            return list(parse_json_response(page) if kind.startswith(JSON) else parse_html_page(page))
+        except (AttributeError, TypeError):
+            raise ValueError("its answer is not a page of an index") from None
 
-    def _session(self, adapter: HTTPAdapter) -> requests.Session:
-        session, config = requests.Session(), self._config
-        session.mount("http://", adapter)
-        session.mount("https://", adapter)
-        session.verify = False if config.tls_no_verify else os.environ.get("SSL_CERT_FILE") or True
-        proxies = {"http": config.proxy_http, "https": config.proxy_https}
-        session.proxies = {scheme: str(url) for scheme, url in proxies.items() if url}
-        return session
-
-    def _wheel(self, link: Link) -> WheelFile | None:
-        try:
-            _, release, _, tags = parse_wheel_filename(link.filename)
-        except (InvalidWheelFilename, InvalidVersion):
-            return None
-        late = self._before and link.upload_time and link.upload_time > self._before
-        if release.is_prerelease or link.yank_reason is not None or late:
-            return None
-        return WheelFile(
-            release=release,
-            tags=tags,
-            url=link.url_without_fragment,
-            sha256=(link.hashes or {}).get("sha256") or link.hash or "",
-            requires_python=link.requires_python or "",
-            has_metadata=bool(link.dist_info_metadata),
-            uploaded=link.upload_time,
-        )
-
-    @contextmanager
-    def _reading(self, url: str) -> Iterator[None]:
-        what = "PyPI" if url == default_index() else redact(url)
-        try:
-            yield
-        except _NotCached:
-            raise Unreachable(f"the metadata of {what} is not cached", fix="run once without --offline") from None
-        except (requests.RequestException, RemoteZipError, zipfile.BadZipFile, ValueError) as error:
-            raise Unreachable(
-                f"cannot read {what}",
-                evidence=redact(str(error))[:300],
-                fix="check the network, pixi's mirrors and proxy, and your .netrc; --offline uses the cache",
-            ) from None
-        except OSError as error:
-            raise cache_failure(Path(self._cache.directory), str(error)) from None
+    def _by_name(self, links: Sequence[Link], only: str) -> dict[str, list[File]]:
+        files: dict[str, list[File]] = {}
+        for link in links:
+            if self._before and link.upload_time and link.upload_time > self._before:
+                continue
+            with suppress(ValueError):
+                name, release, tags = _parse_file_name(link.filename, only)
+                stated = {key: values[0].lower() for key, values in (link.hash_option or {}).items()}
+                files.setdefault(name, []).append(
+                    File(
+                        release=release,
+                        tags=tags,
+                        url=link.url_without_fragment,
+                        hashes=stated,
+                        requires_python=link.requires_python or "",
+                        has_metadata=bool(link.dist_info_metadata),
+                        uploaded=link.upload_time,
+                        yanked=link.yank_reason is not None,
+                    )
+                )
+        return files
 
 
-class _NotCached(requests.ConnectionError):
-    pass
+def stated_hashes(file: File) -> list[str]:
+    """Return the best hash that a file's index states, as ALGORITHM:DIGEST, if it states one."""
+    known = (name for name in ("sha256", "sha512", "sha384", "sha224", "sha1", "md5") if name in file.hashes)
+    return [f"{name}:{file.hashes[name]}" for name in known][:1]
 
 
-class _NoNetwork(HTTPAdapter):
-    def send(self, *arguments: Any, **options: Any) -> requests.Response:
-        raise _NotCached
-
-
-class _CacheOnly(CacheControlAdapter, _NoNetwork):
-    pass
-
-
-class _AlwaysStore(BaseHeuristic):
-    """Keeps, for --offline, a page that its server gives no lifetime."""
-
-    def update_headers(self, response: Any) -> dict[str, str]:
-        lasts = re.search(r"max-age=[1-9]", response.headers.get("cache-control", "")) and "date" in response.headers
-        return {} if lasts else {"cache-control": "max-age=1", "date": formatdate(usegmt=True)}
-
-    def warning(self, response: Any) -> None:
+def _local_links(source: Source, url: str) -> list[Link] | None:
+    path = local_path(url)
+    local_path(source.url).stat()
+    if not path.exists():
         return None
+    if path.is_file() or (not source.flat and (path := path / "index.html").is_file()):
+        return list(_links_in(path))
+    folder = local_path(url)
+    return [link for name in sorted(os.listdir(folder)) for link in _links_in(folder / name)]
 
 
-def _parsed(lines: str) -> Iterator[Requirement]:
-    for line in lines.splitlines():
-        with suppress(InvalidRequirement):
-            yield Requirement(line)
+def _links_in(path: Path) -> Iterator[Link]:
+    if path.suffix in (".html", ".htm"):
+        yield from parse_html_page(IndexPage(Link(path.as_uri()), path.read_bytes(), "utf-8", "text/html"))
+    else:
+        yield Link(path.as_uri())
+
+
+def _file_name(url: str) -> str:
+    return unquote(url.rpartition("/")[2])
+
+
+def _parse_file_name(text: str, expected: str) -> tuple[str, Release, frozenset[Tag]]:
+    """Raise ValueError for what is neither a wheel nor a source archive."""
+    if text.endswith(".whl"):
+        name, release, _, tags = parse_wheel_filename(text)
+        return name, release, tags
+    # A name may hold a dash before a digit, so the expected one is taken off first.
+    known = expected if canonicalize_name(text[: len(expected)]) == expected else ""
+    if not (match := _ARCHIVE.fullmatch("x" + text[len(known) :] if known else text)):
+        raise ValueError(text)
+    return known if known and match[1] == "x" else canonicalize_name(match[1]), Release(match[2]), frozenset()

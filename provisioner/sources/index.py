@@ -1,53 +1,148 @@
-"""Python indexes: the wheels that a project has there, and what each requires. No whole wheel is downloaded."""
+"""Python indexes: where they are, and the files that they offer."""
 
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cache
+from pathlib import Path
 from typing import Protocol
+from urllib.parse import urlsplit
 
 from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.tags import Tag
+from packaging.tags import Tag, compatible_tags, cpython_tags
 from packaging.version import Version as Release
 
 from provisioner.redact import refuse_credentials
-from provisioner.rules.versions import Version, dotted, version
+from provisioner.rules.versions import Version, dotted
 
 _MACHINES = {"linux-64": "x86_64", "linux-aarch64": "aarch64"}
 # What pixi assumes of a Linux machine.
 _GLIBC = (2, 28)
 
 
+@dataclass(frozen=True)
+class Source:
+    url: str
+    """Without a user and password. A folder has a file: URL."""
+    flat: bool = False
+    """Whether it lists every package's files together, as pip's --find-links does."""
+    place: str = field(default="", compare=False)
+    """The setting or the line that names it."""
+    needs_consent: bool = field(default=False, compare=False)
+    personal: bool = field(default=False, compare=False)
+    """Whether only this user's settings name it, and nothing that a team shares."""
+
+    @property
+    def is_local(self) -> bool:
+        return self.url.startswith("file:")
+
+
 @dataclass(frozen=True, kw_only=True)
-class WheelFile:
+class Indexes:
+    """What one tool's settings name, or several tools' together. With no `main`, the default index is the main one."""
+
+    extra: tuple[Source, ...] = ()
+    main: tuple[Source, ...] = ()
+    no_index: bool = False
+    """Whether the default index is ruled out, even with no `main`."""
+    pinned: Mapping[str, Source] = field(default_factory=dict)
+    """By name, the packages that may come from one source only."""
+    displaced: tuple[Source, ...] = ()
+    """The main indexes that a repository's files replace. They still serve the stack's own wheels."""
+    makers: tuple[Source, ...] = ()
+    """Public pages of wheels for one torch or CUDA. They hide no other index, and a lock does not use them."""
+    logins: Mapping[str, tuple[str, str]] = field(default_factory=dict, repr=False)
+    """The user and password that were in each URL."""
+
+    @property
+    def identity(self) -> str:
+        """A text that changes with the places that a package could come from."""
+        return ascii([self.no_index, [source.url for source in self.sources], sorted(self.pinned)])
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return (*self.extra, *self.main, *self.pinned.values())
+
+
+@dataclass(frozen=True, kw_only=True)
+class File:
+    """A wheel, or with no tags a source archive."""
+
     release: Release
     tags: frozenset[Tag]
     url: str
-    sha256: str = ""
+    hashes: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """By algorithm, as the index states them."""
     requires_python: str = ""
     has_metadata: bool = False
     """Whether the index serves its metadata as a file."""
     uploaded: datetime | None = None
+    yanked: bool = False
 
-    def runs_on(self, platform: str) -> bool:
-        return any(_platform_fits(tag.platform, platform) for tag in self.tags)
+    def runs_on(self, platform: str, glibc: Version = ()) -> bool:
+        """Return whether a wheel is for a platform. `glibc` counts where it is newer than pixi assumes."""
+        if {"any", f"linux_{_MACHINES[platform]}" if platform in _MACHINES else "win_amd64"} & self._platforms:
+            return True
+        return () < self.oldest_glibc(platform) <= max(glibc, _GLIBC)
+
+    def oldest_glibc(self, platform: str) -> Version:
+        """Return the glibc that a wheel needs, or () unless it is a manylinux wheel for this platform."""
+        pattern = rf"manylinux(?:[0-9]+|_([0-9]+)_([0-9]+))_{_MACHINES.get(platform)}"
+        matches = filter(None, (re.fullmatch(pattern, name) for name in self._platforms))
+        return min(((int(match[1] or 2), int(match[2] or 17)) for match in matches), default=())
 
     def suits(self, python: Version) -> bool:
-        """Whether an ordinary CPython of this minor version can install it."""
-        return any(_python_fits(tag, python) for tag in self.tags) and _allows(self.requires_python, python)
+        """Return whether an ordinary CPython of this minor version can install it."""
+        fits = not self.tags or any((tag.interpreter, tag.abi) in _python_tags(python[:2]) for tag in self.tags)
+        return fits and _allows(self.requires_python, python)
+
+    @property
+    def _platforms(self) -> set[str]:
+        return {tag.platform for tag in self.tags}
 
 
 class Index(Protocol):
-    def wheels(self, index: str, project: str) -> list[WheelFile]:
-        """The released wheels that are not yanked. Raises Unreachable."""
+    """What choosing a stack asks. Each method raises Unreachable."""
 
-    def has(self, index: str, project: str) -> bool: ...
+    def index_of(self, name: str) -> str:
+        """Return the URL of the index that a package of the stack comes from."""
 
-    def requirements(self, wheel: WheelFile) -> list[Requirement] | None:
-        """None where the server gives no way to read them short of the whole wheel."""
+    def wheels(self, name: str, index: str = "") -> list[File]:
+        """Return the released wheels that are not yanked: on one index, or else wherever the name belongs."""
+
+    def requirements(self, wheel: File) -> list[Requirement] | None:
+        """Return None where the server gives no way to read them short of the whole wheel."""
+
+    def is_default(self) -> bool:
+        """Return whether the default index is the only one that serves the stack."""
+
+
+def choose_file(files: Sequence[File], limits: SpecifierSet) -> File | None:
+    """Return the newest that the limits allow, as pip would: a wheel before an archive, and yanked only if pinned."""
+    pinned = any(clause.operator in ("==", "===") and "*" not in clause.version for clause in limits)
+    offered = [file for file in files if pinned or not file.yanked]
+    allowed = set(limits.filter(file.release for file in offered))
+    return max(
+        (file for file in offered if file.release in allowed),
+        key=lambda file: (not file.yanked, file.release, bool(file.tags)),
+        default=None,
+    )
+
+
+def is_public(name: str) -> bool:
+    """Return whether a package is one of the stack's, whose names nobody has for their own."""
+    return bool(re.fullmatch(r"pip|setuptools|wheel|numpy|torch(vision|audio)?|triton|cuda-toolkit|nvidia-.*", name))
+
+
+def local_path(url: str) -> Path:
+    from urllib.request import url2pathname
+
+    parts = urlsplit(url)
+    share = f"//{parts.netloc}" if parts.netloc not in ("", "localhost") else ""
+    return Path(url2pathname(share + parts.path))
 
 
 @cache
@@ -69,8 +164,10 @@ def pytorch_index(cuda: Version = ()) -> str:
     return root.rstrip("/") + (f"/cu{cuda[0]}{cuda[1]}" if cuda else "")
 
 
-def applying(requirements: Sequence[Requirement], platform: str, python: Version) -> list[Requirement]:
-    """Those whose markers hold on a platform."""
+def applying(
+    requirements: Iterable[Requirement], platform: str, python: Version, extras: Iterable[str] = ()
+) -> list[Requirement]:
+    """Return those whose markers hold on a platform."""
     windows = platform.startswith("win")
     markers = {
         "os_name": "nt" if windows else "posix",
@@ -79,24 +176,16 @@ def applying(requirements: Sequence[Requirement], platform: str, python: Version
         "platform_machine": _MACHINES.get(platform, "AMD64"),
         "python_version": dotted(python[:2]),
         "python_full_version": dotted((*python[:2], 99)),
-        "extra": "",
     }
-    return [needed for needed in requirements if not needed.marker or needed.marker.evaluate(markers)]
+    cases = [markers | {"extra": extra} for extra in ("", *extras)]
+    return [needed for needed in requirements if not needed.marker or any(map(needed.marker.evaluate, cases))]
 
 
 @cache
-def _platform_fits(tag: str, platform: str) -> bool:
-    if tag == "any" or platform not in _MACHINES:
-        return tag in ("any", "win_amd64")
-    match = re.fullmatch(rf"(?:linux|manylinux[0-9]+|manylinux_([0-9]+)_([0-9]+))_{_MACHINES[platform]}", tag)
-    return bool(match and (not match[1] or (int(match[1]), int(match[2])) <= _GLIBC))
-
-
-def _python_fits(tag: Tag, python: Version) -> bool:
+def _python_tags(python: Version) -> set[tuple[str, str]]:
     own = f"cp{python[0]}{python[1]}"
-    if tag.abi == "abi3":
-        return version(f"3.{tag.interpreter[3:]}") <= python[:2]
-    return tag.interpreter in (own, "py3") and tag.abi in (own, "none")
+    tags = (*cpython_tags(python, [own], ["any"]), *compatible_tags(python, own, ["any"]))
+    return {(tag.interpreter, tag.abi) for tag in tags}
 
 
 @cache

@@ -51,14 +51,16 @@ def addresses(url: str, mirrors: Mapping[str, Sequence[str]]) -> list[str]:
     return [mirror.rstrip("/") + url[len(source.rstrip("/")) :] for mirror in mirrors.get(source, ())] or [url]
 
 
-def without_mirrors(lock_text: str, mirrors: Mapping[str, Sequence[str]]) -> str:
+def without_mirrors(lock_text: str, mirrors: Mapping[str, Sequence[str]], indexes: Iterable[str] = ()) -> str:
     """A lock with each mirror's address replaced by the one that it stands for.
 
-    pixi writes a mirror's address where that mirror's index links to its files by relative paths.
+    pixi writes a mirror's address where that mirror's index links to its files by relative paths. `indexes` are
+    the manifest's own, which may share a server with a mirror.
     """
     pairs = [
         (_as_folder(source), _as_folder(_without_user(mirror))) for source in mirrors for mirror in mirrors[source]
     ]
+    pairs += [(_as_folder(index), _as_folder(index)) for index in indexes]
 
     def restored(match: re.Match[str]) -> str:
         url = _without_user(match[2])

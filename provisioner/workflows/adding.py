@@ -21,8 +21,7 @@ from provisioner.project.project import Project
 from provisioner.project.requirements import Taken
 from provisioner.project.requirements_editing import Kind, with_dependency
 from provisioner.project.settings import Settings
-from provisioner.resolve.catalog import CONDA_FORGE
-from provisioner.resolve.metadata import Catalog
+from provisioner.resolve.catalog import CONDA_FORGE, ChannelCatalog
 from provisioner.resolve.request import parse_channel
 from provisioner.resolve.specs import Spec, parse_spec
 from provisioner.rules.needs import COMPANIONS
@@ -30,6 +29,8 @@ from provisioner.rules.versions import version
 from provisioner.scan.repo.files import METADATA, read_folder
 from provisioner.scan.repo.requirements import package_name
 from provisioner.scan.tree import Tree
+from provisioner.sources.archives import url_hashes
+from provisioner.sources.index import is_public
 from provisioner.workflows.requirements.conda import CondaSide, no_second_torch, spec_of
 from provisioner.workflows.requirements.fetched import pinned
 from provisioner.workflows.requirements.index import IndexSide
@@ -43,7 +44,7 @@ class Adding:
     locked: Locked
     manifest: Manifest
     settings: Settings
-    catalog: Catalog
+    catalog: ChannelCatalog
     unlimited: list[tuple[Kind, str]] = field(default_factory=list)
 
     def package(self, text: str, kind: Kind | None) -> None:
@@ -65,7 +66,7 @@ class Adding:
             self.settings = replace(
                 self.settings, request=replace(self.settings.request, packages=(*others, str(spec)))
             )
-        elif on_pypi and (kind == "pypi" or on_pypi.extras or self._only_on_pypi(spec)):
+        elif on_pypi and (kind == "pypi" or on_pypi.extras or self._belongs_to_pypi(spec)):
             self._from_pypi(on_pypi)
         elif not (spec.channel or self._conda_has(spec)):
             raise self._not_in_conda(spec, tried_pypi=bool(on_pypi))
@@ -109,9 +110,10 @@ class Adding:
             for platform in self.locked.plans
         ]
 
-    def _only_on_pypi(self, spec: Spec) -> bool:
-        index = IndexSide.of(self.manifest, self.catalog.index)
-        return not self._conda_has(spec) and (index.has_rivals or index.has(canonicalize_name(spec.name)))
+    def _belongs_to_pypi(self, spec: Spec) -> bool:
+        """A package of conda's must not stand in for a private one of its name."""
+        index, name = self.catalog.index, canonicalize_name(spec.name)
+        return (not is_public(name) and index.is_private(name)) or (not self._conda_has(spec) and index.has(name))
 
     def _not_in_conda(self, spec: Spec, *, tried_pypi: bool) -> NoStack:
         sides = self._sides(spec.name)
@@ -141,7 +143,8 @@ class Adding:
             if self._conda_has(spec):
                 self._put("conda", package.name, {"version": spec.version})
                 return
-        elif not (package or (index := IndexSide.of(self.manifest, self.catalog.index)).has_rivals):
+        elif not package:
+            index = IndexSide.of(self.manifest, self.catalog.index)
             if not index.has(name):
                 raise NoStack(
                     f"the Python index has no package {name}", cause="package-not-found", fix="check its name"
@@ -163,9 +166,11 @@ class Adding:
             extension = Extension(source=parse_target(text))
             if isinstance(extension.source, Folder):
                 extension = in_project(extension, extension.source, self.locked.project)
-            self.settings = with_extension(self.settings, pinned(extension, offline=False))
+            self.settings = with_extension(self.settings, pinned(extension, self.catalog.index))
             return
         name = canonicalize_name(address.replace("\\", "/").rpartition("/")[2].partition("-")[0])
+        if "://" in address and (hashes := url_hashes(address)):
+            self.catalog.index.transport.copy(address.partition("#")[0], hashes)
         where = {"url": address} if "://" in address else {"path": _relative(Path(address), self.locked.project)}
         self._put("pypi", name, where)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,7 @@ from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest
 from provisioner.project.project import Project, find_project
 from provisioner.workflows.extensions import build_options, build_recorded
+from provisioner.workflows.indexes import python_indexes, read_indexes
 from provisioner.workflows.reporter import Reporter
 
 if TYPE_CHECKING:
@@ -88,8 +90,8 @@ def build(prepared: Prepared, reporter: Reporter) -> list[ProvisionError]:
 def planned(prepared: Prepared) -> list[str]:
     """What a dry run would build, each at its version or commit."""
     stack = prepared.environment.expected if prepared.environment else None
-    python, offline = stack.python if stack else (), prepared.options.offline
-    return [describe(fetch.pin(extension.source, python=python, offline=offline)) for extension in prepared.extensions]
+    python, index = stack.python if stack else (), prepared.options.index
+    return [describe(fetch.pin(extension.source, index, python=python)) for extension in prepared.extensions]
 
 
 def _project_for(sources: Sequence[Source]) -> Project | None:
@@ -110,7 +112,7 @@ def _in_project(request: BuildRequest, project: Project, sources: list[Source]) 
                 f"{flag} goes with --python; a project records its own",
                 fix=process.quote(["provision", "update", flag, value]),
             )
-    options = replace(request.options, root=project.root, logs=project.state)
+    options = replace(request.options, root=project.root, logs=project.state, indexes=partial(read_indexes, project))
     recorded = _recorded(project)
     if not sources and recorded and _means_all(project):
         extensions = list(recorded)
@@ -186,6 +188,11 @@ def _for_python(
     logs = user_cache() / "logs" / digest(str(environment.python))[:8]
     editable = bool(request.editable)
     extensions = [Extension(source=source, editable=editable, settings=tuple(request.settings)) for source in sources]
-    return Prepared(
-        environment=environment, extensions=extensions, options=replace(options, root=Path.cwd(), logs=logs)
+    # A dry run builds nothing, so the indexes that the sources' own files name are not asked.
+    built = [Path(source.path) for source in sources if isinstance(source, Folder) and not request.dry_run]
+    beside = environment.python.parent
+    prefix = beside.parent if beside.name in ("bin", "Scripts") else beside
+    options = replace(
+        options, root=Path.cwd(), logs=logs, prefix=prefix, indexes=partial(python_indexes, prefix, built)
     )
+    return Prepared(environment=environment, extensions=extensions, options=options)

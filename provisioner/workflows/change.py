@@ -29,6 +29,7 @@ from provisioner.workflows.msvc import ensure_msvc
 from provisioner.workflows.planning import Planned, named_toolkit, open_catalog, plan, toolset_findings
 from provisioner.workflows.reporter import Reporter
 from provisioner.workflows.requirements import notes
+from provisioner.workflows.requirements.consent import SourceConsent
 from provisioner.workflows.requirements.repository import Repository, fit_repository, read_repository
 from provisioner.workflows.writing import Writing, write_stack
 
@@ -58,13 +59,16 @@ def apply(change: Change, reporter: Reporter) -> Changed:
         change = replace(change, stored=replace(change.stored, port=options.port))
     old, empty_submodules = _previous(manifest), _offer_submodules(change, reporter)
     repository = read_repository(change)
-    catalog = open_catalog(manifest, offline=options.offline)
+    agreeing = change.command(change.request, "--yes")
+    consent = SourceConsent(reporter=reporter, yes=options.yes, agreed=list(change.stored.sources), fix=agreeing)
+    places = repository.repo.requirements.places if repository and repository.requirements else []
+    catalog = open_catalog(manifest, consent.require, places, offline=options.offline)
     planned = _plan(change, old, repository, catalog)
     reporter.warn(driver_warnings(change, planned, lambda other: _plan(other, old, repository, catalog)))
     resolution = planned.outcome.resolution
     settings, fitted = replace(change.stored, request=planned.request), None
     if repository:
-        fitted = fit_repository(repository, settings, resolution, catalog, reporter, change)
+        fitted = fit_repository(repository, settings, resolution, catalog, consent, change)
         settings = fitted.settings
     channels = (*resolution.channels, *(fitted.locking.record.channels if fitted else ()))
     if manifest.feature and manifest.our_channels != channels:

@@ -16,6 +16,7 @@ from provisioner.project.project import Project
 from provisioner.project.requirements import read_repository_record
 from provisioner.project.requirements_editing import Kind, without_dependency
 from provisioner.project.settings import Settings
+from provisioner.resolve.catalog import ChannelCatalog
 from provisioner.resolve.request import parse_each, parse_package
 from provisioner.resolve.specs import parse_spec
 from provisioner.scan.repo.reading import folder_of
@@ -24,6 +25,7 @@ from provisioner.workflows.change import Changed, apply
 from provisioner.workflows.change_options import Change, ChangeOptions, DependencyEdit
 from provisioner.workflows.planning import open_catalog
 from provisioner.workflows.reporter import Reporter
+from provisioner.workflows.requirements.consent import SourceConsent
 from provisioner.workflows.requirements.fetched import pinned
 from provisioner.workflows.working import working_in
 
@@ -40,13 +42,13 @@ def add(
     """With no kind, a package comes from conda where conda has one that fits. `build` is for new extensions."""
     with working_in(project, dry_run=options.dry_run):
         locked = Locked.read(project)
-        catalog = open_catalog(locked.manifest, offline=options.offline)
+        catalog, consent = _open(locked, options, reporter)
         adding = Adding(locked=locked, manifest=locked.manifest, settings=locked.settings, catalog=catalog)
         for text in parse_each(specs, parse_package):
             adding.package(text, kind)
         edit = DependencyEdit(saved=locked.manifest, with_versions=adding.with_versions)
         options = replace(options, build=build and adding.settings.extensions != locked.settings.extensions)
-        return _apply(adding.manifest, adding.settings, edit, options, reporter)
+        return _apply(adding.manifest, replace(adding.settings, sources=tuple(consent.agreed)), edit, options, reporter)
 
 
 def add_extensions(
@@ -55,12 +57,14 @@ def add_extensions(
     with working_in(project, dry_run=options.dry_run):
         locked = Locked.read(project)
         stored, python = locked.settings, locked.stack(next(iter(locked.plans))).python
+        catalog, consent = _open(locked, options, reporter)
         for text in parse_each(targets, str):
             extension = Extension(source=parse_target(text), settings=tuple(settings))
             if isinstance(extension.source, Folder):
                 extension = in_project(extension, extension.source, project)
             refuse_credential(describe(extension.source))
-            stored = with_extension(stored, pinned(extension, python=python, offline=options.offline))
+            stored = with_extension(stored, pinned(extension, catalog.index, python=python))
+        stored = replace(stored, sources=tuple(consent.agreed))
         return _apply(locked.manifest, stored, DependencyEdit(saved=locked.manifest), options, reporter)
 
 
@@ -81,6 +85,12 @@ def remove(
                 raise _not_removable(name, locked)
             manifest, settings = less or manifest, after
         return _apply(manifest, settings, DependencyEdit(saved=locked.manifest), options, reporter)
+
+
+def _open(locked: Locked, options: ChangeOptions, reporter: Reporter) -> tuple[ChannelCatalog, SourceConsent]:
+    agreed = list(locked.settings.sources)
+    consent = SourceConsent(reporter=reporter, yes=options.yes, agreed=agreed, fix="run it again with --yes")
+    return open_catalog(locked.manifest, consent.require, offline=options.offline), consent
 
 
 def _apply(

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,7 @@ from provisioner.project.locked import Locked, host_plan
 from provisioner.project.manifest import for_platform
 from provisioner.project.project import subtable
 from provisioner.project.requirements import digest_of, read_repository_record
+from provisioner.workflows.indexes import read_indexes
 from provisioner.workflows.reporter import Reporter
 
 if TYPE_CHECKING:
@@ -41,6 +43,7 @@ def build_options(locked: Locked, given: Options | None = None, *, offline: bool
         port=given.port or settings.port,
         dependencies=given.dependencies and (not settings.requirements or record.computed or bool(record.waiting)),
         must_import=True,
+        indexes=partial(read_indexes, project),
         stamp=digest_of([host_plan(locked), [subtable(table, "activation") for table in tables]]),
     )
 

@@ -9,15 +9,19 @@ from typing import Any
 from provisioner.build.fetch import sources_of, top_of
 from provisioner.build.variables import package_variables
 from provisioner.errors import ProvisionError
-from provisioner.extensions import Extension, Folder
+from provisioner.extensions import Archive, Extension, Folder
 from provisioner.port import copy
 from provisioner.port.patches import apply_patch
 from provisioner.port.plan import plan_port
 from provisioner.project.activation import FOLDER
 from provisioner.project.extensions import extension_table
 from provisioner.project.locked import Locked
+from provisioner.project.manifest_indexes import location_of
+from provisioner.project.pypi import pypi_options
 from provisioner.project.settings import Settings
 from provisioner.rendering import template_path
+from provisioner.sources.archives import find_archive
+from provisioner.sources.client import IndexClient
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +32,13 @@ def extension_tasks(settings: Settings) -> dict[str, str]:
     return {"build-extensions": f"python {_SCRIPT}"} if settings.extensions else {}
 
 
-def extension_files(locked: Locked, *, offline: bool) -> dict[str, str]:
+def extension_files(locked: Locked, index: IndexClient) -> dict[str, str]:
     if not locked.settings.extensions:
         return {}
     plan = {
         "manifest": locked.project.manifest.name,
         "variables": {platform: package_variables(plan.architectures) for platform, plan in locked.plans.items()},
-        "extensions": [_entry(extension, locked, offline) for extension in locked.settings.extensions],
+        "extensions": [_entry(extension, locked, index) for extension in locked.settings.extensions],
     }
     return {
         _SCRIPT: template_path("extensions/build_extensions.py").read_text(encoding="utf-8"),
@@ -42,13 +46,16 @@ def extension_files(locked: Locked, *, offline: bool) -> dict[str, str]:
     }
 
 
-def _entry(extension: Extension, locked: Locked, offline: bool) -> dict[str, Any]:
+def _entry(extension: Extension, locked: Locked, index: IndexClient) -> dict[str, Any]:
     entry, source, root = extension_table(extension), extension.source, locked.project.root
     try:
         if isinstance(source, Folder):
             folder, limit = (root / source.path).resolve(), root
         else:
-            folder, limit = sources_of(source, offline=offline), top_of(source, offline=offline)
+            folder, limit = sources_of(source, index), top_of(source, index)
+            if isinstance(source, Archive) and "://" not in source.requirement and any(pypi_options(locked)):
+                # pip would look for the name on its own indexes, which may not be the project's.
+                [entry["file"]] = location_of(find_archive(source, index).url, root).values()
         top = copy.top_of(folder, limit)
         diffs = _ports(extension, locked, folder, top, limit) if locked.settings.port else {}
     except ProvisionError as error:

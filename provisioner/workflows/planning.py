@@ -1,9 +1,9 @@
 """From a request, a manifest and this machine to a resolved stack. Nothing is written."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 from provisioner.checks.visual_studio import chosen_toolset, msvc_findings
 from provisioner.errors import BadInput, MachineLacks
@@ -13,7 +13,7 @@ from provisioner.portable import toolkits
 from provisioner.portable.plan import Problem, host_platform
 from provisioner.project.generated import read_record
 from provisioner.project.manifest import Manifest
-from provisioner.project.manifest_indexes import indexes, names_pytorch_index, torch_limits
+from provisioner.project.manifest_indexes import names_pytorch_index, torch_limits
 from provisioner.resolve.catalog import ChannelCatalog, channel_name
 from provisioner.resolve.channels import Channels
 from provisioner.resolve.finder import Ask, Finder
@@ -29,7 +29,9 @@ from provisioner.rules.judge import judge
 from provisioner.rules.needs import Need
 from provisioner.rules.stack import PLATFORMS, Stack
 from provisioner.rules.versions import Span, Version, dotted, version
-from provisioner.workflows.planning_indexes import warn_of_ignored_indexes
+from provisioner.scan.repo.entry import Entry
+from provisioner.sources.index import Source
+from provisioner.workflows.indexes import project_indexes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +45,21 @@ class Planned:
     driver_cuda: Version
 
 
-def open_catalog(manifest: Manifest, *, offline: bool) -> ChannelCatalog:
-    """The channels as pixi would read them for this manifest."""
+def open_catalog(
+    manifest: Manifest,
+    obtain_consent: Callable[[Sequence[Source]], None],
+    places: Sequence[Entry] | None = None,
+    *,
+    offline: bool,
+) -> ChannelCatalog:
+    """Open a manifest's channels as pixi would read them, and its Python indexes with those that `places` name."""
     return ChannelCatalog(
-        manifest.project.root, offline=offline, system=manifest.system(), exclude_newer=manifest.exclude_newer()
+        manifest.project.root,
+        offline=offline,
+        system=manifest.system(),
+        exclude_newer=manifest.exclude_newer(),
+        indexes=partial(project_indexes, manifest, places),
+        obtain_consent=obtain_consent,
     )
 
 
@@ -85,7 +98,6 @@ def plan(
             workspace=manifest.user_channels,
             agreed=manifest.our_channels,
             for_packages=bool(request.packages),
-            indexes=indexes(manifest),
             pytorch_index=names_pytorch_index(manifest),
         ),
         installed=_installed_minors,
@@ -112,8 +124,6 @@ def plan(
     needs = [need for need in (*scanned, *more) if not (port and need.liftable)]
     outcome = resolve(finder, wants_of(request, pins, driver_cuda, installed), needs, ask, as_typed)
     request = replace(request, torch_from="wheels" if outcome.resolution.torch_from == "wheels" else "")
-    if manifest.has_pypi or any(choice.wheels for choice in outcome.resolution.choices.values()):
-        warn_of_ignored_indexes(manifest)
     if outcome.resolution.toolkit == "system":
         minors = {choice.stack.cuda[:2] for choice in outcome.resolution.choices.values()}
         request = replace(request, toolkit="system", cuda=min(minors) if len(minors) == 1 else request.cuda)

@@ -23,6 +23,7 @@ from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import parse_spec
 from provisioner.workflows.change_options import Change
 from provisioner.workflows.extensions_script import extension_files, extension_tasks
+from provisioner.workflows.requirements.lock_sources import LockSources
 from provisioner.workflows.requirements.locking import Locking
 
 log = logging.getLogger(__name__)
@@ -45,12 +46,13 @@ def write_stack(writing: Writing, locking: Locking | None) -> Locked:
         attempt = _Attempts(writing, transaction, record)
         log.info("locking with pixi")
         locked = locking.lock(attempt) if locking else attempt(Additions())
+        attempt.sources.warn_of_local_files()
         if change.edit:
             manifest = change.edit.with_versions(locked.manifest, locked.lock)
             generated.write_manifest(transaction, project, manifest.text)
             locked = replace(locked, manifest=manifest)
         texts = activation_files(locked.plans) | name_map_files(locked.manifest) | export_files(locked, record)
-        texts |= extension_files(locked, offline=change.options.offline)
+        texts |= extension_files(locked, writing.catalog.index)
         if locking and (settings.requirements or locking.record.found):
             texts[REPOSITORY_FILE] = locking.record.text()
         files = generated.write_files(transaction, project, texts, record)
@@ -72,13 +74,19 @@ class _Attempts:
 
     def __init__(self, writing: Writing, transaction: Transaction, record: generated.Record) -> None:
         self._writing, self._transaction, self._record = writing, transaction, record
+        self.sources = LockSources(
+            index=writing.catalog.index,
+            manifest=writing.change.manifest,
+            settings=writing.settings,
+            resolution=writing.resolution,
+        )
         self._first = True
         self._old_lock: bytes | None = None
 
     def __call__(self, additions: Additions) -> Locked:
         writing, transaction = self._writing, self._transaction
         settings, resolution, options = writing.settings, writing.resolution, writing.change.options
-        manifest = self._write_manifest(replace(additions, tasks=extension_tasks(settings)))
+        manifest = self._write_manifest(replace(self.sources.add_to(additions), tasks=extension_tasks(settings)))
         generated.write_files(transaction, manifest.project, name_map_files(manifest), self._record)
         transaction.guard(LOCK)
         if options.offline:
@@ -94,7 +102,7 @@ class _Attempts:
         locked = Locked(manifest=manifest, settings=settings, lock=read_lock(manifest.project.lock), plans=plans)
         if broken := errors(finding for platform in plans for finding in locked.findings(platform)):
             raise NoStack.of(broken)
-        return locked
+        return self(additions) if self.sources.overlooked_any(locked) else locked
 
     def _write_manifest(self, additions: Additions) -> Manifest:
         transaction, change, settings = self._transaction, self._writing.change, self._writing.settings

@@ -27,7 +27,9 @@ def fetch(extension, work):
         run("git", "-C", work / "f", "checkout", "--quiet", extension["rev"], "--")
         run("git", "-C", work / "f", "submodule", "update", "--init", "--recursive")
         return work / "f" / extension.get("subdirectory", "")
-    (work / "r.txt").write_text(f"{extension['archive']} --hash=sha256:{extension['sha256']}", encoding="utf-8")
+    wanted = extension.get("file", extension["archive"])
+    wanted = (ROOT / wanted).as_uri() if "file" in extension and "://" not in wanted else wanted
+    (work / "r.txt").write_text(f"{wanted} --hash=sha256:{extension['sha256']}", encoding="utf-8")
     run(*PIP, "download", *ALONE, "--no-binary=:all:", "-r", work / "r.txt", "--dest", work / "a")
     shutil.unpack_archive(str(next((work / "a").iterdir())), str(work / "f"))
     tops = list((work / "f").iterdir())
@@ -87,7 +89,7 @@ PLAN = json.loads((HERE / "extensions.json").read_text(encoding="utf-8"))
 PLATFORM = "win-64" if os.name == "nt" else "linux-" + os.uname().machine.replace("x86_64", "64")
 toml = __import__("tomllib" if sys.version_info >= (3, 11) else "pip._vendor.tomli", fromlist=["loads"])
 listed = toml.loads((ROOT / PLAN["manifest"]).read_text(encoding="utf-8"))["tool"]["provision"].get("extensions")
-if listed != [{key: entry[key] for key in entry.keys() - {"up", "port"}} for entry in PLAN["extensions"]]:
+if listed != [{key: entry[key] for key in entry.keys() - {"up", "port", "file"}} for entry in PLAN["extensions"]]:
     sys.exit(f"the extensions in {PLAN['manifest']} have been edited; first run: provision update")
 failed = []
 for entry in PLAN["extensions"]:

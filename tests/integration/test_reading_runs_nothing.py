@@ -37,7 +37,8 @@ def test_a_dry_run_that_meets_an_archive_and_doctor(reader, folder, tmp_path, ra
     env = {"PIP_INDEX_URL": (tmp_path / "index").as_uri()}
     if search_paths:
         env |= {"PYTHONPATH": f"{reader.env['PYTHONPATH']}::.:src:{folder}/src", "PATH": f".:{reader.env['PATH']}"}
-    reader.provision("create", "--cuda=12.9", "--gpu=8.6", "--dry-run", cwd=folder, env=env, expect=0)
+    dry = reader.provision("create", "--cuda=12.9", "--gpu=8.6", "--dry-run", cwd=folder, env=env, expect=0)
+    assert "left out" not in dry.text
     reader.provision("doctor", "--python", sys.executable, cwd=folder, env=env)
     assert not ran.exists()
 

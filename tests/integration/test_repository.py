@@ -1,10 +1,8 @@
 """A repository's requirements and extensions, with real pixi, generated channels and a generated index."""
 
-import hashlib
 import shutil
 import subprocess
 import sys
-import tarfile
 
 import pytest
 
@@ -13,7 +11,7 @@ from provisioner.pixi.lock import read_lock
 from tests.support.building import git, repository
 from tests.support.mirror import committed_files
 from tests.support.packages import Record, publish
-from tests.support.packages_wheels import LINUX, Wheel, publish_wheels
+from tests.support.packages_wheels import LINUX, Wheel, publish_archive, publish_wheels
 from tests.support.team import append, edit
 from tests.support.trees import write_tree
 
@@ -36,11 +34,7 @@ def channels(channels, tmp_path_factory):
     ]
     publish_wheels(folder / "simple", wheels)
     publish_wheels(folder / "own-index", [Wheel("inhouse", "1.0")])
-    sources = write_tree(folder / "simple/kernels", {"kernels-1.0/setup.py": KERNELS.format("kernels", ["helper"])})
-    with tarfile.open(sources / "kernels-1.0.tar.gz", "w:gz") as archive:
-        archive.add(sources / "kernels-1.0", "kernels-1.0")
-    digest = hashlib.sha256((sources / "kernels-1.0.tar.gz").read_bytes()).hexdigest()
-    (sources / "index.html").write_text(f'<a href="kernels-1.0.tar.gz#sha256={digest}">kernels-1.0.tar.gz</a>')
+    publish_archive(folder / "simple", "kernels", "1.0", {"setup.py": KERNELS.format("kernels", ["helper"])})
     records = [
         Record("plyfile", "1.1", depends=("python", "numpy")),
         Record("lpips", "0.1", depends=("python", "pytorch")),
@@ -54,8 +48,7 @@ def channels(channels, tmp_path_factory):
 @pytest.fixture
 def run(user, folder):
     def provision(*arguments, expect=0):
-        index = {"PIP_INDEX_URL": f"{user.mirror.url}simple", "PIP_CONFIG_FILE": "/dev/null", "PIP_FIND_LINKS": None}
-        return user.provision(*arguments, "--json", cwd=folder, env=index, expect=expect)
+        return user.provision(*arguments, "--json", cwd=folder, expect=expect)
 
     return provision
 
@@ -149,9 +142,9 @@ def test_places_that_only_the_files_name_need_consent(run, folder, mirror):
         "environment.yml": "channels: [own, defaults]\ndependencies: [private]",
     }
     write_tree(folder, files)
-    ran = run(*CREATE)
-    assert not any(map(mirror.contacted, ("own", "own-index", "defaults")))
-    assert not {"private", "conda:private", "inhouse"} & set(versions(folder))
+    ran = run(*CREATE, expect=4)
+    assert not any(map(mirror.contacted, ("own", "own-index", "defaults", "simple")))
+    assert not (folder / "pixi.lock").exists()
     [advice] = [finding["fix"] for finding in ran.json["findings"] if finding["cause"] == "consent-needed"]
     run(*advice.split()[1:])
     assert stored(folder)["sources"] == [index, "own"]

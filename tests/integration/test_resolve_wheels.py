@@ -80,9 +80,7 @@ def test_choosing_reads_only_parts_of_wheels_and_then_works_offline(reader, fold
         "--with",
         "torchaudio",
     )
-    online = reader.provision(*create, cwd=folder, env={"UV_INDEX_URL": "http://u:SECRET@localhost/s"}, expect=0)
-    assert "UV_INDEX_URL" in online.stderr
-    assert "SECRET" not in online.text
+    online = reader.provision(*create, cwd=folder, expect=0)
     assert sum(path.stat().st_size for path in reader.home.rglob("simple/**/*") if path.is_file()) < 100_000
     mirror.requests.clear()
     assert reader.provision(*create, "--offline", cwd=folder, expect=0).json["platforms"] == online.json["platforms"]

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import threading
+from base64 import b64encode
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote
@@ -35,6 +36,8 @@ class Mirror:
         self.folder = Path(folder)
         self.requests = []
         self.headers = {}
+        self.login = ""
+        """USER:PASSWORD, without which every request is refused."""
         self.sizes = {}
         """By the start of a path, the size that a HEAD request is told."""
         self._faults = Faults()
@@ -70,6 +73,8 @@ class Mirror:
         path = unquote(handler.path)
         self.requests.append(path)
         fault = self.faults.fire(path)
+        if self.login and handler.headers.get("Authorization") != f"Basic {b64encode(self.login.encode()).decode()}":
+            fault = 401
         file = self.folder / path.lstrip("/")
         file = file / "index.html" if file.is_dir() else file
         if isinstance(fault, int) or not file.is_file():

@@ -10,7 +10,7 @@ from provisioner.resolve.catalog import channel_url
 from provisioner.resolve.metadata import NoSuchChannel, Solved, Unsolvable
 from provisioner.resolve.specs import parse_spec
 from provisioner.rules.packages import Package
-from provisioner.sources.index import WheelFile, default_index, pytorch_index
+from provisioner.sources.index import File, default_index, pytorch_index
 from tests.support import packages
 from tests.support.packages_wheels import all_wheels
 
@@ -25,7 +25,7 @@ class MemoryIndex:
         self.served = all_wheels()
         self._requirements = {}
 
-    def wheels(self, index, project):
+    def wheels(self, project, index=""):
         path = "simple" if index == default_index() else "whl" + index.removeprefix(pytorch_index())
         self.read.add(path.split("/")[0])
         if self.down:
@@ -36,11 +36,14 @@ class MemoryIndex:
                 _, release, _, tags = parse_wheel_filename(wheel.filename)
                 self._requirements[wheel.filename] = wheel.requires
                 if not (wheel.yanked or release.is_prerelease):
-                    files.append(WheelFile(release=release, tags=tags, url=wheel.filename))
+                    files.append(File(release=release, tags=tags, url=wheel.filename))
         return files
 
-    def has(self, index, project):
-        return bool(self.wheels(index, project))
+    def index_of(self, project):
+        return default_index()
+
+    def is_default(self):
+        return True
 
     def requirements(self, wheel):
         return list(map(cache(Requirement), self._requirements[wheel.url]))

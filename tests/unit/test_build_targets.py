@@ -8,8 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from provisioner.build import archives
-from provisioner.build.fetch import pin, sources_of
+from provisioner.build import fetch
 from provisioner.build.git import without_password
 from provisioner.build.requirements import Installed, sort_requirements, with_extras
 from provisioner.build.session import scratch_parent
@@ -21,10 +20,20 @@ from provisioner.build.variables import build_variables
 from provisioner.errors import BadInput, CheckFailed, NetworkOrDisk
 from provisioner.extensions import Archive, Extension, Folder, Git
 from provisioner.rendering import template_path
+from provisioner.sources.client import IndexClient
+from provisioner.sources.settings import user_indexes
 from tests.support.building import git, repository
 from tests.support.trees import write_tree
 
 URL = "https://git.example/me/ops"
+
+
+def pin(source, offline=False):
+    return fetch.pin(source, IndexClient(user_indexes, offline=offline))
+
+
+def sources_of(source, offline=False):
+    return fetch.sources_of(source, IndexClient(user_indexes, offline=offline))
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +105,8 @@ def test_a_password_is_taken_out_of_a_git_url():
 
 def test_a_requirement_is_pinned_to_a_source_archive_and_its_hash(tmp_path, monkeypatch):
     index = write_tree(tmp_path / "index", {"ops-3.0-py3-none-any.whl": "", "ops-0.1.tar.gz": "cut short"})
-    monkeypatch.setattr(archives, "index_settings", lambda: {"no-index": ["1"], "find-links": [str(index)]})
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(index))
     for version in ("1.0", "2.0"):
         with tarfile.open(index / f"ops-{version}.tar.gz", "w:gz") as archive:
             archive.add(write_tree(tmp_path / version, {"setup.py": version}), f"ops-{version}")

@@ -9,6 +9,7 @@ from provisioner.errors import Unreachable
 from provisioner.rules.packages import Package, judge_packages, wheel_cuda
 from provisioner.rules.stack import Stack
 from provisioner.sources.client import IndexClient
+from provisioner.sources.index import Indexes, Source
 from provisioner.sources.mirrors import addresses, show_sources, without_mirrors
 from tests.support.mirror import Mirror
 from tests.support.packages_wheels import LINUX, PADDING, Wheel, publish_wheels
@@ -31,17 +32,19 @@ def test_without_a_metadata_file_only_the_end_of_a_wheel_is_read_and_only_once(s
     from urllib3.response import HTTPResponse
 
     def client(offline=False):
-        return IndexClient(rattler.Config.from_toml(""), None, tmp_path / "cache", offline=offline)
+        return IndexClient(lambda: Indexes(main=(Source(f"{served.url}simple"),)), offline=offline)
+
+    monkeypatch.setenv("PIXI_CACHE_DIR", str(tmp_path / "cache"))
 
     with pytest.raises(Unreachable, match="not cached"):
-        client(offline=True).wheels(f"{served.url}simple", "torch")
-    [wheel] = client().wheels(f"{served.url}simple", "torch")
+        client(offline=True).wheels("torch")
+    [wheel] = client().wheels("torch")
     sizes, read = [], HTTPResponse.read
     monkeypatch.setattr(HTTPResponse, "read", lambda *given, **more: sizes.append(read(*given, **more)) or sizes[-1])
     assert list(map(str, client().requirements(wheel))) == ["sympy>=1"]
     assert 0 < sum(map(len, sizes)) < PADDING / 2
     served.requests.clear()
-    assert client(offline=True).wheels(f"{served.url}simple", "torch") == [wheel]
+    assert client(offline=True).wheels("torch") == [wheel]
     assert client().requirements(wheel)
     assert not served.requests
 
@@ -81,3 +84,8 @@ def test_a_torchvision_wheel_of_the_old_abi_beside_condas_torch_is_warned_of(tor
     packages = {"pytorch": Package(name="pytorch", version=torch, build="cuda126_py312")}
     found = judge_packages(packages, {"torchvision": "0.20.1"}, Stack(platform="linux-64"))
     assert any("torchvision" in finding.summary for finding in found) == warned
+
+
+def test_an_index_on_a_mirrors_server_keeps_its_address():
+    lock = "- pypi: http://mirror.test/own/files/a.whl\n"
+    assert without_mirrors(lock, MIRRORS, ["http://mirror.test/own/simple"]) == lock

@@ -20,7 +20,7 @@ from provisioner.rules.packages import carried_by, wheel_cuda, wheel_cudnn
 from provisioner.rules.stack import Stack
 from provisioner.rules.torch import caps, oldest_created
 from provisioner.rules.versions import Version, dotted, version
-from provisioner.sources.index import WheelFile, applying, default_index, pytorch_index
+from provisioner.sources.index import File, Index, applying, pytorch_index
 
 _PYTHONS = [(3, minor) for minor in range(8, 20)]
 _AT_ONCE = 8
@@ -33,18 +33,16 @@ _R = TypeVar("_R")
 @dataclass(frozen=True)
 class Wheels:
     catalog: Catalog
-    indexes: Sequence[str] = ()
-    """The project's, in the order that pixi searches them, so with the main one last. Empty for PyPI alone."""
     variants: Sequence[Version] = ()
     """The CUDA minors to look for on PyTorch's index."""
     name: TorchFrom = "wheels"
     channels = ()
-    _files: dict[tuple[TorchBuild, str], WheelFile] = field(default_factory=dict)
+    _files: dict[tuple[TorchBuild, str], File] = field(default_factory=dict)
 
     def builds(self, platform: str, wants: Wants) -> list[TorchBuild]:
         # PyPI's torch for Windows is built for the CPU only.
-        own = [] if platform.startswith("win") and not self.indexes else [self._index_of("torch")]
-        indexes = [*own, *map(pytorch_index, self.variants)]
+        own = "" if platform.startswith("win") and self._index.is_default() else self._index.index_of("torch")
+        indexes = [*filter(None, [own]), *map(pytorch_index, self.variants)]
         found: dict[TorchBuild, TorchBuild] = {}
         for builds in _in_parallel(lambda index: self._builds_on(index, platform, wants), indexes):
             for build in builds:
@@ -66,17 +64,15 @@ class Wheels:
     def companion(self, spec: Spec, build: TorchBuild, platform: str) -> WheelPin | None:
         """The torchvision or torchaudio that was built with this torch, else the newest that accepts it."""
         torch = self._files[build, platform]
-        index = build.index if torch.release.local else self._index_of(spec.name)
+        index = build.index if torch.release.local else self._index.index_of(spec.name)
         files = {
             file.release: file
-            for file in self.catalog.index.wheels(index, spec.name)
+            for file in self._index.wheels(spec.name, index)
             if file.runs_on(platform) and file.suits(build.python) and spec.allows(file.release.public)
             if file.release.local in (torch.release.local, None)
         }
         ranked = []
-        for file, required in zip(
-            files.values(), _in_parallel(self.catalog.index.requirements, files.values()), strict=True
-        ):
+        for file, required in zip(files.values(), _in_parallel(self._index.requirements, files.values()), strict=True):
             accepted = _accepted_torch(spec.name, file, applying(required or [], platform, build.python))
             if accepted is not None and torch.release in accepted:
                 exact = any(limit.operator == "==" for limit in accepted)
@@ -85,8 +81,8 @@ class Wheels:
         return self._pin(spec.name, max(ranked, key=lambda pair: pair[0])[1], index) if ranked else None
 
     def _builds_on(self, index: str, platform: str, wants: Wants) -> list[TorchBuild]:
-        releases: dict[Release, list[WheelFile]] = {}
-        for file in self.catalog.index.wheels(index, "torch"):
+        releases: dict[Release, list[File]] = {}
+        for file in self._index.wheels("torch", index):
             if file.runs_on(platform):
                 releases.setdefault(file.release, []).append(file)
         wanted = [
@@ -109,7 +105,7 @@ class Wheels:
                     builds.append(build)
         return builds
 
-    def _cuda(self, file: WheelFile, platform: str) -> Version:
+    def _cuda(self, file: File, platform: str) -> Version:
         """From the release's label, else from the CUDA runtime that it requires. () for a CPU build."""
         if file.release.local or platform.startswith("win"):
             return wheel_cuda({"torch": str(file.release)})
@@ -119,9 +115,9 @@ class Wheels:
         known = [row["pypi"] for row in table("wheels")["release"] if file.release.public in row["torch"]]
         return version(known[0]) if known and platform == "linux-64" else ()
 
-    def _brought(self, file: WheelFile, platform: str, python: Version) -> dict[str, str] | None:
+    def _brought(self, file: File, platform: str, python: Version) -> dict[str, str] | None:
         """The least version of each package that a wheel requires, by name."""
-        required = self.catalog.index.requirements(file)
+        required = self._index.requirements(file)
         if required is None:
             return None
         brought = {}
@@ -136,19 +132,20 @@ class Wheels:
         """torch's wheel does not require NumPy, and warns on every import without it."""
         stack = Stack(platform=platform, torch=build.version, torch_origin="wheel")
         limits = [f"<{dotted(cap.below)}" for cap in caps(stack) if cap.package == "numpy"]
-        offered = self.catalog.index.has(self._index_of("numpy"), "numpy")
+        offered = self._index.wheels("numpy", self._index.index_of("numpy"))
         return [WheelPin("numpy", ",".join(limits) or "*")] if offered else []
 
-    def _index_of(self, project: str) -> str:
-        *extra, main = self.indexes or [default_index()]
-        return next((index for index in extra if self.catalog.index.has(index, project)), main)
+    @property
+    def _index(self) -> Index:
+        return self.catalog.index
 
-    def _pin(self, name: str, file: WheelFile, index: str) -> WheelPin:
-        main = self.indexes[-1] if self.indexes else default_index()
-        return WheelPin(name, f"=={file.release}", "" if index == main else index)
+    def _pin(self, name: str, file: File, index: str) -> WheelPin:
+        """pixi needs to be told only of an index that its own search would not lead to."""
+        searched = not index.startswith(pytorch_index()) and index == self._index.index_of(name)
+        return WheelPin(name, f"=={file.release}", "" if searched else index)
 
 
-def _accepted_torch(name: str, file: WheelFile, required: Sequence[Requirement]) -> SpecifierSet | None:
+def _accepted_torch(name: str, file: File, required: Sequence[Requirement]) -> SpecifierSet | None:
     for needed in required:
         if canonicalize_name(needed.name) == "torch" and needed.specifier:
             return needed.specifier

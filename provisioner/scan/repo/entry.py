@@ -6,7 +6,18 @@ from dataclasses import dataclass
 from typing import Literal
 
 Kind = Literal[
-    "name", "python", "pip", "build", "constraint", "conda", "channel", "index", "extra-index", "find-links", "unread"
+    "name",
+    "python",
+    "pip",
+    "build",
+    "constraint",
+    "conda",
+    "channel",
+    "index",
+    "extra-index",
+    "find-links",
+    "no-index",
+    "unread",
 ]
 """"build" is needed only to build the package. "unread" could not be read, and its text says why."""
 COMPUTED = "part of its requirements is computed when it runs, and is installed with it, outside the lock"
@@ -24,6 +35,8 @@ class Entry:
     """The package's extra that it belongs to."""
     settings: tuple[str, ...] = ()
     """pip's --config-settings."""
+    hashes: tuple[str, ...] = ()
+    """pip's --hash, each as ALGORITHM:DIGEST."""
 
     @property
     def place(self) -> str:

@@ -14,6 +14,7 @@ MAX_LINES = 5000
 _LONGEST_LINE = 50_000
 # Text copied from a web page or a word processor.
 _PASTED = str.maketrans({"\xa0": " ", "\t": " ", "\u200b": None, "\ufeff": None, "\u201c": '"', "\u201d": '"'})
+_INDEX = re.compile(r"(?:index.url|(?<!\S)-i)[ =]{1,9}(https?://\S+)")
 
 
 class PipFiles:
@@ -53,13 +54,17 @@ class PipFiles:
             requirement, options = _parse(text.translate(_PASTED).strip())
         except ValueError:
             yield Entry(path, number, "unread", f"pip would not understand {text[:200]}")
+            # Its index still counts, or a public package could stand in for a private one.
+            yield from (Entry(path, number, "extra-index", url) for url in _INDEX.findall(text))
             return
+        hashes = tuple(sorted(text.lower() for text in options.hashes or ()))
         for wanted in filter(None, [requirement, *options.editables]):
-            yield Entry(path, number, kind, wanted, settings=tuple(options.settings or ()))
+            yield Entry(path, number, kind, wanted, settings=tuple(options.settings or ()), hashes=hashes)
         places: dict[Kind, list[str]] = {
             "index": [options.index_url] if options.index_url else [],
             "extra-index": options.extra_index_urls,
             "find-links": options.find_links,
+            "no-index": [""] if options.no_index else [],
         }
         yield from (Entry(path, number, place, url) for place, urls in places.items() for url in urls)
         for target in options.requirements:

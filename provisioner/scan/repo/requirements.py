@@ -1,10 +1,12 @@
 """A repository's requirements, each with the place that states it."""
 
+import os
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from pathlib import Path
+from typing import Literal, cast
 from urllib.parse import parse_qs, unquote
 
 from packaging import requirements as pep508
@@ -13,6 +15,8 @@ from packaging.utils import canonicalize_name
 from provisioner.scan.repo.entry import Entry, inside
 from provisioner.scan.repo.files import names_in, read_folder
 from provisioner.scan.tree import Tree
+from provisioner.sources.index import Indexes
+from provisioner.sources.settings import Role, Setting, combine, gather, nearest_settings
 
 _URL = re.compile(r"(?:([\w.-]+)\s*(?:\[([^\]]*)\])?\s*@\s*)?((?:git\+git@|[\w+]+://)\S+?)(?:;?\s+;?\s*(.*))?")
 _PATH = re.compile(r"(?:([\w.-]+)\s*@\s*)?(?:file:)?([^\[;#<>=]+?)(?:\[([^\]]*)\])?(?:#egg=[\w.-]+)?\s*(?:;(.*))?")
@@ -22,7 +26,7 @@ _CONDA_BUILD = re.compile(r"_[0-9]+/work(?:/|$)|/conda-bld/|/feedstock_root/")
 # The version that setuptools-scm or versioneer gives a commit that is no release.
 _UNRELEASED = re.compile(r"\+(?:[\w.]*\.)?(?:g[0-9a-f]{7,40}|dirty|unknown|untagged|editable)\b")
 _CHECKOUT = "{} was installed from someone's own checkout, and a published package of that name may be a stranger's"
-_PLACES = ("channel", "index", "extra-index", "find-links")
+_PLACES = ("channel", "index", "extra-index", "find-links", "no-index")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +41,7 @@ class Requirement:
     location: str = ""
     """A URL, a path in the project, or a conda package's channel."""
     settings: tuple[str, ...] = ()
+    hashes: tuple[str, ...] = ()
     place: str
     """FILE:LINE"""
 
@@ -73,6 +78,17 @@ def read_requirements(tree: Tree, built: Collection[str], manifest: str = "") ->
             extras.get(folder, set()).update(wanted.extras)
         if sum(map(len, extras.values())) == before:
             return found
+
+
+def indexes_in_files(root: Path, places: Iterable[Entry]) -> Indexes:
+    """Combine the indexes that a folder's requirement files name with those of its uv or Poetry settings."""
+    settings = []
+    for entry in (entry for entry in places if entry.kind != "channel"):
+        # pip looks for a relative folder beside the file first.
+        beside = (root / entry.path).parent
+        start = beside if os.path.exists(beside / entry.text) else root
+        settings.append(Setting(cast(Role, entry.kind), entry.text, entry.place, start))
+    return combine(gather(settings, needs_consent=True), gather(nearest_settings(root), needs_consent=True))
 
 
 def package_name(entries: Iterable[Entry]) -> str:
@@ -121,7 +137,7 @@ def _conda(entry: Entry) -> Requirement:
 
 def _pip(entry: Entry, tree: Tree, folder: str) -> Requirement:
     text = entry.text.strip()
-    blank = Requirement(kind="pypi", name="", settings=entry.settings, place=entry.place)
+    blank = Requirement(kind="pypi", name="", settings=entry.settings, hashes=entry.hashes, place=entry.place)
     if url := _URL.fullmatch(text):
         return _url(replace(blank, kind="url", location=url[3], marker=url[4] or ""), url[1] or "", url[2] or "")
     path = _PATH.fullmatch(text)

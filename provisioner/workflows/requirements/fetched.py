@@ -17,6 +17,8 @@ from provisioner.scan.repo.extensions import builds_with_torch, compiles
 from provisioner.scan.repo.files import METADATA, read_folder
 from provisioner.scan.repo.requirements import Requirement, Requirements, classify, package_name
 from provisioner.scan.tree import Tree
+from provisioner.sources.archives import url_hashes
+from provisioner.sources.client import IndexClient
 from provisioner.workflows.requirements.consent import address_of
 from provisioner.workflows.requirements.relaxing import left_out
 
@@ -32,7 +34,8 @@ class Fetched:
     before: Mapping[str, str]
     """The requirements that were extensions at the last change, each with that extension's name."""
     own_name: str
-    offline: bool
+    index: IndexClient
+    root: Path
     now: dict[str, str] = field(default_factory=dict)
     _read: set[str] = field(default_factory=set)
 
@@ -50,16 +53,19 @@ class Fetched:
     def add_url(self, wanted: Requirement, taken: Taken) -> Taken | None:
         """None where it is an extension. Anything else is for pixi to lock."""
         key, address = _key(wanted), url_address(wanted)
+        sha256 = self._checked_hash(wanted, address)
+        exact = f"{address}#sha256={sha256}" if sha256 else address
         if key in self.before or key in self.now:
             return None if self._keep(key) else left_out(replace(taken, name=self.now[key]), _TAKEN_OFF)
         if address.endswith(".whl") or "://" not in address:
             name = taken.name or canonicalize_name(label(Archive(address)).rpartition("-")[0])
-            return replace(taken, name=name, source={"url" if "://" in address else "path": address})
+            return replace(taken, name=name, source={"url": exact} if "://" in address else {"path": address})
         try:
             source = _source(wanted)
             assert not isinstance(source, Folder)
-            source = pin(source, offline=self.offline)
-            tree = Tree(sources_of(source, offline=self.offline))
+            source = replace(source, sha256=sha256) if isinstance(source, Archive) and sha256 else source
+            source = pin(source, self.index)
+            tree = Tree(sources_of(source, self.index))
         except ProvisionError as error:
             return left_out(replace(taken, name=taken.name or address), str(error))
         name = package_name(read_folder(tree, ".", METADATA)) or taken.name
@@ -70,7 +76,7 @@ class Fetched:
                 key, Extension(name=name or canonicalize_name(label(source)), source=source, settings=wanted.settings)
             )
             return None
-        where = {"url": address}
+        where = {"url": exact}
         if isinstance(source, Git):
             where = {"git": source.url, "rev": source.revision, "subdirectory": source.subdirectory}
         return replace(taken, name=name, source={key: value for key, value in where.items() if value})
@@ -107,11 +113,19 @@ class Fetched:
         if isinstance(extension.source, Folder):
             return None
         try:
-            return sources_of(extension.source, offline=self.offline)
+            return sources_of(extension.source, self.index)
         except ProvisionError as error:
             self._read.add(describe(extension.source))
             log.warning("the requirements of %s are not read: %s", extension.name or label(extension.source), error)
             return None
+
+    def _checked_hash(self, wanted: Requirement, address: str) -> str:
+        """Return the SHA-256 of a file that a requirement gives hashes for. Raise if it has none of them."""
+        url, sha256 = address if "://" in address else (self.root / address).as_uri(), ""
+        for hashes in (wanted.hashes, url_hashes(wanted.location)):
+            if hashes and not (self.index.offline or wanted.location.startswith("git")):
+                sha256 = self.index.transport.copy(url, hashes)
+        return sha256
 
     def _keep(self, key: str) -> bool:
         name = self.now.setdefault(key, self.before.get(key, ""))
@@ -130,12 +144,12 @@ class Fetched:
         self.extensions.append(extension)
 
 
-def pinned(extension: Extension, *, python: Version = (), offline: bool) -> Extension:
+def pinned(extension: Extension, index: IndexClient, *, python: Version = ()) -> Extension:
     """At a commit, or at a version and hash, and with its package's name."""
-    source = pin(extension.source, python=python, offline=offline)
+    source = pin(extension.source, index, python=python)
     if extension.name or isinstance(source, Folder):
         return replace(extension, source=source)
-    name = package_name(read_folder(Tree(sources_of(source, offline=offline)), ".", METADATA))
+    name = package_name(read_folder(Tree(sources_of(source, index)), ".", METADATA))
     return replace(extension, source=source, name=name or canonicalize_name(label(source)))
 
 

@@ -1,5 +1,6 @@
 """Sorting a repository's requirements: provision's own to choose, conda's, PyPI's, and those that are extensions."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -15,19 +16,20 @@ from provisioner.rules.needs import COMPANIONS
 from provisioner.scan.repo.entry import Entry
 from provisioner.scan.repo.requirements import Requirement, Requirements
 from provisioner.sources.index import applying
+from provisioner.sources.transport import hash_mismatch
 from provisioner.workflows.requirements.conda import CondaSide, specs_of
 from provisioner.workflows.requirements.consent import (
     NO_CONSENT,
     SourceConsent,
     address_of,
-    index_options,
-    other_indexes,
 )
 from provisioner.workflows.requirements.environment import CondaRequirements
 from provisioner.workflows.requirements.fetched import Fetched, url_address
 from provisioner.workflows.requirements.index import IndexSide
 from provisioner.workflows.requirements.names import MISNAMED, is_ours, is_part_of_python, pypi_name
 from provisioner.workflows.requirements.relaxing import left_out
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
@@ -45,7 +47,6 @@ class Fitting:
     offline: bool
     taken: list[Taken] = field(default_factory=list)
     channels: list[str] = field(default_factory=list)
-    pypi_options: dict[str, object] = field(default_factory=dict)
     ours: dict[str, None] = field(default_factory=dict)
     overruled: dict[str, None] = field(default_factory=dict)
     came_along: dict[str, None] = field(default_factory=dict)
@@ -54,13 +55,16 @@ class Fitting:
     unread: list[Entry] = field(default_factory=list)
 
     def fit(self, stated: Requirements) -> None:
-        indexes = other_indexes(stated.places)
+        indexes = self.index.index.indexes
+        for page in (page for page in indexes.makers if not page.personal):
+            log.info("%s: %s is not used, since provision chooses torch and CUDA", page.place, address_of(page.url))
         listed = [wanted for wanted in stated.packages if wanted.kind == "conda"]
         conda = CondaRequirements({platform: self._wanted(listed, platform) for platform in self.sides})
         channels = conda.channels_to_try(stated.places, self.sides)
-        named = [(address_of(entry.text), entry.place) for entry in indexes if "://" in entry.text]
+        named = [(address_of(source.url), source.place) for source in indexes.sources if source.needs_consent]
         self.consent.ask([*named, *self._urls(stated.packages), *channels.items()])
-        self.pypi_options = index_options(indexes, self.consent)
+        for address, _ in named:
+            self.consent.allows(address)
         self.unread += stated.unread
         self.channels = conda.useful(list(filter(self.consent.allows, channels)), self.sides)
         moved = []
@@ -138,6 +142,8 @@ class Fitting:
             self.fetched.keep_archives()
             return
         names = {taken.name for taken in new if not taken.source and taken.status == "locked"}
+        if names:
+            self.index.has(min(names))  # What concerns all names is settled once, before the threads start.
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(self.index.has, names))  # This fetches the index's pages side by side.
         settings = {wanted.name: wanted.settings for wanted in stated if wanted.settings}
@@ -178,35 +184,26 @@ class Fitting:
             )
         if name != wanted.name:
             return replace(taken, why=f"it stands for {wanted.name}")
-        taken = replace(taken, asked=wanted.version, version=wanted.version)
+        taken = replace(taken, asked=wanted.version, version=wanted.version, hashes=wanted.hashes)
         python = self.sides[platform].stack.python
         return left_out(taken, "it is part of Python") if is_part_of_python(name, python) else taken
 
     def _on_index(self, taken: Taken) -> Taken | Archive:
-        elsewhere = taken.source or self.pypi_options or self.index.has_rivals or taken.name in COMPANIONS
         in_conda = any(
             pypi_name(other.name) == taken.name and other.kind == "conda" and other.status == "locked"
             for other in self.taken
         )
-        if taken.status != "locked" or in_conda or (elsewhere and not self._only_archives(taken)):
+        if taken.status != "locked" or in_conda or taken.source or taken.name in COMPANIONS:
             return taken
         side = self.sides[taken.platform]
         fitted = self.index.fit(taken, side.stack.python)
-        if isinstance(fitted, Taken) and fitted.status == "left-out" and side.is_python_package(taken.name):
+        lacking = isinstance(fitted, Taken) and fitted.status == "left-out" and not taken.hashes
+        if lacking and side.is_python_package(taken.name) and not self.index.index.is_private(taken.name):
             others = [other for other in self.taken if (other.kind, other.platform) == ("conda", taken.platform)]
             [other] = side.fit([replace(taken, kind="conda", extras=())], specs_of(others))
             if other.status == "locked":
                 return replace(other, why="taken from conda, since PyPI has no wheel that fits")
         return fitted
-
-    def _only_archives(self, taken: Taken) -> bool:
-        """With another index in use, pixi has the last word on all but what the usual one has no wheels of."""
-        python = self.sides[taken.platform].stack.python
-        return (
-            not taken.source
-            and self.index.has(taken.name)
-            and not self.index.has_wheel(taken.name, "", taken.platform, python)
-        )
 
 
 def _both(first: Taken | None, second: Taken) -> Taken:
@@ -215,4 +212,8 @@ def _both(first: Taken | None, second: Taken) -> Taken:
     if first.source:
         return first
     limits = str(SpecifierSet(first.version) & SpecifierSet(second.version))
-    return replace(first, asked=limits, version=limits, extras=tuple(sorted({*first.extras, *second.extras})))
+    hashes = [text for text in first.hashes or second.hashes if text in (second.hashes or first.hashes)]
+    if first.hashes and not hashes:
+        raise hash_mismatch(f"{first.name} of {second.place}", first.hashes, second.hashes)
+    extras = tuple(sorted({*first.extras, *second.extras}))
+    return replace(first, asked=limits, version=limits, extras=extras, hashes=tuple(hashes))

@@ -1,23 +1,25 @@
 """What the Python index can give for a requirement: a wheel, an archive that pixi can build, or an extension."""
 
-import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from provisioner.build.fetch import pin, sources_of
-from provisioner.errors import BadInput, ProvisionError
+from provisioner.errors import BadInput, CheckFailed, ProvisionError
 from provisioner.extensions import Archive
 from provisioner.project.manifest import Manifest
-from provisioner.project.manifest_indexes import indexes
-from provisioner.project.project import subtable
+from provisioner.project.manifest_indexes import location_of
 from provisioner.project.requirements import Taken
 from provisioner.rules.versions import Version, dotted, version
 from provisioner.scan.repo.extensions import builds_with_torch, compiles
 from provisioner.scan.tree import Tree
-from provisioner.sources.index import Index, WheelFile, applying, default_index
+from provisioner.sources.client import IndexClient
+from provisioner.sources.index import File, applying
+from provisioner.sources.transport import hash_mismatch
 from provisioner.workflows.requirements.names import is_ours
 from provisioner.workflows.requirements.relaxing import left_out, looser, relaxed
 
@@ -26,43 +28,43 @@ _DEPTH = 2
 
 @dataclass(frozen=True)
 class IndexSide:
-    index: Index
-    url: str
-    has_rivals: bool
-    """Whether the manifest names other indexes too, which pixi reads first."""
+    index: IndexClient
+    root: Path
     glibc: Version = ()
     """Where the manifest asks for a newer one than pixi assumes."""
 
     @classmethod
-    def of(cls, manifest: Manifest, index: Index) -> "IndexSide":
-        *others, main = indexes(manifest) or (default_index(),)
-        tables = (*manifest.user_features(), manifest.feature, manifest.workspace)
-        links = any("find-links" in subtable(table, "pypi-options") for table in tables)
-        return cls(index, main, bool(others) or links, version(manifest.system().get("__glibc", "")))
-
-    def _runs(self, wheel: WheelFile, platform: str) -> bool:
-        return wheel.runs_on(platform) or () < _glibc_of(wheel, platform) <= self.glibc
+    def of(cls, manifest: Manifest, index: IndexClient) -> "IndexSide":
+        return cls(index, manifest.project.root, version(manifest.system().get("__glibc", "")))
 
     def _no_wheel(self, taken: Taken, python: Version) -> str:
-        wheels = [wheel for wheel in self.index.wheels(self.url, taken.name) if wheel.suits(python)]
-        floor = min(filter(None, (_glibc_of(wheel, taken.platform) for wheel in wheels)), default=())
-        if floor and not any(self._runs(wheel, taken.platform) for wheel in wheels):
+        wheels = [wheel for wheel in self.index.wheels(taken.name) if wheel.suits(python)]
+        floor = min(filter(None, (wheel.oldest_glibc(taken.platform) for wheel in wheels)), default=())
+        if floor and not any(wheel.runs_on(taken.platform, self.glibc) for wheel in wheels):
             return (
                 f'its wheels need a newer Linux; to allow that, put libc = "{dotted(floor)}" in [system-requirements]'
             )
         return f"it has no wheel for Python {dotted(python[:2])}"
 
     def has(self, name: str) -> bool:
-        return self.index.has(self.url, name)
+        return self.index.has(name)
 
     def has_wheel(self, name: str, limits: str, platform: str, python: Version) -> bool:
         return bool(self._wheels(name, limits, platform, python))
 
-    def _wheels(self, name: str, limits: str, platform: str, python: Version) -> list[WheelFile]:
-        wanted, wheels = _specifier(limits), self.index.wheels(self.url, name)
-        return [
-            wheel for wheel in wheels if self._runs(wheel, platform) and wheel.suits(python) and wheel.release in wanted
-        ]
+    def usable(self, name: str, platform: str, python: Version) -> list[File]:
+        """Return the wheels that fit, and the source archives."""
+        files = self.index.files(name)
+        return [file for file in files if file.suits(python) and (not file.tags or file.runs_on(platform, self.glibc))]
+
+    def reference(self, file: File) -> dict[str, str]:
+        """Return one file as a manifest names it."""
+        hashed = f"{file.url}#sha256={self.index.sha256(file)}" if not file.url.startswith("file:") else file.url
+        return location_of(hashed, self.root)
+
+    def _wheels(self, name: str, limits: str, platform: str, python: Version) -> list[File]:
+        wanted, released = _specifier(limits), set(self.index.wheels(name))
+        return [file for file in self.usable(name, platform, python) if file in released and file.release in wanted]
 
     def leads_to_archive(self, taken: Taken, python: Version, present: Collection[str]) -> bool:
         """Whether it, or a package a few steps below it, has no wheel. It is a guess: only pixi resolves."""
@@ -85,13 +87,15 @@ class IndexSide:
         if self.has_compiled_wheels(name):
             return True
         try:
-            return builds_with_torch(Tree(sources_of(Archive(f"{name}=={release}"))))
-        except ProvisionError:
+            return builds_with_torch(Tree(sources_of(Archive(f"{name}=={release}"), self.index)))
+        except ProvisionError as error:
+            if error.findings[0].cause == "hash-mismatch":
+                raise
             return False
 
     def has_compiled_wheels(self, name: str, limits: str = "") -> bool:
         """For any Python and platform."""
-        wanted, wheels = _specifier(limits), self.index.wheels(self.url, name)
+        wanted, wheels = _specifier(limits), self.index.wheels(name)
         return any(wheel.release in wanted and all(tag.platform != "any" for tag in wheel.tags) for wheel in wheels)
 
     def fit(self, taken: Taken, python: Version) -> Taken | Archive:
@@ -101,10 +105,12 @@ class IndexSide:
         def has_wheel(limits: str) -> bool:
             return self.has_wheel(name, limits, taken.platform, python)
 
-        if has_wheel(taken.version) or _specifier(taken.version).prereleases:
-            return taken
         if not self.has(name):
             return left_out(taken, "the Python index has no such package")
+        if taken.hashes:
+            return self._fit_hashed(taken, python)
+        if has_wheel(taken.version) or _specifier(taken.version).prereleases:
+            return taken
         no_wheel = self._no_wheel(taken, python)
         if self.has_compiled_wheels(name, taken.version) and has_wheel(""):
             return relaxed(taken, no_wheel, has_wheel)
@@ -112,8 +118,8 @@ class IndexSide:
             if has_wheel(limits):
                 return relaxed(taken, f"there is no such release for Python {dotted(python[:2])}", has_wheel)
             try:
-                archive = pin(Archive(name + limits), python=python)
-                tree = Tree(sources_of(archive))
+                archive = pin(Archive(name + limits), self.index, python=python)
+                tree = Tree(sources_of(archive, self.index))
             except BadInput:
                 continue
             if not (compiles(tree) or builds_with_torch(tree)):
@@ -126,12 +132,36 @@ class IndexSide:
         # Only pixi may know the mirror that has its archive.
         return left_out(taken, no_wheel) if self.has_compiled_wheels(name) else taken
 
+    def _fit_hashed(self, taken: Taken, python: Version) -> Taken | Archive:
+        """Take one of the files that the requirement's hashes allow, and never another."""
+        limits = _specifier(taken.version)
+        usable = [
+            file for file in self.usable(taken.name, taken.platform, python) if limits.contains(file.release, True)
+        ]
+        allowed = [file for file in usable if self._has_hash(file, taken.hashes)]
+        if usable and not allowed:
+            found = [f"sha256:{self.index.sha256(file)}" for file in usable[-3:]]
+            raise hash_mismatch(f"{taken.name}{taken.version} of {taken.place}", taken.hashes, found)
+        if not allowed:
+            return left_out(taken, f"no file of it is for Python {dotted(python[:2])}, and its hashes allow no other")
+        best = max(allowed, key=lambda file: (file.release, bool(file.tags)))
+        exact, sha256 = f"=={best.release}", self.index.sha256(best)
+        if not best.tags:
+            archive = Archive(taken.name + exact, sha256)
+            if compiles(tree := Tree(sources_of(archive, self.index))) or builds_with_torch(tree):
+                return archive
+        taken = replace(taken, asked=exact, version=exact, hashes=(f"sha256:{sha256}",))
+        # pixi may take any wheel of the release, and records only a hash that the index states.
+        rivals = [file for file in usable if file.release == best.release and (file.tags or not best.tags)]
+        pixi_agrees = all(file in allowed and "sha256" in file.hashes for file in rivals)
+        return taken if pixi_agrees else replace(taken, source=self.reference(best))
 
-def _glibc_of(wheel: WheelFile, platform: str) -> Version:
-    """Empty for one that is not for this Linux platform."""
-    machine = {"linux-64": "x86_64", "linux-aarch64": "aarch64"}.get(platform)
-    matches = (re.fullmatch(rf"manylinux_([0-9]+)_([0-9]+)_{machine}", tag.platform) for tag in wheel.tags)
-    return min(((int(match[1]), int(match[2])) for match in matches if match), default=())
+    def _has_hash(self, file: File, hashes: Collection[str]) -> bool:
+        if all(text.partition(":")[0] in file.hashes for text in hashes):
+            return any(f"{name}:{digest}" in hashes for name, digest in file.hashes.items())
+        with suppress(CheckFailed):
+            return bool(self.index.transport.copy(file.url, hashes))
+        return False
 
 
 def _specifier(limits: str) -> SpecifierSet:

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 Attempt = Callable[[Additions], Locked]
 
 _DEPENDS = re.compile(r"(\S+) depends on ([\w.-]+)([<>=!~][\w.*<>=!~,]*[\w*])")
-_NOT_THEIRS = ("edited-meanwhile", "damaged-environment", "credential-in-url")
+_NOT_THEIRS = ("edited-meanwhile", "damaged-environment", "credential-in-url", "hash-mismatch", "private-package")
 _BUILD_FAILED = re.compile(r"(?i)failed to build|build backend (returned|failed)")
 # Its wheels load in any Python, but before this release only beside NumPy 1, which its metadata does not say.
 _OPENCV_FOR_NUMPY_2 = (4, 10, 0, 84)
@@ -53,6 +53,7 @@ class Locking:
                 continue
             if self.give_way and self._constrain(locked):
                 continue
+            self._check_hashes(locked)
             if not (self.give_way and (compiled := self._compiled_archives(locked))):
                 return locked
             log.info("looking for versions that have wheels: %s", ", ".join(compiled))
@@ -119,7 +120,7 @@ class Locking:
                 return not any(value.endswith(".whl") for value in taken.source.values())
             return self.index.leads_to_archive(taken, side.stack.python, [pypi_name(pin.name) for pin in side.pins])
 
-        return [] if self.index.has_rivals else list(filter(needs, candidates))
+        return list(filter(needs, candidates))
 
     def _relaxed(self, taken: Taken, account: str) -> Taken:
         python = self.sides[taken.platform].stack.python
@@ -128,7 +129,7 @@ class Locking:
             why = "it needs another torch"
         elif "no usable wheels" in account or _BUILD_FAILED.search(account):
             why = "it, or a package that it needs, has no wheel that fits and does not build"
-        if taken.source:
+        if taken.source or taken.hashes:
             return left_out(taken, why)
         return relaxed(
             taken, why, lambda limits: not limits or self.index.has_wheel(taken.name, limits, taken.platform, python)
@@ -171,6 +172,15 @@ class Locking:
                 old, new = None, left_out(limit, "no such version has a wheel that fits")
             self.record = replace(self.record, taken=[*(taken for taken in self.record.taken if taken != old), new])
         return self.record.taken != before
+
+    def _check_hashes(self, locked: Locked) -> None:
+        """A constraint's hashes hold for a package that only others require, too."""
+        for limit in filter(lambda limit: limit.hashes, self.constraints):
+            for name, wheel in locked.lock.wheels[limit.platform].items():
+                if canonicalize_name(name) == limit.name and f"sha256:{wheel.sha256}" not in limit.hashes:
+                    place = wheel.location.removeprefix("direct+").partition("#")[0]
+                    url = place if "://" in place else (locked.project.root / place).as_uri()
+                    self.index.index.transport.copy(url, limit.hashes)
 
     def _first_to_fail(self, attempt: Attempt) -> set[str]:
         """By halving, for a failure that names no requirement. Empty where the lock fails without any of them."""

@@ -13,7 +13,6 @@ from provisioner.redact import redact
 from provisioner.resolve.search import Resolution
 from provisioner.scan.repo.entry import COMPUTED, INVALID
 from provisioner.workflows.change_options import Change
-from provisioner.workflows.planning_indexes import warn_of_ignored_indexes
 from provisioner.workflows.reporter import Reporter
 from provisioner.workflows.requirements.repository import Fitted, Repository
 
@@ -37,8 +36,6 @@ def report(repository: Repository, fitted: Fitted, resolution: Resolution, chang
     for folder in fitted.repo.passed_over if list(before.found) != fitted.repo.found or not before.found else ():
         adding = process.quote(["provision", "add", "--extension", folder])
         log.info("%s compiles too, but seems to be a copy or not in use; to build it: %s", folder, adding)
-    if any(taken.kind == "pypi" for taken in fitted.locking.record.taken):
-        warn_of_ignored_indexes(repository.manifest)
     if not change.edit:
         reporter.repository(fitted.locking.record.taken, settings.extensions)
     elif change.edit.saved.settings and change.edit.saved.settings.extensions != settings.extensions:

@@ -7,9 +7,12 @@ from provisioner.errors import NetworkOrDisk
 from provisioner.extensions import Extension
 from provisioner.project.generated import read_record
 from provisioner.project.manifest import Manifest
+from provisioner.project.manifest_indexes import location_of
 from provisioner.project.requirements import RepositoryRecord, digest_of, input_digests, read_repository_record
 from provisioner.project.requirements_editing import user_names
 from provisioner.project.settings import Settings
+from provisioner.redact import redact
+from provisioner.resolve.catalog import ChannelCatalog
 from provisioner.resolve.metadata import Catalog
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import parse_spec
@@ -17,10 +20,9 @@ from provisioner.rules.needs import COMPANIONS, Need
 from provisioner.scan.repo.entry import COMPUTED
 from provisioner.scan.repo.extensions import in_build_order, required_names
 from provisioner.scan.repo.reading import Repo, folder_of, read_repo
-from provisioner.scan.repo.requirements import package_name
+from provisioner.scan.repo.requirements import indexes_in_files, package_name
 from provisioner.scan.tree import Tree
 from provisioner.workflows.change_options import Change
-from provisioner.workflows.reporter import Reporter
 from provisioner.workflows.requirements.conda import CondaSide, no_second_torch, spec_of
 from provisioner.workflows.requirements.consent import SourceConsent
 from provisioner.workflows.requirements.fetched import Fetched, pinned
@@ -83,8 +85,8 @@ def fit_repository(
     repository: Repository,
     settings: Settings,
     resolution: Resolution,
-    catalog: Catalog,
-    reporter: Reporter,
+    catalog: ChannelCatalog,
+    consent: SourceConsent,
     change: Change,
 ) -> Fitted:
     """What was decided for the same files and the same stack stays, unless newer versions are looked for."""
@@ -93,10 +95,11 @@ def fit_repository(
     sides = _conda_sides(manifest, settings, resolution, catalog)
     index = IndexSide.of(manifest, catalog.index)
     fetched = Fetched(
-        extensions=[pinned(extension, offline=offline) for extension in repo.extensions],
+        extensions=[pinned(extension, catalog.index) for extension in repo.extensions],
         before=before.fetched,
         own_name=package_name(entry for entry in repo.requirements.entries if "/" not in entry.path),
-        offline=offline,
+        index=catalog.index,
+        root=manifest.project.root,
     )
     record, fitting = RepositoryRecord(found=repo.found), None
     settings = replace(settings, requirements=repository.requirements, extensions=tuple(fetched.extensions))
@@ -109,14 +112,16 @@ def fit_repository(
             stated = {wanted.name for wanted in repo.requirements.packages}
             decided = sorted(stated & {name for names in users.values() for name in names})
             sources = sorted((extension.name, repr(extension.source)) for extension in now.extensions)
-            return digest_of([inputs, stacks, index.glibc, now.request.torch_from, decided, now.sources, sources])
+            indexes = sorted({source.url for source in catalog.index.indexes.sources if not source.is_local})
+            return digest_of(
+                [inputs, stacks, index.glibc, now.request.torch_from, decided, now.sources, sources, *indexes]
+            )
 
         same = key(settings) == before.fitted_to
         if same and (offline or not (yes or before.waiting or not change.keep_stack)):
             record = replace(before, found=repo.found)
             sides = {name: replace(side, channels=[*side.channels, *record.channels]) for name, side in sides.items()}
         else:
-            consent = SourceConsent(reporter=reporter, yes=yes, agreed=list(settings.sources))
             fitting = Fitting(
                 sides=sides,
                 index=index,
@@ -139,7 +144,7 @@ def fit_repository(
                 fitted_to=key(settings),
                 taken=fitting.taken,
                 channels=fitting.channels,
-                pypi_options=fitting.pypi_options,
+                pypi_options=_named_by_files(manifest, repo),
                 computed=any(entry.text == COMPUTED for entry in fitting.unread),
             )
     else:
@@ -153,6 +158,17 @@ def fit_repository(
         constraints=fitting.constraints if fitting else (),
     )
     return Fitted(settings=settings, locking=locking, repo=repo, fitting=fitting)
+
+
+def _named_by_files(manifest: Manifest, repo: Repo) -> dict[str, object]:
+    """Return the indexes that the files name, so that a later change can tell them from those of a user's settings."""
+    root = manifest.project.root
+    sources = indexes_in_files(root, repo.requirements.places).sources
+    options = {
+        "extra-index-urls": [redact(source.url) for source in sources if not (source.flat or source.is_local)],
+        "find-links": [location_of(redact(source.url), root) for source in sources if source.flat],
+    }
+    return {key: value for key, value in options.items() if value}
 
 
 def _conda_sides(

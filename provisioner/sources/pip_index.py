@@ -1,0 +1,92 @@
+"""The client's answers as an index for pip, which by itself asks every index and takes the highest version."""
+
+import secrets
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from html import escape
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from typing import Any
+
+from provisioner.errors import ProvisionError, Unreachable
+from provisioner.sources.client import IndexClient, stated_hashes
+from provisioner.sources.index import File
+from provisioner.sources.logins import netrc_variables
+from provisioner.sources.mirrors import addresses
+from provisioner.sources.settings import pip_options
+
+_HOST = "127.0.0.1"
+
+
+@contextmanager
+def index_for_pip(client: IndexClient, environ: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    """Give the variables under which pip, and each pip that it starts, sees only what the client offers.
+
+    Only pages are served. pip downloads the files from where they are, and checks their hashes. If a source failed,
+    its error is raised at the end, whatever pip made of that.
+    """
+    secret, failures = secrets.token_hex(8), list[ProvisionError]()
+
+    class Pages(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            asked, _, name = self.path.strip("/").partition("/")
+            links = []
+            if asked == secret and not failures:
+                try:
+                    links = [_link(file, client) for file in _offered(client, name)]
+                except ProvisionError as error:
+                    failures.append(error)
+            self.send_response(200 if links else 404)
+            self.send_header("Content-Type", "text/html; charset=utf-8")
+            self.send_header("Cache-Control", "no-store")
+            self.end_headers()
+            self.wfile.write("\n".join(["<!DOCTYPE html>", *links]).encode())
+
+        def log_message(self, format: str, *arguments: Any) -> None:
+            pass
+
+    # pip passes over an empty variable, but takes a blank one for an empty list.
+    variables = {"PIP_EXTRA_INDEX_URL": " ", "PIP_FIND_LINKS": " ", "PIP_NO_INDEX": "0"}
+    if proxy := pip_options(client.prefix)["proxy"]:
+        variables |= {"http_proxy": proxy, "https_proxy": proxy}
+    variables["no_proxy"] = ",".join(filter(None, [environ.get("no_proxy") or environ.get("NO_PROXY"), _HOST]))
+    with HTTPServer((_HOST, 0), Pages) as server, netrc_variables(client.transport.logins) as logins:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield variables | logins | {"PIP_INDEX_URL": f"http://{_HOST}:{server.server_port}/{secret}"}
+        finally:
+            server.shutdown()
+    if failures:
+        raise failures[0]
+
+
+def _offered(client: IndexClient, name: str) -> list[File]:
+    """Return the owner's files. Unless a source of the user's own has the name, stores and makers' pages add theirs."""
+    pinned = client.indexes.pinned.get(name)
+    folders = [source for source in ([pinned] if pinned else client.folders) if source.is_local or not client.offline]
+    stored = [file for source in folders for file in client.listing(source, name) or ()]
+    if client.offline:
+        local = (source for source in client.indexes.main if source.is_local)
+        return stored or [file for source in local for file in client.listing(source, name) or ()]
+    if client.is_private(name):
+        return client.files(name)
+    for source in (source for source in client.indexes.makers if source.personal):
+        with suppress(Unreachable):
+            stored += client.listing(source, name) or []
+    try:
+        return [*stored, *client.files(name)]
+    except Unreachable:
+        if stored and client.is_default():
+            return stored
+        raise
+
+
+def _link(file: File, client: IndexClient) -> str:
+    fragment = "".join(f"#{text.replace(':', '=')}" for text in stated_hashes(file))
+    attributes = {
+        "href": addresses(file.url, client.transport.config.mirrors)[0] + fragment,
+        "data-requires-python": file.requires_python,
+        "data-core-metadata": "true" if file.has_metadata else "",
+        "data-yanked": "yanked" if file.yanked else "",
+    }
+    return "<a " + " ".join(f'{key}="{escape(value)}"' for key, value in attributes.items() if value) + "></a>"
