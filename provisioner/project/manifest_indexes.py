@@ -170,4 +170,4 @@ def _urls(values: Any) -> list[str]:
             "in the manifest, an index must be a URL in quotes, and extra-index-urls a list of them",
             evidence='find-links is a list of { url = "..." } or { path = "..." }',
         )
-    return [value.rstrip("/") for value in values]
+    return values

@@ -7,11 +7,12 @@ from contextlib import contextmanager, suppress
 from html import escape
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import Any
+from urllib.parse import quote
 
 from provisioner.errors import ProvisionError, Unreachable
 from provisioner.sources.client import IndexClient, stated_hashes
 from provisioner.sources.index import File
-from provisioner.sources.logins import netrc_variables
+from provisioner.sources.logins import BEARER, login_for, netrc_variables, split_login
 from provisioner.sources.mirrors import addresses
 from provisioner.sources.settings import pip_options
 
@@ -83,8 +84,12 @@ def _offered(client: IndexClient, name: str) -> list[File]:
 
 def _link(file: File, client: IndexClient) -> str:
     fragment = "".join(f"#{text.replace(':', '=')}" for text in stated_hashes(file))
+    url = addresses(file.url, client.transport.config.mirrors)[0]
+    # The client may have found a login since pip started. pip hides one that is in a link.
+    if (login := login_for(url, client.transport.logins)) and login[0] != BEARER and not split_login(url)[1]:
+        url = url.replace("://", f"://{quote(login[0], '')}:{quote(login[1], '')}@", 1)
     attributes = {
-        "href": addresses(file.url, client.transport.config.mirrors)[0] + fragment,
+        "href": url + fragment,
         "data-requires-python": file.requires_python,
         "data-core-metadata": "true" if file.has_metadata else "",
         "data-yanked": "yanked" if file.yanked else "",

@@ -79,6 +79,8 @@ def gather(settings: Iterable[Setting], *, personal: bool = False, needs_consent
             continue
         url, login = _locate(setting)
         flat = setting.flat or setting.role == "find-links"
+        # A page's relative links depend on its last slash.
+        url = url if flat else url.rstrip("/")
         source = Source(url, flat, setting.place, needs_consent and not url.startswith("file:"), personal)
         logins |= {url: login} if login else {}
         if (needs_consent or personal) and _is_for_one_torch(url):
@@ -234,7 +236,7 @@ def _locate(setting: Setting) -> tuple[str, Login | None]:
         urlsplit(url).port  # noqa: B018 (reading it validates it)
     except ValueError:
         raise BadInput(f"{setting.place} names an index whose URL is not valid") from None
-    return url.rstrip("/"), login if any(login) and not _VARIABLE.search("".join(login)) else None
+    return url, login if any(login) and not _VARIABLE.search("".join(login)) else None
 
 
 def _expand(text: str) -> str:

@@ -78,6 +78,14 @@ def test_sources_requirements_and_tools_come_from_the_private_index(lab, public,
     assert not any(b"hunter2" in path.read_bytes() for path in lab.site.glob("*.dist-info/*") if path.is_file())
 
 
+def test_pip_gets_a_login_that_only_pixi_has_stored(lab, private, monkeypatch):
+    stored = '{"127.0.0.1": {"BasicHTTP": {"username": "me", "password": "hunter2"}}}'
+    monkeypatch.setenv("RATTLER_AUTH_FILE", str(write_tree(lab.folder, {"logins": stored}) / "logins"))
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", f"{private.url}simple")
+    built = build(lab, write_tree(lab.folder / "ops", package(requires=["acme-core"])))
+    assert "acme_core-1.0" in lab.installed() and "hunter2" not in built.log.read_text()
+
+
 def test_a_private_index_that_fails_for_a_deeper_requirement_stops_pip(lab, public, private):
     files = package(requires=["acme"]) | {"requirements.txt": f"--extra-index-url {private.index}"}
     ops, before = write_tree(lab.folder / "ops", files), lab.installed()

@@ -116,6 +116,19 @@ def test_a_teammate_installs_with_their_own_login(user, folder, private):
     assert list((folder / PREFIX).glob("lib/python*/site-packages/acme-1.0.dist-info"))
 
 
+def test_files_that_the_manifest_names_are_installed_and_their_hashes_checked(user, folder, private):
+    links(folder / "wheels", ACME[:1])
+    write_tree(folder, {"requirements.txt": f"-f wheels\n-f {private.index}/acme-core/\nacme"})
+    user.provision(*CREATE, "--yes", cwd=folder, expect=0)
+    shutil.rmtree(user.home / "cache")
+    private.faults["acme_core-1.0"] = "corrupt"
+    assert "hash-mismatch" in user.provision(*INSTALL, "--json", cwd=folder, expect=5).causes
+    private.faults.clear()
+    user.provision(*INSTALL, cwd=folder, expect=0)
+    installed = {path.stem for path in (folder / PREFIX).glob("lib/python*/site-packages/*.dist-info")}
+    assert {"acme-1.0", "acme_core-1.0", "plain-1.0"} <= installed and not asked_publicly(user.mirror)
+
+
 def test_a_main_index_replaces_the_public_one(run, folder, mirror, private):
     write_tree(folder, {"requirements.txt": f"-i {private.index}\nacme-core\nplain"})
     assert "requirement-left-out" in run(*CREATE, "--yes").causes
