@@ -3,7 +3,7 @@
     python benchmarks/build_for_python.py EXE [--gpu 9.0]
 
 EXE is a Python with torch from wheels and setuptools, which may be changed. Both build the extension of first_build.py
-with the cached toolchain, torch's whole header, the same jobs and no cache, so the ratio is what provision itself adds.
+with the cached toolchain, the same jobs and no cache, so the ratio is what provision itself adds.
 """
 
 import argparse
@@ -36,7 +36,7 @@ def main() -> None:
             start = time.perf_counter()
             subprocess.run(command, env=by_hand, check=True)
             plain = time.perf_counter() - start
-            flags = ("--python", arguments.python, "--gpu", arguments.gpu, "--no-light-headers", "--force")
+            flags = ("--python", arguments.python, "--gpu", arguments.gpu, "--force")
             ours = timed_build(None, "built", checkout(Path(folder, "ours")), *flags)
         finally:
             timed([*pip, "uninstall", "-y", "first_build"])

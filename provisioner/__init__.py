@@ -1,3 +1,3 @@
 """Build PyTorch CUDA extensions, with a toolchain that agrees."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -1,5 +1,6 @@
-"""Running a package's build backend, with no isolation, for one wheel."""
+"""Call a package's build backend, with no isolation, and report what it did."""
 
+import configparser
 import json
 import logging
 import os
@@ -7,16 +8,18 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from provisioner import process, toml
-from provisioner.build.headers import light_header_summary, light_header_variables
+import pyproject_hooks
+
+from provisioner import toml
 from provisioner.build.progress import Progress
 from provisioner.build.request import Options, Warn
 from provisioner.build.session import Session
 from provisioner.build.tools import lacking_tools, tools_folder
 from provisioner.build.variables import architectures
 from provisioner.errors import BadInput
+from provisioner.findings import Finding
 from provisioner.rendering import template_path
 from provisioner.scan.tree import Tree
 
@@ -25,90 +28,140 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Module:
-    """An extension module as setuptools was told of it. Paths are absolute."""
+    """An extension module as setuptools was told of it."""
 
     name: str
-    files: Sequence[str] = ()
-    include_dirs: Sequence[str] = ()
-    library_dirs: Sequence[str] = ()
-    libraries: Sequence[str] = ()
-    flags: Sequence[str] = ()
+    sources: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Event:
+    """One thing that the build's Python code did. templates/build/_provision_watch.py records them."""
+
+    kind: Literal["read", "stat", "probe", "list", "create", "write", "variable", "which", "module", "gpus", "run"]
+    subject: str
+    asker: str = "script"
+    details: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Observed:
-    """What the backend's own process did, outside the installed packages. Paths are absolute."""
+class Command:
+    """A run of a compiler or a linker."""
 
-    modules: Sequence[Module] = field(default_factory=list)
+    words: Sequence[str]
+    folder: str
+    search: Sequence[str] = ()
+    """The folders in its search path variables."""
     read: Sequence[str] = ()
-    copied: Sequence[str] = ()
-    written: Sequence[str] = ()
-    listed: Sequence[str] = ()
-    programs: Sequence[str] = ()
-    """Those that it started and whose own reading is unknown."""
-    hosts: Sequence[str] = ()
-    probed: Sequence[str] = ()
-    """The paths of which a build script asked whether they exist."""
-    asked: Sequence[str] = ()
-    """The variables that a build script looked up."""
+    """The files that it says it read."""
+
+
+@dataclass(kw_only=True)
+class Observed:
+    """What the backend's hooks did, in order."""
+
+    events: list[Event] = field(default_factory=list)
+    commands: list[Command] = field(default_factory=list)
+    modules: list[Module] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)
+    """Why this may not be all that decided the result."""
+
+    def paths(self, *kinds: str) -> list[str]:
+        return [event.subject for event in self.events if event.kind in kinds]
 
     @property
-    def unseen(self) -> list[str]:
-        """git is taken to tell only the commit."""
-        return [program for program in self.programs if program != "git"]
+    def created(self) -> list[str]:
+        """The files that it wrote whole, without reading them first."""
+        first: dict[str, str] = {}
+        for event in self.events:
+            if event.kind in ("read", "create", "write"):
+                first.setdefault(os.path.normpath(event.subject), event.kind)
+        return [path for path, kind in first.items() if kind == "create"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Attempt:
-    result: process.Result
-    wheel: Path | None = None
-    """None if the build failed."""
-    observed: Observed = field(default_factory=Observed)
+class BackendFailed(Exception):
+    def __init__(self, output: str) -> None:
+        self.output = output
 
 
 def build_wheel(
     session: Session, folder: Path, settings: Sequence[str], options: Options, jobs: int, warn: Warn
-) -> Attempt:
-    system = _build_system(folder)
+) -> tuple[Path, Observed]:
+    """Fetch the build tools that the Python lacks, and build a wheel in the session's folder."""
+    system, config = _build_system(folder), _settings(settings) or None
     script = Tree(folder).read("setup.py")
-    lacking, unmet = lacking_tools(system["requires"], script.text if script else "", session.installed())
-    warn(unmet)
-    tools = [str(tools_folder(session, lacking, options.index))] if lacking else []
-    plan, report, out = session.scratch / "plan.json", session.scratch / "observed.json", session.scratch / "dist"
-    out.mkdir()
-    details = {
-        "backend": system["build-backend"],
-        "backend_path": [str(folder / path) for path in system["backend-path"]],
-        "settings": _settings(settings),
-        "tools": tools,
-        "architectures": architectures(session.environment.variables),
-        "out": str(out),
-        "report": str(report),
-    }
-    plan.write_text(json.dumps(details), encoding="utf-8")
-    progress = Progress()
-
-    def show(line: str) -> None:
-        if text := progress.read(line):
-            log.info("%s", text)
-
-    records = set(_egg_infos(folder))
+    runner = _HookRunner(session, system, _variables(session, options, jobs))
     try:
-        command: list[str | Path] = [session.environment.python, template_path("build/backend.py"), plan]
-        result = session.log.run(command, cwd=folder, variables=_variables(session, options, tools, jobs), on_line=show)
+        hooks = pyproject_hooks.BuildBackendHookCaller(
+            str(folder), system["build-backend"], system["backend-path"], runner, str(session.environment.python)
+        )
+    except ValueError as error:
+        raise BadInput(f"backend-path in {folder / 'pyproject.toml'} is not valid", evidence=str(error)) from None
+
+    def fetch_tools(requires: Sequence[str]) -> list[Finding]:
+        lacking, unmet = lacking_tools(requires, script.text if script else "", session.installed())
+        runner.tools = [str(tools_folder(session, lacking, options.index))] if lacking else []
+        return unmet
+
+    out, records = session.scratch / "dist", set(_egg_infos(folder))
+    out.mkdir()
+    try:
+        warn(unmet := fetch_tools(system["requires"]))
+        if more := hooks.get_requires_for_build_wheel(config):
+            warn([finding for finding in fetch_tools([*system["requires"], *more]) if finding not in unmet])
+        return out / hooks.build_wheel(str(out), config), runner.observed
+    except (pyproject_hooks.BackendUnavailable, pyproject_hooks.HookMissing) as error:
+        raise BackendFailed(getattr(error, "traceback", "") or f"the build backend has no {error}") from None
     finally:
         # Left there, it would pass for an installed package whenever Python starts in that folder.
         for record in set(_egg_infos(folder)) - records:
             shutil.rmtree(record, ignore_errors=True)
-    if not (result.ok and report.exists()):
-        return Attempt(result=result)
-    seen = json.loads(report.read_bytes())
-    if dropped := seen.pop("dropped"):
-        log.info("left out fixed architectures that none of the GPUs uses: %s", ", ".join(sorted(dropped, key=float)))
-    if summary := light_header_summary(result.output):
-        log.info("%s", summary)
-    wheel, modules = out / seen.pop("wheel"), [Module(**module) for module in seen.pop("modules")]
-    return Attempt(result=result, wheel=wheel, observed=Observed(modules=modules, **seen))
+
+
+@dataclass
+class _HookRunner:
+    """Runs pyproject-hooks' commands under templates/build/backend.py, and collects its reports."""
+
+    session: Session
+    system: Mapping[str, Any]
+    variables: Mapping[str, str]
+    tools: Sequence[str] = ()
+    observed: Observed = field(default_factory=Observed)
+
+    def __call__(
+        self, cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None
+    ) -> None:
+        session, activated = self.session, self.session.environment.variables
+        plan, report = session.scratch / "plan.json", session.scratch / "observed.json"
+        details = {"backend": self.system["build-backend"], "tools": self.tools, "report": str(report)}
+        details |= {"architectures": architectures(activated), "scratch": str(session.scratch)}
+        plan.write_text(json.dumps(details), encoding="utf-8")
+        report.unlink(missing_ok=True)
+        variables = {**self.variables, **(extra_environ or {})}
+        if self.tools:
+            programs = [os.path.join(self.tools[0], name) for name in ("bin", "Scripts")]
+            variables["PYTHONPATH"] = _before(self.tools, activated, "PYTHONPATH")
+            variables["PATH"] = _before(list(filter(os.path.isdir, programs)), activated, "PATH")
+        progress = Progress()
+
+        def show(line: str) -> None:
+            if text := progress.read(line):
+                log.info("%s", text)
+
+        command: list[str | Path] = [cmd[0], template_path("build/backend.py"), plan, *cmd[1:]]
+        result = session.log.run(command, cwd=Path(cwd or "."), variables=variables, on_line=show)
+        if not (result.ok and report.exists()):
+            raise BackendFailed(result.output)
+        self._read(json.loads(report.read_bytes()))
+
+    def _read(self, report: Mapping[str, Any]) -> None:
+        observed = self.observed
+        observed.events += [Event(kind, subject, asker, details) for kind, subject, asker, *details in report["events"]]
+        observed.commands += [Command(**command) for command in report["commands"]]
+        observed.unknown += report["unknown"]
+        observed.modules = [Module(**module) for module in report["modules"]]
+        if report["dropped"] and report["commands"]:
+            log.info("left out fixed architectures that none of the GPUs uses: %s", ", ".join(report["dropped"]))
 
 
 def _build_system(folder: Path) -> dict[str, Any]:
@@ -140,32 +193,29 @@ def _egg_infos(folder: Path) -> list[Path]:
     return [*folder.glob("*.egg-info"), *folder.glob("*/*.egg-info")]
 
 
-def _variables(session: Session, options: Options, tools: Sequence[str], jobs: int) -> dict[str, str]:
+def _variables(session: Session, options: Options, jobs: int) -> dict[str, str]:
     activated, scratch = session.environment.variables, session.scratch
-    # setuptools reuses a build/ folder without asking which torch or flags made it. ccache does ask.
+    # setuptools reuses a build/ folder without asking which torch or flags made it.
+    config, fresh = configparser.RawConfigParser(), scratch / "setuptools.cfg"
+    config.read(activated.get("DIST_EXTRA_CONFIG", []), encoding="utf-8")
     # It is deep enough that the object of ../../x.cu stays inside the scratch folder.
-    fresh = scratch / "setuptools.cfg"
-    base = str(scratch / "b" / "b").replace("%", "%%")
-    fresh.write_text(f"[build]\nbuild_base = {base}\nforce = 1\n", encoding="utf-8")
+    config.read_dict({"build": {"build_base": str(scratch / "b" / "b").replace("%", "%%"), "force": "1"}})
+    with fresh.open("w", encoding="utf-8") as file:
+        config.write(file)
     held = scratch / "torch.txt"
     torch = session.installed().versions.get("torch")
     held.write_text(f"torch=={torch}\n" if torch else "", encoding="utf-8")
-    variables = {
-        "DIST_EXTRA_CONFIG": activated.get("DIST_EXTRA_CONFIG", str(fresh)),
+    return {
+        "DIST_EXTRA_CONFIG": str(fresh),
         "MAX_JOBS": str(jobs),
         "CMAKE_BUILD_PARALLEL_LEVEL": str(jobs),
         "NINJA_STATUS": "[%f/%t] ",
         # For a setup.py that runs pip itself. A URI has no spaces, which would split the list.
         "PIP_CONSTRAINT": f"{activated.get('PIP_CONSTRAINT', '')} {held.as_uri()}".strip(),
+        "TORCH_EXTENSION_SKIP_NVCC_GEN_DEPENDENCIES": "0",
+        **({"CCACHE_RECACHE": "1"} if options.force else {}),
         **session.bytecode_variables(),
     }
-    if tools:
-        programs = [os.path.join(tools[0], name) for name in ("bin", "Scripts")]
-        variables["PYTHONPATH"] = _before(tools, activated, "PYTHONPATH")
-        variables["PATH"] = _before(list(filter(os.path.isdir, programs)), activated, "PATH")
-    if options.uses_light_headers:
-        variables.update(light_header_variables(session.environment))
-    return variables
 
 
 def _before(folders: Sequence[str], variables: Mapping[str, str], name: str) -> str:

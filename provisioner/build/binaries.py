@@ -24,7 +24,7 @@ def examine(
 ) -> list[tuple[Binary, str]]:
     """Load each binary of an unpacked wheel, and give it with what a failed load printed.
 
-    `modules` holds the import names that the build announced, and `libraries` what $ORIGIN will rbinary once installed.
+    `modules` holds the import names that the build announced, and `libraries` what $ORIGIN resolves to once installed.
     """
     named = [(path, module_name(path, modules)) for path in paths]
     inherited = os.environ.get("LD_LIBRARY_PATH", "")
@@ -87,19 +87,15 @@ def listed_architectures(listing: str) -> tuple[str, ...]:
     return tuple(sorted(distinct, key=lambda entry: (version(entry), entry)))
 
 
-def device_code_findings(
-    binaries: Sequence[Binary], cuda_sources: Sequence[str], gpus: Sequence[Gpu]
-) -> Iterator[Finding]:
-    if cuda_sources and all(binary.architectures == () for binary in binaries):
-        what = f"{', '.join(binary.module for binary in binaries[:5])} has none" if binaries else "nothing was compiled"
-        yield Finding(
-            cause="built-without-cuda",
-            severity="warning",
-            summary="the package has CUDA sources, and the build made no device code",
-            evidence=f"it has {cuda_sources[0]}, but {what}",
-            fix="unless the package compiles on first use, find the test in setup.py or #ifdef that leaves CUDA out\n"
-            "FORCE_CUDA=1 is set; a test of torch.cuda.is_available() alone fails wherever no GPU is visible",
-        )
+def shared_architectures(binaries: Sequence[Binary]) -> list[str]:
+    """Return the architectures that every binary with device code has."""
+    lists = [binary.architectures for binary in binaries if binary.architectures]
+    entries = sorted({entry for listed in lists for entry in listed}, key=lambda entry: (version(entry), entry))
+    return [entry for entry in entries if all({entry, f"{entry}+PTX"} & set(listed) for listed in lists)]
+
+
+def missing_gpu_findings(binaries: Sequence[Binary], gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    """Warn of each GPU that a binary with device code cannot run on."""
     for gpu in dict.fromkeys(gpus):
         lacking = [
             binary

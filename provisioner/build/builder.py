@@ -9,21 +9,22 @@ from functools import partial
 from pathlib import Path
 
 from provisioner.build import current, fetch, key, pip, sources, store
-from provisioner.build.binaries import device_code_findings
+from provisioner.build.binaries import missing_gpu_findings
 from provisioner.build.compiling import compile_wheel
 from provisioner.build.copies import port_advice
-from provisioner.build.files import Files
-from provisioner.build.installing import check_imports, install
+from provisioner.build.installing import install
 from provisioner.build.record import WheelRecord
-from provisioner.build.request import Built, Destination, Editable, Options, Status, Warn, WheelDir, log_path
+from provisioner.build.request import Built, Destination, Editable, Options, Warn, WheelDir, log_path
 from provisioner.build.requirements import with_extras
 from provisioner.build.session import Session, open_session
+from provisioner.build.snapshot import Snapshot
 from provisioner.build.targets import describe, extras_of
 from provisioner.build.turns import SharedJobs, Turn, lock
 from provisioner.build.variables import build_variables
 from provisioner.errors import CheckFailed, ProvisionError
 from provisioner.extensions import Extension
 from provisioner.findings import Finding, errors
+from provisioner.folders import user_cache
 from provisioner.machine.environment import Environment
 from provisioner.machine.gpus import probe_driver
 from provisioner.machine.python import read_python
@@ -70,7 +71,7 @@ def build(
 
 @dataclass(kw_only=True)
 class _Job:
-    """One extension on its way. `key` and `files` are what a stored or an installed build is compared with."""
+    """The state of one build. A stored or an installed build is compared with `key` and `snapshot`."""
 
     session: Session
     extension: Extension
@@ -79,7 +80,7 @@ class _Job:
     turn: Turn
     editable: bool
     key: str
-    files: Files
+    snapshot: Snapshot
 
     @property
     def wheels(self) -> Path:
@@ -92,27 +93,23 @@ class _Job:
 
     def fits(self, record: WheelRecord, *, editable: bool) -> bool:
         packaged = not (editable and record.layout)
-        return self.same_variables(record) and self.files.unchanged(record.inputs, packaged=packaged)
+        return self.same_variables(record) and not self.snapshot.first_change(record.inputs, packaged=packaged)
 
     def is_installed(self, note: current.Note) -> bool:
-        same = (note.key, note.asked_editable) == (self.key, self.editable)
-        return same and self.same_variables(note.record) and note.holds(self.files)
-
-
-@dataclass(frozen=True)
-class _Wheel:
-    record: WheelRecord
-    status: Status
-    jobs: int = 0
-    outdated: bool = False
+        if (note.key, note.asked_editable) != (self.key, self.editable) or not self.same_variables(note.record):
+            reason = "the stack, a setting or a variable has changed"
+        else:
+            reason = note.why_outdated(self.snapshot, self.options)
+        if reason:
+            log.info("%s is not current: %s", note.record.name, reason)
+        return not reason
 
 
 def _build(session: Session, extension: Extension, to: Destination, options: Options, warn: Warn, turn: Turn) -> Built:
-    environment = session.environment
+    environment, folder = session.environment, current.source_folder(extension, options)
     note_path = current.note_path(environment.prefix, environment.python, extension, options)
     note = current.read_note(note_path)
     recipe, where = key.recipe_of(extension, options), key.locations(session, options.root)
-    roots = {"{site}": str(session.site), "{prefix}": session.python.prefix}
     job = _Job(
         session=session,
         extension=extension,
@@ -121,20 +118,26 @@ def _build(session: Session, extension: Extension, to: Destination, options: Opt
         turn=turn,
         editable=to == Editable(),
         key=key.store_key(key.stack_facts(session), recipe, environment.variables, where),
-        files=Files(folder=current.source_folder(extension, options), roots=roots, known=note.known if note else {}),
+        snapshot=Snapshot(
+            folder=folder,
+            roots=_roots(session, folder, options),
+            python=environment.python,
+            variables=environment.variables,
+            known=note.known if note else {},
+        ),
     )
     if note and (options.force or isinstance(to, WheelDir) or not job.is_installed(note)):
         note = None
-    wheel = _Wheel(note.record, "current") if note else _stored_or_compiled(job)
-    record = wheel.record
-    if faults := _device_code(session, record):
-        warn([*faults, *(port_advice(session, job.files.folder, options) if job.files.folder and wheel.jobs else ())])
+    record, jobs = (note.record, 0) if note else _stored_or_compiled(job)
+    expected = environment.expected.gpus if environment.expected else ()
+    if faults := list(missing_gpu_findings(record.binaries, probe_driver().gpus or expected)):
+        warn([*faults, *(port_advice(session, folder, options) if folder and jobs else ())])
     built = Built(
         name=record.name,
         version=record.version,
-        status=wheel.status,
+        status="current" if note else "built" if jobs else "stored",
         editable=job.editable and record.layout is not None,
-        jobs=wheel.jobs,
+        jobs=jobs,
         binaries=list(record.binaries),
         log=session.log.path,
         requires=tuple(record.requires),
@@ -147,30 +150,42 @@ def _build(session: Session, extension: Extension, to: Destination, options: Opt
         if options.dependencies:
             requires = with_extras(record.requires, extras_of(extension.source))
             warn(pip.install_requirements(session, requires, record.name, options.index))
-        if not note:
-            note_path.unlink(missing_ok=True)
-            built = _install(job, record, built)
-    built = note.built(built.log) if note else built
-    if (note or _imports(job, record, built)) and not wheel.outdated:
-        current.write_note(session, extension, options, record, built, job.files, job.key, job.editable)
+        built, faults = (note.built(built.log), []) if note else _install(job, record, built)
+    if not errors(faults):
+        current.write_note(session, extension, options, record, built, job.snapshot, job.key, job.editable)
+    elif options.dependencies or options.recorded:
+        raise CheckFailed.of(faults)
+    warn([replace(fault, severity="warning") for fault in faults])
     return built
 
 
-def _stored_or_compiled(job: _Job) -> _Wheel:
+def _roots(session: Session, folder: Path | None, options: Options) -> dict[str, str]:
+    """Return the folders that are elsewhere in another checkout or on another machine."""
+    python, toolchain = session.python, session.environment.toolchain
+    roots = {"{site}": python.site, "{prefix}": python.prefix, "{base}": python.base_prefix}
+    roots |= {"{toolchain}": str(toolchain or python.prefix), "{cache}": str(user_cache())}
+    if folder:
+        in_project = session.environment.prefix and folder.is_relative_to(options.root)
+        tops = [sources.repository_of(folder), *([options.root] if in_project else [])]
+        # First, since a venv may be made in the very top of a checkout.
+        roots = {"{checkout}": str(min(tops, key=lambda top: len(top.parts))), **roots}
+    return roots
+
+
+def _stored_or_compiled(job: _Job) -> tuple[WheelRecord, int]:
+    """Return the wheel's record, and how many files were compiled at once: none for a stored one."""
     session, options = job.session, job.options
     job.wheels.mkdir()
     if not options.force and (record := store.find(job.key, partial(job.fits, editable=job.editable), job.wheels)):
         session.log.path.write_text(f"{record.wheel} came from the store\n", encoding="utf-8")
-        return _Wheel(record, "stored")
+        return record, 0
     session.log.path.write_bytes(b"")
-    compiled = compile_wheel(session, job.extension, job.files, options, job.warn, job.turn, job.wheels)
-    record = compiled.record
-    job.files = replace(job.files)  # A new look, since the build may have added files.
-    if reason := compiled.unkeyed or _depends_on_gpu(session, record):
-        log.info("%s is not stored: %s", record.name, reason)
+    record, jobs = compile_wheel(session, job.extension, job.snapshot, options, job.warn, job.turn, job.wheels)
+    if record.inputs.unknown:
+        log.info("%s is not stored: %s", record.name, record.inputs.unknown)
     else:
         store.put(job.key, record, job.wheels / record.wheel, partial(job.fits, editable=False))
-    return _Wheel(record, "built", compiled.jobs, compiled.outdated)
+    return record, jobs
 
 
 @contextmanager
@@ -181,30 +196,9 @@ def _installing(job: _Job) -> Iterator[None]:
         yield
 
 
-def _install(job: _Job, record: WheelRecord, built: Built) -> Built:
+def _install(job: _Job, record: WheelRecord, built: Built) -> tuple[Built, list[Finding]]:
     if job.editable and not built.editable:
         log.warning("%s packages files that differ from its sources, so a copy is installed", record.name)
     wheel, source = job.wheels / record.wheel, job.extension.source
-    return replace(built, binaries=install(job.session, record, wheel, source, job.options, edit=built.editable))
-
-
-def _imports(job: _Job, record: WheelRecord, built: Built) -> bool:
-    """False where an import is missing, so that the next build looks again."""
-    faults = check_imports(job.session, record, built.binaries, job.options)
-    if errors(faults) and job.options.must_import:
-        raise CheckFailed.of(faults)
-    job.warn([replace(fault, severity="warning") for fault in faults])
-    return not errors(faults)
-
-
-def _device_code(session: Session, record: WheelRecord) -> list[Finding]:
-    expected = session.environment.expected
-    gpus = probe_driver().gpus or (expected.gpus if expected else ())
-    return list(device_code_findings(record.binaries, record.cuda_sources, gpus))
-
-
-def _depends_on_gpu(session: Session, record: WheelRecord) -> str:
-    """A setup.py that asks which GPU there is builds something else on another machine."""
-    expected = session.environment.expected
-    faults = device_code_findings(record.binaries, record.cuda_sources, expected.gpus if expected else ())
-    return next((fault.summary for fault in faults), "")
+    binaries, faults = install(job.session, record, wheel, source, job.options, edit=built.editable)
+    return replace(built, binaries=binaries), faults

@@ -1,155 +1,150 @@
-"""From sources to a wheel that loads, and the record of what decided it."""
+"""Compile sources into a wheel that loads, with a record of what decided it."""
 
 import logging
-import os
 import re
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from provisioner import process
-from provisioner.build import fetch, inputs, key, search_paths, sources, wheels
-from provisioner.build.backend import Observed, build_wheel
+from provisioner.build import fetch, git, inputs, key, search_paths, sources, wheels
+from provisioner.build.backend import BackendFailed, Observed, build_wheel
 from provisioner.build.binaries import examine
-from provisioner.build.copies import port_advice, workplace
+from provisioner.build.copies import Workplace, port_advice, workplace
 from provisioner.build.editable import find_layout
 from provisioner.build.failures import explained
-from provisioner.build.files import NATIVE_FILES, Files, file_digest
-from provisioner.build.record import WheelRecord
+from provisioner.build.files import file_digest
+from provisioner.build.kernels import missing_kernels
+from provisioner.build.record import Inputs, WheelRecord
 from provisioner.build.request import Binary, Options, Warn, folder_of
 from provisioner.build.session import Session
+from provisioner.build.snapshot import Snapshot, question
 from provisioner.build.targets import describe
 from provisioner.build.tools import needs_only_tools
 from provisioner.build.turns import Turn
-from provisioner.errors import BadInput
+from provisioner.errors import BadInput, CheckFailed
 from provisioner.extensions import Extension, Folder
+from provisioner.findings import errors
 from provisioner.folders import user_cache
-from provisioner.port.copy import top_of
+from provisioner.scan.tree import Tree
 
 log = logging.getLogger(__name__)
 
-_TORCH_HEADERS = ("ATen", "c10", "caffe2", "torch")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Compiled:
-    record: WheelRecord
-    jobs: int
-    unkeyed: str
-    """Why the record may not hold all that decided the wheel, which is then not stored."""
-    outdated: bool
-    """Whether a source was saved while it was compiled."""
-
 
 def compile_wheel(
-    session: Session, extension: Extension, files: Files, options: Options, warn: Warn, turn: Turn, into: Path
-) -> Compiled:
-    """The wheel goes `into` a folder. `files` is a look at the sources before the build."""
+    session: Session, extension: Extension, snapshot: Snapshot, options: Options, warn: Warn, turn: Turn, into: Path
+) -> tuple[WheelRecord, int]:
+    """Put the wheel `into` a folder. Return its record, and how many files were compiled at once."""
     source = extension.source
     original = folder_of(source, options) if isinstance(source, Folder) else fetch.sources_of(source, options.index)
-    empty = sources.empty_submodules(original) if files.folder else []
+    empty = sources.empty_submodules(original) if snapshot.folder else []
     warn(empty)
     if not needs_only_tools(original, turn.earlier_names):
         turn.wait()
-    start, before = _now(session), set(files.everything)
+    start, references = _now(session), git.references(snapshot.folder) if snapshot.folder else ""
     with workplace(session, extension, original, options, warn) as place:
-        with turn.machine.share(_compiled_files(original)) as jobs:
-            at_once = "1 file" if jobs == 1 else f"{jobs} files"
-            log.info("building %s, %s at a time", files.folder or describe(source), at_once)
-            attempt = build_wheel(session, place.folder, extension.settings, options, jobs, warn)
-        turn.machine.check()
-        place.rename_in(session.log.path)
-        if not attempt.wheel:
-            output = session.log.numbered(place.renamed(attempt.result.output))
+        try:
+            with turn.machine.share(_compiled_files(original)) as jobs:
+                at_once = "1 file" if jobs == 1 else f"{jobs} files"
+                log.info("building %s, %s at a time", snapshot.folder or describe(source), at_once)
+                wheel, observed = build_wheel(session, place.folder, extension.settings, options, jobs, warn)
+        except BackendFailed as failure:
+            turn.machine.check()
+            place.rename_in(session.log.path)
+            output = session.log.numbered(place.renamed(failure.output))
             error = explained("the build failed", output, verify=_verify(session), empty_submodules=empty)
             error.findings += port_advice(session, original, options)
-            raise error
+            raise error from None
+        place.rename_in(session.log.path)
 
-        unpacked, observed = session.scratch / "wheel", attempt.observed
-        wheels.unpack(attempt.wheel, unpacked)
+        unpacked = session.scratch / "wheel"
+        wheels.unpack(wheel, unpacked)
         if (unpacked / "torch" / "__init__.py").exists():
             raise BadInput(f"{describe(source)} would replace torch, which provision never does")
-        binaries, search = _checked_binaries(session, unpacked, observed)
-        top = place.copy or (top_of(original, options.root) if observed.unseen else original)
-        places = inputs.Places(folder=place.folder, top=top, copy=place.copy, roots=files.roots, keyed=_keyed(session))
-        written = places.own(observed.written)
-        used = places.own([*observed.read, *observed.copied])
-        layout = find_layout(unpacked, original, used, written, places.links(written)) if files.folder else None
-        after = replace(files)
-        found = inputs.find_inputs(observed, places, session.environment.variables, after, before, layout)
-        names = inputs.variable_names(observed, places)
+        places = _places(session, place, original, snapshot)
+        changed, modules = observed.paths("create", "write"), [module.name for module in observed.modules]
+        used, written = places.own(observed.paths("read")), places.own(changed)
+        layout = (
+            find_layout(unpacked, original, used, written, places.links(changed), modules) if snapshot.folder else None
+        )
+        placed = {name: unpacked / member for member, name in layout.placed.items()} if layout else {}
+        binaries = _checked_binaries(session, unpacked, modules)
+        found = inputs.find_inputs(observed, places, snapshot, placed)
+        if found.unknown:
+            found = _with_conda_packages(found, snapshot)
+        elif saved := inputs.changed_between(found, snapshot, written, start, _now(session)):
+            found = _outdated(found, f"{saved[0]} was saved during the build")
+        elif references and _asks_git(observed) and references != git.references(original):
+            found = _outdated(found, "a commit or a tag was made during the build")
+        faults = missing_kernels(place.folder, unpacked, binaries, observed, session.environment.variables)
+        if errors(faults):
+            raise CheckFailed.of([*faults, *port_advice(session, original, options)])
+        warn(faults)
 
-    wheels.pack(unpacked, into / attempt.wheel.name, compress=True)
-    package = wheels.distribution(unpacked)
-    compiled_cuda = [Path(file).name for module in observed.modules for file in module.files if file.endswith(".cu")]
+    wheels.pack(unpacked, into / wheel.name, compress=True)
+    package, names = wheels.distribution(unpacked), inputs.variable_names(observed)
     record = WheelRecord(
         name=package.name,
         version=package.version,
         requires=package.requires or [],
-        wheel=attempt.wheel.name,
-        sha256=file_digest(into / attempt.wheel.name),
+        wheel=wheel.name,
+        sha256=file_digest(into / wheel.name),
         binaries=binaries,
         packages=sorted({member.partition("/")[0].removesuffix(".py") for member in wheels.members(unpacked)}),
-        cuda_sources=(compiled_cuda or sources.cuda_sources(original))[:1],
         inputs=found,
         variable_names=names,
         variables=key.variables_digest(names, session.environment.variables, key.locations(session, options.root)),
         layout=layout,
     )
-    saved = inputs.changed_between(found, after, written, start, _now(session)) if files.folder else []
-    unkeyed = f"{saved[0]} was saved during the build" if saved else _unkeyed(observed, search, bool(files.folder))
-    return Compiled(record=record, jobs=jobs, unkeyed=unkeyed, outdated=bool(saved))
+    return record, jobs
 
 
-def _checked_binaries(session: Session, unpacked: Path, observed: Observed) -> tuple[list[Binary], list[str]]:
-    """The wheel's binaries, made portable and loaded; and the folders in which they still look for libraries."""
-    members = list(filter(wheels.is_binary, wheels.members(unpacked)))
-    search, libraries = [], []
-    for member in members:
+def _places(session: Session, place: Workplace, original: Path, snapshot: Snapshot) -> inputs.Places:
+    environment, cache = session.environment, user_cache()
+    return inputs.Places(
+        folder=original,
+        top=place.top,
+        copy=place.copy,
+        pinned=not snapshot.folder,
+        roots=snapshot.roots,
+        temporary=[str(folder) for folder in (session.scratch, cache / "build-tools", cache / "bytecode")],
+        views=[str(folder / "provision") for folder in (environment.toolchain,) if folder] + [str(cache / "pythons")],
+    )
+
+
+def _asks_git(observed: Observed) -> bool:
+    return any(event.kind == "run" and Path(event.details[0]).stem == "git" for event in observed.events)
+
+
+def _outdated(found: Inputs, reason: str) -> Inputs:
+    """Return inputs that never match again, since no file has this digest."""
+    return replace(found, unknown=reason, compiled={question("file", "setup.py"): reason})
+
+
+def _with_conda_packages(found: Inputs, snapshot: Snapshot) -> Inputs:
+    """A program whose reading is unknown may have read any of the environment's libraries."""
+    listing = question("list", "{prefix}/conda-meta", "*.json")
+    return replace(found, compiled={**found.compiled, listing: snapshot.answer(listing, found)})
+
+
+def _checked_binaries(session: Session, unpacked: Path, announced: list[str]) -> list[Binary]:
+    """Take this machine's folders out of the wheel's binaries, and load them."""
+    libraries = []
+    for member in wheels.members(unpacked):
         place = (session.site / member).parent
         entries = search_paths.make_portable(session, unpacked / member, place)
-        search += entries
         own = session.site / member.partition("/")[0]
         libraries += [folder for folder in search_paths.reached(entries, place) if not folder.is_relative_to(own)]
-    announced = [module.name for module in observed.modules]
-    loads = examine(session, unpacked, [unpacked / member for member in members], announced, libraries)
+    paths = [unpacked / member for member in wheels.members(unpacked) if wheels.is_binary(member)]
+    loads = examine(session, unpacked, paths, announced, libraries)
     # Where setuptools named its modules, any other binary is data that the package ships, perhaps for another system.
-    for binary, output in [load for load in loads if load[0].module in announced] or loads:
+    required = [load for load in loads if load[0].module in announced]
+    for binary, output in required or [load for load in loads if wheels.is_module(load[0].path.name)]:
         if binary.loading == "failed":
             summary = f"{binary.module} was built, but does not load, so it was not installed"
             log.info("%s", summary)
             raise explained(summary, session.log.numbered(output), verify=_verify(session))
-    return [replace(binary, path=binary.path.relative_to(unpacked)) for binary, _ in loads], search
-
-
-def _unkeyed(observed: Observed, search: Sequence[str], from_folder: bool) -> str:
-    native = [flag for module in observed.modules for flag in module.flags if re.search(r"[= ]native$|^native$", flag)]
-    reasons = [
-        *(f"its build contacted {host}" for host in observed.hosts),
-        *(f"what {program} read is unknown" for program in observed.unseen if from_folder),
-        *(f"{flag} makes it particular to this machine" for flag in native),
-        *(f"it looks for libraries in {folder}" for folder in search if os.path.isabs(folder)),
-    ]
-    return reasons[0] if reasons else ""
-
-
-def _keyed(session: Session) -> list[str]:
-    environment, python = session.environment, session.python
-    folders = [session.scratch, python.include, user_cache(), session.site / "nvidia"]
-    folders += [python.torch.folder] if python.torch else []
-    # conda's torch has its headers among everyone else's.
-    folders += [Path(python.prefix, top, name) for top in ("include", "Library/include") for name in _TORCH_HEADERS]
-    if environment.prefix:
-        folders += [environment.prefix / name for name in ("provision", "targets")]
-    elif environment.toolchain:
-        folders.append(environment.toolchain)
-    toolkit = environment.variables.get("CUDA_HOME", "")
-    # On Windows, conda's toolkit shares its folder with every other library.
-    if toolkit and not (environment.prefix and Path(toolkit) in (environment.prefix, environment.prefix / "Library")):
-        folders.append(toolkit)
-    included = environment.variables.get("INCLUDE", "").split(os.pathsep)
-    return [*map(str, folders), *filter(key.VISUAL_STUDIO.search, included)]
+    return [replace(binary, path=binary.path.relative_to(unpacked)) for binary, _ in loads]
 
 
 def _compiled_files(folder: Path) -> int:
@@ -157,8 +152,7 @@ def _compiled_files(folder: Path) -> int:
     script = folder / "setup.py"
     if script.is_file() and re.search(rb"\.\.[/\\\"']|\.parent\b|dirname\(\w*\.?\w*\.?dirname", script.read_bytes()):
         return sys.maxsize
-    native = Files(folder=folder, roots={}).listed(NATIVE_FILES)
-    return sum(name.endswith((".cu", ".cpp", ".cc", ".c", ".cxx")) for name in native)
+    return sum(name.endswith((".cu", ".cpp", ".cc", ".c", ".cxx")) for name in Tree(folder).all_files())
 
 
 def _now(session: Session) -> int:

@@ -9,10 +9,11 @@ from packaging.utils import canonicalize_name
 
 from provisioner import __version__
 from provisioner.build import key
-from provisioner.build.files import Files, digest
+from provisioner.build.files import digest
 from provisioner.build.record import WheelRecord
 from provisioner.build.request import Built, Editable, Options, destination, folder_of, log_path
 from provisioner.build.session import Session
+from provisioner.build.snapshot import Snapshot, needs_path
 from provisioner.build.targets import describe
 from provisioner.errors import BadInput
 from provisioner.extensions import Extension, Folder
@@ -30,6 +31,9 @@ class Note:
     installed: dict[str, str]
     """Digests of the installed files that would change if anything replaced or removed the package."""
     roots: dict[str, str]
+    python: str
+    path: str
+    """PATH, as activation made it."""
     known: dict[str, str]
     stack: dict[str, str]
     """Sizes and times of the stack's own files. These and `before_activation` stand in for the key in `current`."""
@@ -39,10 +43,15 @@ class Note:
     def editable(self) -> bool:
         return self.asked_editable and self.record.layout is not None
 
-    def holds(self, files: Files) -> bool:
-        """Whether the sources and the installed package are as they were."""
-        intact = all(files.digest(path) == value for path, value in self.installed.items())
-        return intact and files.unchanged(self.record.inputs, packaged=not self.editable)
+    def why_outdated(self, snapshot: Snapshot, options: Options) -> str:
+        """Return what has changed in the inputs or the installed package, or why that cannot be told."""
+        inputs = self.record.inputs
+        # A commit or an archive that the manifest pins is installed once, like the packages of the lock.
+        if inputs.unknown and (snapshot.folder or not options.recorded):
+            return inputs.unknown
+        damaged = (path for path, value in self.installed.items() if snapshot.content(path) != value)
+        changed = next(damaged, "") or snapshot.first_change(inputs, packaged=not self.editable)
+        return changed and f"{changed} has changed"
 
     def built(self, log: Path) -> Built:
         record = self.record
@@ -65,16 +74,22 @@ def current(prefix: Path, extension: Extension, options: Options) -> Built | Non
     note = None if options.force else read_note(path)
     if not note or note.asked_editable != (destination(extension) == Editable()) or note.stack != _times(note.stack):
         return None
-    files = Files(folder=source_folder(extension, options), roots=note.roots, known=dict(note.known))
+    snapshot = Snapshot(
+        folder=source_folder(extension, options),
+        roots=note.roots,
+        python=Path(note.python),
+        variables={**os.environ, "PATH": note.path},
+        known=dict(note.known),
+    )
     try:
         if note.before_activation != _before_activation(prefix, extension, options, note.record):
             return None
     except BadInput:
         return None
-    if not note.holds(files):
+    if note.why_outdated(snapshot, options):
         return None
-    if files.known != note.known:
-        _write(path, replace(note, known=files.known))
+    if snapshot.known != note.known:
+        _write(path, replace(note, known=snapshot.known))
     return note.built(log_path(extension, options))
 
 
@@ -104,7 +119,7 @@ def write_note(
     options: Options,
     record: WheelRecord,
     built: Built,
-    files: Files,
+    snapshot: Snapshot,
     store_key: str,
     asked_editable: bool,
 ) -> None:
@@ -119,9 +134,11 @@ def write_note(
         record=record,
         asked_editable=asked_editable,
         paths=[str(binary.path) for binary in built.binaries],
-        installed={file: files.digest(file) for file in watched},
-        roots=dict(files.roots),
-        known=files.known,
+        installed={file: snapshot.content(file) for file in watched},
+        roots=dict(snapshot.roots),
+        python=str(environment.python),
+        path=environment.variables.get("PATH", ""),
+        known=snapshot.known,
         stack=_times(map(str, stack)),
         before_activation=_before_activation(environment.prefix, extension, options, record),
     )
@@ -134,8 +151,11 @@ def _write(path: Path, note: Note) -> None:
 
 def _before_activation(prefix: Path | None, extension: Extension, options: Options, record: WheelRecord) -> str:
     recipe = asdict(key.recipe_of(extension, options))
-    inherited = key.inherited_digest(record.variable_names, os.environ)
-    return digest([recipe, options.stamp, key.stack_packages(prefix), inherited])
+    inherited = key.inherited_digest(
+        [*record.variable_names, *(["PATH"] if needs_path(record.inputs) else [])], os.environ
+    )
+    scripts = _times(map(str, prefix.glob("etc/conda/activate.d/*") if prefix else ()))
+    return digest([recipe, options.stamp, key.stack_packages(prefix), scripts, inherited])
 
 
 def _times(paths: Iterable[str]) -> dict[str, str]:

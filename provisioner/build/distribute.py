@@ -2,12 +2,13 @@
 
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from email import message_from_string
+from email import message_from_bytes, message_from_string
 from email.policy import EmailPolicy
 from pathlib import Path
-from zipfile import ZipFile
+from zipfile import BadZipFile, ZipFile
 
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
@@ -15,10 +16,12 @@ from elftools.elf.gnuversions import GNUVerNeedSection
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from wheel.wheelfile import WheelFile
 
+from provisioner.errors import BadInput
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import Version, dotted, version
 
 _HEADERS = EmailPolicy(utf8=True, max_line_length=0, refold_source="none")
+_ARCHITECTURES = "CUDA-Architectures"
 _OLDEST_GLIBC = (2, 17)
 # A manylinux tag promises a libstdc++ too. The oldest tag for a GLIBCXX version, from auditwheel's policies.
 _GLIBC_FOR_GLIBCXX = {(3, 4, 19): (2, 17), (3, 4, 22): (2, 24), (3, 4, 24): (2, 27), (3, 4, 28): (2, 31)}
@@ -35,10 +38,13 @@ class LabelledWheel:
     """Its requirement on torch."""
     glibc: Version
     """The oldest that it runs on. Empty where it holds no Linux binary."""
+    architectures: Sequence[str]
+    """The device code that all of its CUDA binaries have."""
+    replaced: bool
 
 
-def label_wheel(built: Path, stack: Stack, out: Path) -> LabelledWheel:
-    """Write a copy of `built` into `out`."""
+def label_wheel(built: Path, stack: Stack, out: Path, architectures: Sequence[str] = ()) -> LabelledWheel:
+    """Write a copy of `built` into `out`. It replaces a wheel of that name only if it runs on all the same GPUs."""
     name, old_version, _, tags = parse_wheel_filename(built.name)
     label = f"cu{dotted(stack.torch_cuda[:2]).replace('.', '')}torch{dotted(stack.torch[:2])}"
     new_version = f"{old_version}{'.' if old_version.local else '+'}{label}"
@@ -52,6 +58,8 @@ def label_wheel(built: Path, stack: Stack, out: Path) -> LabelledWheel:
         if glibc and platform.startswith("linux_"):
             platform = f"manylinux_{glibc[0]}_{glibc[1]}{platform.removeprefix('linux')}"
         path = out / f"{stem}-{python}-{abi}-{platform}.whl"
+        if replaced := path.exists():
+            _check_replaceable(path, architectures)
         new_tags = sorted({f"{tag.interpreter}-{tag.abi}-{part}" for tag in tags for part in platform.split(".")})
         draft = built.with_name("labelled") / path.name
         draft.parent.mkdir(exist_ok=True)
@@ -62,13 +70,42 @@ def label_wheel(built: Path, stack: Stack, out: Path) -> LabelledWheel:
                 if member.filename == f"{stem}.dist-info/METADATA":
                     content = _metadata(content, new_version, torch)
                 elif member.filename == f"{stem}.dist-info/WHEEL":
-                    content = _with_tags(content, new_tags)
+                    content = _with_tags(content + f"\n{_ARCHITECTURES}: {' '.join(architectures)}".encode(), new_tags)
                 if member.filename != target.record_path:
                     target.writestr(member, content)
     partial = path.with_suffix(".partial")
     partial.write_bytes(draft.read_bytes())
     partial.replace(path)
-    return LabelledWheel(path=path, name=name, version=new_version, torch=torch, glibc=glibc)
+    return LabelledWheel(
+        path=path,
+        name=name,
+        version=new_version,
+        torch=torch,
+        glibc=glibc,
+        architectures=architectures,
+        replaced=replaced,
+    )
+
+
+def _check_replaceable(wheel: Path, architectures: Sequence[str]) -> None:
+    """A wheel's name does not say which GPUs it is for, so its WHEEL file does."""
+    listed = None
+    with suppress(BadZipFile, StopIteration), ZipFile(wheel) as archive:
+        text = archive.read(next(name for name in archive.namelist() if name.endswith(".dist-info/WHEEL")))
+        listed = message_from_bytes(text)[_ARCHITECTURES]
+    lost = [entry for entry in (listed or "").split() if not {entry, f"{entry}+PTX"} & set(architectures)]
+    if listed is None or lost:
+        raise BadInput(
+            f"{wheel} exists, and "
+            + (
+                f"has code for {', '.join(lost)} that the new wheel lacks"
+                if lost
+                else "does not say which GPUs it is for"
+            ),
+            cause="wheel-exists",
+            evidence="the new wheel was not written",
+            fix="give another --out, delete that file, or name all the GPUs for one wheel with --gpu",
+        )
 
 
 def glibc_floor(symbol_versions: Iterable[str]) -> Version:

@@ -18,9 +18,17 @@ from provisioner.rendering import render
 
 
 def find_layout(
-    unpacked: Path, folder: Path, used: Collection[str], written: Collection[str], links: Mapping[str, str]
+    unpacked: Path,
+    folder: Path,
+    used: Collection[str],
+    written: Collection[str],
+    links: Mapping[str, str],
+    modules: Collection[str] = (),
 ) -> Layout | None:
-    """`used` and `written` name the files of `folder` that the build read and wrote. None if it rearranged them."""
+    """Find where a wheel's files lie among the sources. None if the build rearranged them.
+
+    `used` and `written` name the files of `folder` that the build read and wrote, and `modules` what it compiled.
+    """
     by_name: dict[str, list[str]] = {}
     for source in sorted(set(used) - set(written)):
         by_name.setdefault(source.rpartition("/")[2], []).append(source)
@@ -46,8 +54,10 @@ def find_layout(
             source = Path(place + member.removeprefix(top)).as_posix()
             if f"{source}/".startswith(tuple(f"{link}/" for link in links)):
                 continue
+            # A library that the package brings is the user's file, like its sources.
+            is_compiled = member.partition(".")[0].replace("/", ".") in modules or source not in origins(member)
             if (
-                wheels.is_binary(member)
+                (wheels.is_binary(member) and is_compiled)
                 or source in written
                 or (not (folder / source).exists() and not (member in scripts and origins(member)))
             ):
@@ -73,26 +83,36 @@ def is_same_file(one: Path, other: Path) -> bool:
     return other.is_file() and filecmp.cmp(one, other, shallow=False)
 
 
-def place_files(unpacked: Path, folder: Path, site: Path, layout: Layout) -> dict[str, Path]:
-    """Put what the build made among the sources, and take the packages out of the wheel. Gives where each file went."""
+def targets(unpacked: Path, folder: Path, layout: Layout) -> dict[str, Path]:
+    """Return the place among the sources of each file of the wheel that `place_files` writes there."""
     places = {member: folder / source for member, source in layout.placed.items()}
-    for member in filter(wheels.is_binary, wheels.members(unpacked)):
+    for member in filter(wheels.is_module, wheels.members(unpacked)):
         # Left by an earlier `pip install -e`, it would be found first.
-        if member not in places and (folder / member).is_file():
+        if member.partition("/")[0] not in layout.packages and (folder / member).is_file():
             places[member] = folder / member
+    return places
+
+
+def place_files(unpacked: Path, folder: Path, site: Path, layout: Layout) -> dict[str, Path]:
+    """Put what the build made among the sources, and take the packages out of the wheel. Gives where each file is."""
+    places = targets(unpacked, folder, layout)
+    parts = (member.partition("/") for member in wheels.members(unpacked))
+    in_place = {
+        f"{top}/{rest}": folder / layout.packages[top] / rest for top, _, rest in parts if top in layout.packages
+    }
     for member, place in places.items():
         draft = unpacked.with_name("placing")
         shutil.copy(unpacked / member, draft)
         if wheels.is_binary(member):
             search_paths.keep_reach(draft, (site / member).parent, site / member.partition("/")[0])
         if not is_same_file(draft, place):
-            _replace(draft, place)
+            replace_file(draft, place)
     for link, target in layout.links.items():
         _link(folder / link, folder / target)
     for name in layout.packages:
         shutil.rmtree(unpacked / name, ignore_errors=True)
         (unpacked / f"{name}.py").unlink(missing_ok=True)
-    return {member: places[member] for member in layout.placed}
+    return {member: places[member] for member in layout.placed} | in_place
 
 
 def _link(link: Path, target: Path) -> None:
@@ -101,8 +121,8 @@ def _link(link: Path, target: Path) -> None:
         link.symlink_to(os.path.relpath(target, link.parent), target_is_directory=target.is_dir())
 
 
-def _replace(file: Path, place: Path) -> None:
-    """In one step, and as a new file, since a running program may have the old one mapped."""
+def replace_file(file: Path, place: Path) -> None:
+    """Copy a file into place in one step, and as a new file, since a running program may have the old one mapped."""
     draft = place.with_name(f".{place.name}.{os.getpid()}")
     try:
         place.parent.mkdir(parents=True, exist_ok=True)

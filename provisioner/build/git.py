@@ -47,10 +47,10 @@ def check_out(source: Git, folder: Path) -> str:
     return _git(source, "rev-parse", "HEAD", cwd=folder).strip()
 
 
-def head(folder: Path) -> str:
-    """The commit that a folder is at, or nothing."""
-    result = process.run(["git", "rev-parse", "HEAD"], cwd=folder)
-    return result.output.strip() if result.ok else ""
+def references(folder: Path) -> str:
+    """List the commits of HEAD and of every branch and tag. Empty outside a repository."""
+    result = process.run(["git", "show-ref", "--head"], cwd=folder)
+    return result.output if result.ok else ""
 
 
 def without_password(url: str) -> str:

@@ -14,19 +14,20 @@ from provisioner.build.session import Session
 from provisioner.errors import BadInput
 from provisioner.extensions import Archive, Extension, Git
 from provisioner.folders import user_cache
+from provisioner.portable.common import NVCC_VARIABLES, SEARCH_PATHS
 from provisioner.portable.plan import WINDOWS, host_platform
 
-# What compilers, setuptools, torch and CMake read.
+# What compilers, linkers and CMake read. What Python code reads is recorded while it builds.
 _FLAGS = (
     *("CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "LDSHARED", "LDCXXSHARED", "CL", "_CL_", "LINK", "_LINK_"),
-    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CUDAFLAGS", "PTXAS_FLAGS", "CMAKE_ARGS", "CMAKE_BUILD_TYPE"),
-    *("TORCH_CUDA_ARCH_LIST", "CUDAARCHS", "FORCE_CUDA", "DIST_EXTRA_CONFIG", "SETUPTOOLS_SCM_PRETEND_VERSION"),
+    *("CUDAFLAGS", "CMAKE_ARGS", "CMAKE_BUILD_TYPE", "CUDAARCHS", "TORCH_CUDA_ARCH_LIST", "FORCE_CUDA"),
+    *("GCC_EXEC_PREFIX", "SOURCE_DATE_EPOCH", "DIST_EXTRA_CONFIG", *NVCC_VARIABLES),
 )
-_LISTS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "INCLUDE", "LIB", "CMAKE_PREFIX_PATH")
-# These say where the stack is, or how fast to build. The stack is in the key by its versions.
-_OF_THE_MACHINE = re.compile(
-    r"PATH|HOME|USER|PWD|SHELL|TE?MP|TMPDIR|PYTHON\w*|CC|CXX|CUDA_(?:HOME|PATH|VISIBLE_DEVICES)|CUDACXX|PYTORCH_NVCC"
-    r"|CONDA_\w+|VIRTUAL_ENV|LD_LIBRARY_PATH|MAX_JOBS|NVCC_THREADS|EXT_PARALLEL|CMAKE_BUILD_PARALLEL_LEVEL"
+_LISTS = (*SEARCH_PATHS, "COMPILER_PATH", "LD_RUN_PATH", "INCLUDE", "LIB", "CMAKE_PREFIX_PATH")
+_OF_SPEED = re.compile(r"MAX_JOBS|NVCC_THREADS|EXT_PARALLEL|CMAKE_BUILD_PARALLEL_LEVEL|CCACHE_\w+")
+_AMBIENT = re.compile(
+    r"PATH|HOME|USER\w*|LOGNAME|(?:OLD)?PWD|SHELL|SHLVL|_|TE?MP|TMPDIR|TERM\w*|COLUMNS|LINES|\w*COLOR\w*|LANG\w*|DISPLAY"
+    r"|(?:PYTHON|LC_|XDG_|SSH_|CONDA_|PIXI_|PIP_|UV_|_?PROVISION_)\w*|VIRTUAL_ENV|LD_LIBRARY_PATH|CUDA_VISIBLE_DEVICES"
 )
 _END_OF_FOLDER = r"""(?![^/\\\s:;,"'])"""
 VISUAL_STUDIO = re.compile(r"(?i)\\vc\\|\\windows kits\\")
@@ -61,7 +62,6 @@ class Recipe:
     port: str
     """A digest of the rules, where they are used."""
     patches: Sequence[str]
-    light_headers: bool = True
 
 
 def store_key(stack: Mapping[str, object], recipe: Recipe, variables: Mapping[str, str], where: Locations) -> str:
@@ -70,21 +70,25 @@ def store_key(stack: Mapping[str, object], recipe: Recipe, variables: Mapping[st
     return digest([__version__, stack, asked, variables_digest([*_FLAGS, *_LISTS], variables, where)])
 
 
+def is_ambient(name: str) -> bool:
+    """Return whether a variable describes the session. It is an input only where a build script names it."""
+    return bool(_AMBIENT.fullmatch(name))
+
+
 def variables_digest(names: Collection[str], variables: Mapping[str, str], where: Locations) -> str:
-    """A name that ends in _ stands for all that start with it, as in f"BUILD_{part}"."""
+    """Digest the values of these variables. "*" stands for all but the ambient ones."""
     wanted = {name.upper() if WINDOWS else name for name in names}
-    starts = tuple(name for name in wanted if name.endswith("_") and not name.startswith("_"))
     values = {
         name: _normal(name, value, where)
         for name, value in variables.items()
-        if (name in wanted or name.startswith(starts)) and not _OF_THE_MACHINE.fullmatch(name)
+        if (name in wanted or ("*" in wanted and not is_ambient(name))) and not _OF_SPEED.fullmatch(name)
     }
     return digest({name: value for name, value in values.items() if value or name not in (*_FLAGS, *_LISTS)})
 
 
 def inherited_digest(names: Collection[str], environ: Mapping[str, str]) -> str:
-    """Of the user's own variables, before activation."""
-    chosen = [*_FLAGS, *_LISTS, *names, "PROVISION_ARCHS", "PROVISION_TOOLKIT"]
+    """Digest the user's own variables, before activation."""
+    chosen = [*_FLAGS, *_LISTS, *names, "PROVISION_ARCHS", "PROVISION_TOOLKIT", "PYTHONPATH"]
     return variables_digest(chosen, environ, Locations(stack=(), checkout="\0"))
 
 
@@ -111,7 +115,6 @@ def recipe_of(extension: Extension, options: Options) -> Recipe:
         variables=dict(extension.variables),
         port=_port_rules(options),
         patches=patches,
-        light_headers=options.uses_light_headers,
     )
 
 

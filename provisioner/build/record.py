@@ -10,13 +10,17 @@ from provisioner.build.request import Binary
 
 @dataclass(frozen=True, kw_only=True)
 class Inputs:
-    """Digests, by the names that `Files` reads."""
+    """What a build depended on: the questions of `Snapshot`, each with a digest of its answer."""
 
     compiled: Mapping[str, str] = field(default_factory=dict)
     packaged: Mapping[str, str] = field(default_factory=dict)
     """What is only copied into the wheel. An editable install reads it where it lies, so it may change."""
-    made: Sequence[str] = ()
-    """What the build itself puts among the sources."""
+    made: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """What the build puts among the sources, with the contents that it may have. A compiled module may have any."""
+    searched: Sequence[str] = ()
+    """The headers and libraries that compilers and linkers were told to look for."""
+    unknown: str = ""
+    """Why these may not be all the inputs, if so."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +47,9 @@ class WheelRecord:
     """Their paths are relative to site-packages."""
     packages: Sequence[str]
     """Its top-level names."""
-    cuda_sources: Sequence[str]
     inputs: Inputs
     variable_names: Sequence[str]
-    """Those that the build scripts mention."""
+    """Those that the build looked up."""
     variables: str
     """A digest of their values."""
     layout: Layout | None

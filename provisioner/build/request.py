@@ -50,10 +50,9 @@ class Options:
     force: bool = False
     """Compile, even where the installed or a stored build would do."""
     dependencies: bool = True
-    must_import: bool = False
-    """Whether a package that lacks a module fails, where otherwise it is a warning."""
+    recorded: bool = False
+    """Whether a project's manifest lists the extensions."""
     jobs: int | None = None
-    light_headers: bool = True
     offline: bool = False
     stamp: str = ""
     """Any text that changes with what activation starts from, for `current`."""
@@ -70,11 +69,6 @@ class Options:
         from provisioner.sources.settings import user_indexes
 
         return IndexClient(self.indexes or user_indexes, self.root, offline=self.offline, prefix=self.prefix)
-
-    @property
-    def uses_light_headers(self) -> bool:
-        switch = os.environ.get("PROVISION_LIGHT_HEADERS", "").strip().lower()
-        return self.light_headers and switch not in ("0", "no", "off", "false")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,11 @@ import os
 import shutil
 import sysconfig
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
+
+from elftools.common.exceptions import ELFError
+from elftools.elf.elffile import ELFFile
 
 from provisioner import process
 from provisioner.build.session import Session
@@ -73,8 +77,13 @@ def _set(binary: Path, before: Sequence[str], after: Sequence[str]) -> None:
 
 
 def _is_elf(binary: Path) -> bool:
+    """Return whether a file is a library or a program that the loader handles, and so may have a search path."""
     with binary.open("rb") as file:
-        return file.read(4) == b"\x7fELF"
+        if file.read(4) != b"\x7fELF":
+            return False
+        with suppress(ELFError):
+            return bool(list(ELFFile(file).iter_sections("SHT_DYNAMIC")))
+    return False
 
 
 def _patchelf(*arguments: str | Path) -> str:

@@ -97,7 +97,3 @@ def repository_of(source: Path) -> Path:
 
 def _has_files(folder: Path) -> bool:
     return bool(set(os.listdir(folder)) - {".git"})
-
-
-def cuda_sources(source: Path) -> list[str]:
-    return [path for path in Tree(source).own_files() if path.endswith(".cu")]

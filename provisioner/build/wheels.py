@@ -1,5 +1,6 @@
 """Opening and closing a wheel."""
 
+import re
 import shutil
 import zipfile
 from importlib import metadata
@@ -41,4 +42,9 @@ def members(folder: Path) -> list[str]:
 
 
 def is_binary(name: str) -> bool:
+    return bool(re.search(r"\.(?:so(?:\.[0-9]+)*|pyd|dll)$", name))
+
+
+def is_module(name: str) -> bool:
+    """Return whether a binary may be one that Python loads by itself."""
     return name.endswith((".so", ".pyd"))

@@ -5,9 +5,10 @@ A command's module imports the library inside its function, so that --help and e
 
 import importlib
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from provisioner import __version__
 from provisioner.cli import output
@@ -41,6 +42,16 @@ app = typer.Typer(
 )
 
 
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuse a repeated option that takes one value, since all but the last would be dropped."""
+        given = self.make_parser(ctx).parse_args(list(args))[2]
+        for option in given:
+            if given.count(option) > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+                ctx.fail(f"{option.opts[0]} is given more than once, and takes one value; run the command for each")
+        return super().parse_args(ctx, args)
+
+
 def _show_version(wanted: bool) -> None:
     if wanted:
         output.say(f"provision {__version__}")
@@ -58,7 +69,7 @@ def invoke(arguments: list[str]) -> int:
     output.set_up()
     for name in set(arguments[:1]) & set(COMMANDS) or COMMANDS:
         module = importlib.import_module(f"provisioner.cli.commands.{name}")
-        app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
+        app.command(name, cls=_Command, context_settings=getattr(module, "CONTEXT", None))(module.command)
     try:
         code = _call(arguments)
     except ProvisionError as error:

@@ -10,7 +10,8 @@ from provisioner.errors import CheckFailed, MachineLacks
 from provisioner.pixi.bootstrap import get_pixi
 from provisioner.pixi.files import ENVIRONMENT
 from provisioner.pixi.runner import Pixi
-from provisioner.portable.plan import WINDOWS, host_platform, load_target
+from provisioner.portable.common import NVCC_VARIABLES
+from provisioner.portable.plan import WINDOWS, host_platform, load_target, short_hash
 from provisioner.project.project import Project
 from provisioner.project.trust import installed_for, is_inside, secure_state, was_installed_here
 
@@ -118,6 +119,11 @@ def activated_variables(pixi: Pixi) -> dict[str, str]:
             cause="activation-failed",
             fix="provision install    # clears activation's own files\nprovision check    # names a damaged script",
         )
+    if "CCACHE_NOHASHDIR" in variables and "CCACHE_NODIRECT" not in variables:
+        # Scripts that 0.2 wrote into a project use ccache in a way that can return another build's code.
+        variables["CCACHE_DISABLE"] = "1"
+        flags = [variables.get(name) for name in NVCC_VARIABLES]
+        variables["TORCH_EXTENSIONS_DIR"] = f"{variables.get('TORCH_EXTENSIONS_DIR')}-{short_hash(flags)}"
     return {name: value for name, value in variables.items() if value or os.environ.get(name) == ""}
 
 

@@ -134,7 +134,10 @@ class Python:
 
 
 def read_python(python: Path, environ: Mapping[str, str] = os.environ, *, devices: bool = False) -> Python:
-    """A Python and its torch, without the seconds that importing torch takes. `devices` asks the driver too."""
+    """Describe a Python and its torch, without the seconds that importing torch takes.
+
+    `devices` asks the driver too. A command that only reads passes `environ` through `process.without_clone` first.
+    """
     found = _probe(python, environ, ["devices"] if devices else [], TIMEOUT, None)
     if not found.version:
         raise _not_python(f"{python} {found.stopped}", found.output[-1000:])
@@ -172,7 +175,9 @@ def _probe(
             if on_start and "python" in answer:
                 on_start(_python(python, facts))
 
-    result = process.run([python, "-B", _script(), *questions], env=environ, timeout=timeout, on_line=read)
+    result = process.run(
+        [python, "-B", _script(), *questions], env=environ, timeout=timeout, on_line=read, trusting=True
+    )
     output = "\n".join(filter(None, printed))
     if output:
         log.debug("%s", output)

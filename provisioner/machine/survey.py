@@ -18,6 +18,7 @@ from provisioner.machine.programs import Program, locate, probe_program
 from provisioner.machine.python import TIMEOUT, Python, probe_python
 from provisioner.portable import visual_studio
 from provisioner.portable.plan import WINDOWS, host_platform
+from provisioner.process import without_clone
 from provisioner.rules.jobs import Room
 from provisioner.rules.stack import Gpu
 from provisioner.rules.versions import Version
@@ -90,7 +91,7 @@ def survey(executable: Path, environ: Mapping[str, str], *, timeout: float = TIM
             )
 
         driver, room = pool.submit(probe_driver), pool.submit(_room)
-        python = probe_python(executable, environ, timeout=timeout, on_start=start)
+        python = probe_python(executable, without_clone(environ), timeout=timeout, on_start=start)
         if not early:
             start(python)
         tools, packages = early[0].result()

@@ -7,7 +7,7 @@ import sys
 from typing import Mapping
 
 from .changes import CAUSE, PROBLEM, WARNING, Changes, apply, difference
-from .common import SEARCH_PATHS
+from .common import NVCC_VARIABLES, SEARCH_PATHS
 from .plan import Problem, Target, load_target
 from .torch_pin import PIN_TORCH
 
@@ -19,7 +19,7 @@ else:
 __all__ = ["CAUSE", "PROBLEM", "activated", "main", "system", "with_changes"]
 
 # A user's settings for one shell, which the editors' hook must not keep.
-_ONE_SHELL = ("PROVISION_ARCHS", "PROVISION_CCACHE", "CCACHE_SLOPPINESS", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+_ONE_SHELL = ("PROVISION_ARCHS", "PROVISION_CCACHE", "CCACHE_SLOPPINESS", *NVCC_VARIABLES)
 
 
 def activated(target: Target, environ: Mapping[str, str]) -> dict[str, str]:

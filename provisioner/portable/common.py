@@ -16,6 +16,11 @@ _CLEARED = (
     *("CUB_HOME", "CUDNN_INCLUDE_DIR", "CUDNN_LIBRARY", "CUDNN_ROOT", "CUDNN_ROOT_DIR"),
 )
 SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
+# What nvcc reads, and neither ninja nor ccache knows of.
+NVCC_VARIABLES = (
+    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "INCLUDES", "SYSTEM_INCLUDES", "LIBRARIES"),
+    *("CUDAFE_FLAGS", "NVVM_FLAGS", "PTXAS_FLAGS", "OCG_FLAGS", "NVLINK_FLAGS"),
+)
 _STACK_PACKAGE = re.compile(r"(pytorch|python|cuda-nvcc[\w-]*|gxx_impl_linux-\w+|cudnn)-[0-9]")
 # flash-attn silently skips an architecture that it does not list. These GPUs run the code of one that it does.
 _FLASH_ATTN = {"86": "80", "89": "80", "103": "100", "121": "120"}
@@ -95,10 +100,11 @@ def _holding(root: str, folders: list[str], name: str) -> str:
     return next((os.path.join(root, sub) for sub in folders if os.path.exists(os.path.join(root, sub, name))), "")
 
 
-def jit_cache(target: Target, *machine_parts: object) -> str:
-    """A folder for torch's JIT builds that changes with torch, Python or a compiler."""
+def jit_cache(target: Target, environ: Mapping[str, str], *machine_parts: object) -> str:
+    """Return a folder for torch's JIT builds that changes with torch, Python, a compiler or its variables."""
     packages = sorted(filter(_STACK_PACKAGE.match, os.listdir(os.path.join(target.prefix, "conda-meta"))))
-    return os.path.join(target.state, "jit", short_hash(packages, installed_torch(target), *machine_parts))
+    flags = [without_host_compiler(environ.get(name, "")) for name in (*NVCC_VARIABLES, "CL", "_CL_")]
+    return os.path.join(target.state, "jit", short_hash(packages, installed_torch(target), flags, *machine_parts))
 
 
 def without_host_compiler(flags: str) -> str:

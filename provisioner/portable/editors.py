@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 
-from .changes import Changes
+from .changes import Changes, apply
+from .common import NVCC_VARIABLES
 from .plan import Target, write_if_changed
 
 # Everything is worked out beforehand, so that starting Python costs a few assignments.
@@ -28,6 +29,11 @@ if os.environ.get("PROVISION_PREFIX") != {prefix}:
     for name, words in flags.items():
         if not (name.endswith("CONSTRAINT") and os.environ.get("PROVISION_PIN_TORCH") == "0"):
             os.environ[name] = " ".join(filter(None, [os.environ.get(name), *words]))
+# torch's JIT builds do not notice nvcc's variables, which may have been set since activation.
+given, jit = [os.environ.get(name, "") for name in {names}], os.environ.get("TORCH_EXTENSIONS_DIR", "")
+if jit.startswith({state}):
+    mark = "" if given == {usual} else "~%08x" % __import__("zlib").crc32(ascii(given).encode())
+    os.environ["TORCH_EXTENSIONS_DIR"] = os.path.join(os.path.dirname(jit), os.path.basename(jit)[:8] + mark)
 """
 
 
@@ -39,7 +45,10 @@ def as_literal(target: Target, changes: Changes, path_folders: list[str]) -> str
 def write_hook(target: Target, changes: Changes, path_folders: list[str], more: str = "") -> None:
     """`more` is code that may replace the changes when the hook runs."""
     if os.path.isdir(target.site):
-        text = _HOOK.format(prefix=ascii(target.prefix), lasting=as_literal(target, changes, path_folders), more=more)
+        usual = [apply(changes, {}).get(name, "") for name in NVCC_VARIABLES]
+        texts = {"prefix": target.prefix, "state": target.state, "names": NVCC_VARIABLES, "usual": usual}
+        literals = {name: ascii(value) for name, value in texts.items()}
+        text = _HOOK.format(lasting=as_literal(target, changes, path_folders), more=more, **literals)
         write_if_changed(os.path.join(target.site, "_provision_activation.py"), text)
         # A moved environment keeps its hook until the next activation, and must not apply it.
         guard = f"import os, sys; os.path.isdir({target.state!a}) and __import__('_provision_activation')\n"

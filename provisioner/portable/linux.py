@@ -113,7 +113,7 @@ def _add_toolkit(changes: Changes, target: Target, environ: Mapping[str, str]) -
         root, identity = views.environment_toolkit(target), ("", "", "")
         nvcc = f"{target.prefix}/bin/nvcc"
     changes.values.update(toolkit_variables(root, nvcc, target.prefix))
-    changes.values["TORCH_EXTENSIONS_DIR"] = jit_cache(target, identity)
+    changes.values["TORCH_EXTENSIONS_DIR"] = jit_cache(target, environ, identity)
     changes.prepend("PATH", f"{root}/bin")
     lib = layout(root)[1] or f"{root}/lib64"
     add_wheels(changes, target, f"{root}/include", lib)
@@ -132,11 +132,14 @@ def _add_toolkit(changes: Changes, target: Target, environ: Mapping[str, str]) -
 def _add_ccache(changes: Changes, target: Target, environ: Mapping[str, str], cxx: str, nvcc: str) -> None:
     ccache = f"{target.prefix}/bin/ccache"
     if switch(environ, "PROVISION_CCACHE", default=target.plan.ccache) and os.path.exists(ccache):
+        launcher = views.nvcc_launcher(target, ccache)
         changes.values.update(
             CXX=views.cached_compiler(target, ccache, cxx),
-            PYTORCH_NVCC=f"{ccache} {nvcc}",
+            PYTORCH_NVCC=f"{launcher} {nvcc}",
             CMAKE_CXX_COMPILER_LAUNCHER=ccache,
-            CMAKE_CUDA_COMPILER_LAUNCHER=ccache,
+            CMAKE_CUDA_COMPILER_LAUNCHER=launcher,
+            # Without the preprocessor, ccache misses a new header that comes before the one that it knows.
+            CCACHE_NODIRECT="1",
             # pip compiles in a new temporary folder each time, which -g would make part of the cache's key.
             CCACHE_NOHASHDIR="1",
             # Installing another environment hard-links the same headers, which changes their ctime.

@@ -9,6 +9,17 @@ from .common import layout
 from .plan import Problem, Target, short_hash
 
 TOOLS = ("bin2c", "cudafe++", "cuobjdump", "fatbinary", "nvdisasm", "nvlink", "nvprune", "ptxas")
+# nvcc preprocesses a file for the host and for each architecture, and takes flags from variables. ccache sees one pass
+# and no variable. So its key gets the steps that nvcc says it would run, and the output of each pass.
+_NVCC_LAUNCHER = r"""#!/bin/sh
+[ -z "$CCACHE_DISABLE" ] && steps=$("$@" --dryrun 2>&1) || exec "$@"
+passes=$(printf '%s\n' "$steps" | sed -n 's/^#\$ \(.* -E .*\) -o "[^"]*" *$/\1/p')
+key=$({
+    printf '%s\n' "$steps" | sed -E '/PATH=|Filter Dep/d; s/[^ "=]*tmpxft_[0-9a-f_-]*//g; s/ -o "[^"]*"//'
+    [ -n "$passes" ] && sh -ec "$passes" 2>/dev/null || echo "$$ $(date +%s%N)"
+} | grep -av '^# 1 ".*//"$' | sha256sum) || exec "$@"
+CCACHE_NAMESPACE="$CCACHE_NAMESPACE$key" exec "${0%/*}/ccache" "$@"
+"""
 
 
 def environment_toolkit(target: Target) -> str:
@@ -24,9 +35,7 @@ def environment_toolkit(target: Target) -> str:
         add_links(view, {"include": include, "lib64": lib or f"{prefix}/lib", "lib": lib or f"{prefix}/lib"})
         add_links(view, {name: f"{prefix}/{name}" for name in ("nvvm", "targets", *(f"bin/{tool}" for tool in tools))})
         # nvcc finds its parts from the path that it was called by, so a link will not do.
-        with open(os.path.join(view, "bin", "nvcc"), "w") as file:
-            file.write("#!/bin/sh\nexec '{}' \"$@\"\n".format(nvcc.replace("'", "'\\''")))
-        os.chmod(file.name, 0o755)
+        _write_script(f"{view}/bin/nvcc", "#!/bin/sh\nexec '{}' \"$@\"\n".format(nvcc.replace("'", "'\\''")))
 
     tools = [tool for tool in TOOLS if os.path.exists(f"{prefix}/bin/{tool}")]
     return make_view(target, "cuda", (prefix, include, lib, tools), fill)
@@ -50,6 +59,22 @@ def cached_compiler(target: Target, ccache: str, cxx: str) -> str:
     """ccache under the compiler's name. torch cannot take "ccache g++" as CXX."""
     name = os.path.basename(cxx)
     return os.path.join(link_folder(target, "ccache", {name: ccache}), name)
+
+
+def nvcc_launcher(target: Target, ccache: str) -> str:
+    """Return a program that runs the nvcc command after it through ccache."""
+
+    def fill(view: str) -> None:
+        add_links(view, {"ccache": ccache})
+        _write_script(f"{view}/cached-nvcc", _NVCC_LAUNCHER)
+
+    return os.path.join(make_view(target, "launcher", (ccache, _NVCC_LAUNCHER), fill), "cached-nvcc")
+
+
+def _write_script(path: str, text: str) -> None:
+    with open(path, "w") as file:
+        file.write(text)
+    os.chmod(path, 0o755)
 
 
 def link_folder(target: Target, kind: str, links: dict[str, str]) -> str:

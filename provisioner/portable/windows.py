@@ -138,7 +138,7 @@ def _without_compiler(target: Target, environ: Mapping[str, str]) -> Changes:
         changes.problems.append(problem)
     cudnn = prefix if os.path.exists(rf"{prefix}\include\cudnn.h") else library
     changes.values.update(toolkit_variables(root, rf"{root}\bin\nvcc.exe", cudnn))
-    changes.values["TORCH_EXTENSIONS_DIR"] = jit_cache(target, root, version)
+    changes.values["TORCH_EXTENSIONS_DIR"] = jit_cache(target, environ, root, version)
     # torch looks in include and lib\x64 alone. Thrust, CUB and, on some channels, cudart.lib are elsewhere.
     changes.prepend("INCLUDE", *_existing(root, "include", *_CCCL))
     changes.prepend("LIB", *_existing(root, r"lib\x64", "lib"))
@@ -193,7 +193,9 @@ def _add_compiler(changes: Changes, target: Target, compiler: Compiler) -> None:
     changes.values.update(compiler.values, DISTUTILS_USE_SDK="1", MSSDK="1", CC="cl", CXX="cl")
     # torch cannot decode cl's messages in every language. cl keeps to its own where English is not installed.
     changes.values["VSLANG"] = "1033"
-    changes.values["TORCH_EXTENSIONS_DIR"] = jit_cache(target, changes.values["TORCH_EXTENSIONS_DIR"], compiler.version)
+    changes.values["TORCH_EXTENSIONS_DIR"] = jit_cache(
+        target, {}, changes.values["TORCH_EXTENSIONS_DIR"], compiler.version
+    )
     for name, folders in compiler.paths.items():
         changes.prepend(name, *folders)
     # Else nvcc runs vcvars again for every file, with no toolset named and a PATH that grows.

@@ -91,7 +91,9 @@ def input_digests(entries: Iterable["Entry"], *, complete: bool = True) -> dict[
     """Return a digest of what each file states. Projects of release 0.2 hold digests without --hash and --no-index."""
     stated: dict[str, set[object]] = defaultdict(set)
     for entry in entries:
-        if complete or entry.kind != "no-index":
+        # That a pyproject.toml's requirements are dynamic says nothing of which they are.
+        is_dynamic = entry.kind == "unread" and entry.path.endswith(".toml") and "computed" in entry.text
+        if not is_dynamic and (complete or entry.kind != "no-index"):
             hashes = entry.hashes if complete else ()
             stated[entry.path].add((entry.kind, "".join(entry.text.split()), entry.settings, *hashes))
     return {path: digest_of(sorted(map(repr, some))) for path, some in stated.items()}

@@ -53,10 +53,12 @@ class Prepared:
     """None for a dry run in a project, which may not run the project's activation scripts."""
     extensions: list[Extension]
     options: Options
+    names_gpus: bool
+    """Whether the user chose the GPUs."""
 
 
 def build_if_recorded(request: BuildRequest, reporter: Reporter) -> bool:
-    """A plain `provision build` in a project that records its extensions does what `install` does for them."""
+    """Do what `install` does for a project's recorded extensions, if this is a plain `provision build` there."""
     plain = BuildRequest(options=request.options, install_msvc=request.install_msvc)
     project = _project_for(()) if request == plain else None
     if not (project and _recorded(project) and _means_all(project)):
@@ -132,7 +134,8 @@ def _in_project(request: BuildRequest, project: Project, sources: list[Source]) 
         )
         for extension in extensions
     ]
-    return Prepared(environment=environment, extensions=extensions, options=options)
+    names_gpus = bool(settings and settings.request.gpus)
+    return Prepared(environment=environment, extensions=extensions, options=options, names_gpus=names_gpus)
 
 
 def _recorded(project: Project) -> Sequence[Extension]:
@@ -195,4 +198,4 @@ def _for_python(
     options = replace(
         options, root=Path.cwd(), logs=logs, prefix=prefix, indexes=partial(python_indexes, prefix, built)
     )
-    return Prepared(environment=environment, extensions=extensions, options=options)
+    return Prepared(environment=environment, extensions=extensions, options=options, names_gpus=bool(request.gpus))

@@ -2,18 +2,18 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from provisioner import process
 from provisioner.build.current import current
 from provisioner.build.request import Built, Options, log_path
 from provisioner.build.sources import empty_submodule_paths, empty_submodules, repository_of
 from provisioner.build.targets import label
-from provisioner.errors import CheckFailed, ProvisionError
+from provisioner.errors import CheckFailed, NetworkOrDisk, ProvisionError
 from provisioner.extensions import Extension, Folder
 from provisioner.findings import Finding
 from provisioner.install import installed
@@ -21,7 +21,8 @@ from provisioner.portable.plan import WINDOWS, host_platform
 from provisioner.project.locked import Locked, host_plan
 from provisioner.project.manifest import for_platform
 from provisioner.project.project import subtable
-from provisioner.project.requirements import digest_of, read_repository_record
+from provisioner.project.requirements import RepositoryRecord, digest_of, read_repository_record
+from provisioner.project.settings import Settings
 from provisioner.workflows.indexes import read_indexes
 from provisioner.workflows.reporter import Reporter
 
@@ -33,19 +34,28 @@ log = logging.getLogger(__name__)
 
 def build_options(locked: Locked, given: Options | None = None, *, offline: bool = False) -> Options:
     """`given` are the command line's. Requirements that the lock has settled are not pip's to install."""
-    project, settings, record = locked.project, locked.settings, read_repository_record(locked.project)
+    project, settings = locked.project, locked.settings
     given = given or Options(root=project.root, logs=project.state, offline=offline, command=_suggestion)
-    tables = [table for feature in locked.manifest.user_features() for table in for_platform(feature, host_platform())]
     return replace(
         given,
         root=project.root,
         logs=project.state,
         port=given.port or settings.port,
-        dependencies=given.dependencies and (not settings.requirements or record.computed or bool(record.waiting)),
-        must_import=True,
+        dependencies=given.dependencies and needs_pip(settings, read_repository_record(project)),
+        recorded=True,
         indexes=partial(read_indexes, project),
-        stamp=digest_of([host_plan(locked), [subtable(table, "activation") for table in tables]]),
+        stamp=digest_of([host_plan(locked), _own_activation(locked)]),
     )
+
+
+def needs_pip(settings: Settings, record: RepositoryRecord) -> bool:
+    """Return whether the extensions may have requirements that the lock has not settled."""
+    return not settings.requirements or record.computed or bool(record.waiting)
+
+
+def _own_activation(locked: Locked) -> list[Mapping[str, Any]]:
+    features = locked.manifest.user_features()
+    return [subtable(table, "activation") for feature in features for table in for_platform(feature, host_platform())]
 
 
 def build_recorded(
@@ -75,13 +85,13 @@ def build_in(
     offer_submodules(root, reporter, yes=False)
     folders = {at: extension.source for at, extension in enumerate(pending) if isinstance(extension.source, Folder)}
     pending = in_build_order(pending, {at: required_names(Tree(root), folder.path) for at, folder in folders.items()})
-    failed = []
+    failed: dict[str, ProvisionError] = {}
     for extension, outcome in build_all(activate(), pending, options, reporter.findings):
         reporter.built(extension, outcome, log_path(extension, options))
         if isinstance(outcome, ProvisionError):
-            failed.append(extension.name or label(extension.source))
+            failed[extension.name or label(extension.source)] = outcome
     if failed:
-        raise CheckFailed(
+        raise (NetworkOrDisk if all(isinstance(error, NetworkOrDisk) for error in failed.values()) else CheckFailed)(
             f"{len(failed)} of {len(extensions)} extensions failed: {', '.join(failed)}",
             cause="build-failed",
             evidence="the next run builds only what is not current",
@@ -90,8 +100,12 @@ def build_in(
 
 
 def unchanged(prefix: Path, locked: Locked, options: Options) -> list[tuple[Extension, Built]]:
-    """Those that are surely current. Only activation tells which compilers Windows or an installed toolkit gives."""
-    if WINDOWS or host_plan(locked).toolkit == "system":
+    """Return those that are current, as far as that can be told without activating.
+
+    Only activation tells which compilers Windows or an installed toolkit gives, and what the user's own scripts set.
+    """
+    computed = any(table.get("scripts") or "$" in str(table.get("env")) for table in _own_activation(locked))
+    if computed or WINDOWS or host_plan(locked).toolkit == "system":
         return []
     answers = ((extension, current(prefix, extension, options)) for extension in locked.settings.extensions)
     return [(extension, built) for extension, built in answers if built]

@@ -32,12 +32,15 @@ def extension_tasks(settings: Settings) -> dict[str, str]:
     return {"build-extensions": f"python {_SCRIPT}"} if settings.extensions else {}
 
 
-def extension_files(locked: Locked, index: IndexClient) -> dict[str, str]:
+def extension_files(locked: Locked, index: IndexClient, *, needs_pip: bool) -> dict[str, str]:
+    """`needs_pip` is whether the extensions may have requirements that the lock has not settled."""
     if not locked.settings.extensions:
         return {}
     plan = {
         "manifest": locked.project.manifest.name,
         "variables": {platform: package_variables(plan.architectures) for platform, plan in locked.plans.items()},
+        # pip cannot keep a name to one of several indexes, so with a private one it is not asked.
+        "requirements": "locked" if not needs_pip else "private" if any(pypi_options(locked)) else "pip",
         "extensions": [_entry(extension, locked, index) for extension in locked.settings.extensions],
     }
     return {

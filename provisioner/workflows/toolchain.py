@@ -16,7 +16,7 @@ from provisioner.machine.python import Python, find_python, read_python
 from provisioner.portable.activation import system
 from provisioner.portable.common import architecture_variables
 from provisioner.portable.plan import host_platform
-from provisioner.process import quote
+from provisioner.process import quote, without_clone
 from provisioner.project.activation import plan_for
 from provisioner.resolve.request import SOURCES
 from provisioner.rules.architectures import architecture_entries
@@ -74,7 +74,7 @@ def environment_for(
     job = _Search(
         reporter=reporter, ask=ask, command=command, install_msvc=install_msvc, dry_run=dry_run, offline=offline
     )
-    found, own = _read(python, gpus, changes_python=changes_python)
+    found, own = _read(python, gpus, changes_python=changes_python, dry_run=dry_run)
     reporter.warn(driver_warnings(found, own.gpus, probe_driver()))
     if found.environ.get("PROVISION_PREFIX") == os.path.realpath(found.prefix):
         return _with_own_toolchain(found, own, gpus)
@@ -118,7 +118,7 @@ def active_python() -> Path | None:
         if os.environ.get(name):
             with suppress(ProvisionError):
                 python = find_python(os.environ[name])
-                if read_python(python, os.environ).torch:
+                if read_python(python, without_clone(os.environ)).torch:
                     return python
     return None
 
@@ -138,9 +138,9 @@ def offer_active_python(reporter: Reporter, command: Command) -> str:
     )
 
 
-def _read(python: str, gpus: Sequence[Gpu], *, changes_python: bool) -> tuple[Python, Stack]:
+def _read(python: str, gpus: Sequence[Gpu], *, changes_python: bool, dry_run: bool) -> tuple[Python, Stack]:
     """The Python, and its part of the stack. Raises if nothing can be built for it."""
-    found = read_python(find_python(python), system.leave(os.environ))
+    found = read_python(find_python(python), system.leave(without_clone(os.environ) if dry_run else os.environ))
     if host_platform() not in PLATFORMS:
         raise MachineLacks(f"{host_platform()} has no CUDA")
     driver = probe_driver()

@@ -15,13 +15,14 @@ from provisioner.project.editing import Additions, with_stack
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest
 from provisioner.project.manifest_names import name_map_files
-from provisioner.project.requirements import REPOSITORY_FILE
+from provisioner.project.requirements import REPOSITORY_FILE, read_repository_record
 from provisioner.project.settings import Settings
 from provisioner.project.transaction import Transaction
 from provisioner.resolve.catalog import ChannelCatalog
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import parse_spec
 from provisioner.workflows.change_options import Change
+from provisioner.workflows.extensions import needs_pip
 from provisioner.workflows.extensions_script import extension_files, extension_tasks
 from provisioner.workflows.requirements.lock_sources import LockSources
 from provisioner.workflows.requirements.locking import Locking
@@ -52,7 +53,8 @@ def write_stack(writing: Writing, locking: Locking | None) -> Locked:
             generated.write_manifest(transaction, project, manifest.text)
             locked = replace(locked, manifest=manifest)
         texts = activation_files(locked.plans) | name_map_files(locked.manifest) | export_files(locked, record)
-        texts |= extension_files(locked, writing.catalog.index)
+        requirements = locking.record if locking else read_repository_record(project)
+        texts |= extension_files(locked, writing.catalog.index, needs_pip=needs_pip(settings, requirements))
         if locking and (settings.requirements or locking.record.found):
             texts[REPOSITORY_FILE] = locking.record.text()
         files = generated.write_files(transaction, project, texts, record)

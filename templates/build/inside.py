@@ -39,6 +39,8 @@ def imports(modules, folder, stubs):
             origin = (spec and spec.origin) or ""
             if origin and (not origin.endswith((".so", ".pyd")) or is_python_module(origin)):
                 importlib.import_module(module)
+            if not spec:
+                raise ModuleNotFoundError(f"No module named {module!r}", name=module)
             answer({"origin": origin})
         except BaseException as error:
             traceback.print_exc()

@@ -1,20 +1,21 @@
 """Written by provision. Builds and installs extensions.json's list with pixi alone: pixi run build-extensions"""
 
-import hashlib
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import zipfile
+from importlib import metadata
 from pathlib import Path
+
+from pip._vendor.packaging.requirements import Requirement
+from pip._vendor.packaging.utils import canonicalize_name
 
 HERE = Path(__file__).resolve().parent
 ROOT, PIP = HERE.parent, [sys.executable, "-I", "-m", "pip"]
 ALONE = ["--no-deps", "--no-build-isolation"]
-PRODUCTS = re.compile(r"\..*|build|dist|__pycache__|.*\.(egg-info|so|pyd)")
 
 
 def run(*command, **options):
@@ -50,33 +51,38 @@ def patched(extension, folder, port, work):
     return inner
 
 
-def store_for(extension):
-    files = [ROOT / "pixi.lock", HERE / "stack.json", *(ROOT / name for name in extension.get("patches", []))]
-    top = (ROOT / extension["path"] / ("../" * extension.get("up", 0))).resolve() if "path" in extension else ""
-    for folder, folders, names in os.walk(top):
-        folders[:] = sorted(name for name in folders if not PRODUCTS.fullmatch(name))
-        files += [Path(folder, name) for name in sorted(names) if not PRODUCTS.fullmatch(name)]
-    key = hashlib.sha256(json.dumps([extension, PLATFORM, os.environ.get("TORCH_CUDA_ARCH_LIST")]).encode())
-    for file in filter(Path.is_file, files):
-        key.update(hashlib.sha256(file.name.encode() + file.read_bytes()).digest())
-    return Path(os.environ["PROVISION_WHEELS"], "pixi", key.hexdigest()[:32])
+def install_requirements(wheel, work):
+    """Add those that the lock lacks. Nothing that is installed changes."""
+    with zipfile.ZipFile(wheel) as archive:
+        [info] = (path for path in zipfile.Path(archive).iterdir() if path.name.endswith(".dist-info"))
+        wanted = list(map(Requirement, metadata.PathDistribution(info).requires or ()))
+    present = {
+        canonicalize_name(package.metadata["Name"] or ""): package.version for package in metadata.distributions()
+    }
+    needed = [item for item in wanted if not item.marker or item.marker.evaluate({"extra": ""})]
+    lacking = [str(item) for item in needed if canonicalize_name(item.name) not in present]
+    if lacking and PLAN["requirements"] == "private":
+        raise ValueError(f"it requires {', '.join(lacking)}, which the lock lacks; run: provision build")
+    if lacking and PLAN["requirements"] == "pip":
+        pins = (f"{name}==={version}" for name, version in present.items() if name and version)
+        (work / "held.txt").write_text("\n".join(pins), encoding="utf-8")
+        run(*PIP, "install", "--prefer-binary", "--constraint", work / "held.txt", *lacking)
 
 
 def build(extension, work):
-    wheels = store_for(extension) if os.environ.get("PROVISION_WHEELS") else work / "w"
-    if not any(wheels.glob("*.whl")):
-        (work / "cfg").write_text(f"[build]\nbuild_base = {str(work / 'b').replace('%', '%%')}", encoding="utf-8")
-        os.environ.update(PLAN["variables"][PLATFORM], DIST_EXTRA_CONFIG=str(work / "cfg"))
-        folder = (ROOT / extension["path"]).resolve() if "path" in extension else fetch(extension, work)
-        port = extension.get("port", {}).get(PLATFORM, [])
-        folder = patched(extension, folder, port, work) if port or "patches" in extension else folder
-        settings = [f"--config-settings={setting}" for setting in extension.get("settings", [])]
-        variables = {**os.environ, **extension.get("variables", {})}
-        before = {*folder.glob("*.egg-info"), *folder.glob("*/*.egg-info")}
-        run(*PIP, "wheel", *ALONE, *settings, "--wheel-dir", wheels, folder, env=variables)
-        for leftover in {*folder.glob("*.egg-info"), *folder.glob("*/*.egg-info")} - before:
-            shutil.rmtree(leftover)
-    wheel = next(wheels.glob("*.whl"))
+    (work / "cfg").write_text(f"[build]\nbuild_base = {str(work / 'b').replace('%', '%%')}", encoding="utf-8")
+    os.environ.update(PLAN["variables"][PLATFORM], DIST_EXTRA_CONFIG=str(work / "cfg"))
+    folder = (ROOT / extension["path"]).resolve() if "path" in extension else fetch(extension, work)
+    port = extension.get("port", {}).get(PLATFORM, [])
+    folder = patched(extension, folder, port, work) if port or "patches" in extension else folder
+    settings = [f"--config-settings={setting}" for setting in extension.get("settings", [])]
+    variables = {**os.environ, **extension.get("variables", {})}
+    before = {*folder.glob("*.egg-info"), *folder.glob("*/*.egg-info")}
+    run(*PIP, "wheel", *ALONE, *settings, "--wheel-dir", work / "w", folder, env=variables)
+    for leftover in {*folder.glob("*.egg-info"), *folder.glob("*/*.egg-info")} - before:
+        shutil.rmtree(leftover)
+    wheel = next((work / "w").glob("*.whl"))
+    install_requirements(wheel, work)
     run(*PIP, "install", "--no-deps", "--no-index", "--force-reinstall", wheel)
     # From the top folder, Python finds a package's sources before the installed copy.
     with zipfile.ZipFile(wheel) as archive:

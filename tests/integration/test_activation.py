@@ -128,13 +128,23 @@ def test_provision_shell_outlasts_the_users_startup_file(user, installed, shell)
 
 
 def test_the_architectures_and_ccache_can_be_overridden(user, installed):
-    assert "ccache" in sourced(user, installed, "bash")["PYTORCH_NVCC"]
+    assert "cached-nvcc" in sourced(user, installed, "bash")["PYTORCH_NVCC"]
     variables = sourced(user, installed, "bash", PROVISION_ARCHS="sm_75, 9.0+ptx", PROVISION_CCACHE="0")
     assert (variables["TORCH_CUDA_ARCH_LIST"], variables["CUDAARCHS"]) == ("7.5;9.0+PTX", "75;90")
-    assert not [value for value in variables.values() if "bin/ccache" in value or "/ccache-" in value]
+    assert not [value for value in variables.values() if "cached-nvcc" in value or "/ccache-" in value]
     ran = user.provision("run", "printenv", "CUDAARCHS", cwd=installed, env={"PROVISION_ARCHS": "$(id)"}, expect=0)
     assert ran.stdout == "86\n"
     assert "PROVISION_ARCHS is ignored" in ran.stderr
+
+
+def test_jit_builds_with_other_nvcc_variables_do_not_share_a_folder(user, installed):
+    def folder(*before, **variables):
+        show = ("python", "-c", "import os; print(os.environ['TORCH_EXTENSIONS_DIR'])")
+        return user.provision("run", *before, *show, cwd=installed, env=variables, expect=0).stdout
+
+    usual = folder()
+    assert len({usual, folder(NVCC_APPEND_FLAGS="-G"), folder("env", "PTXAS_FLAGS=-O0")}) == 3
+    assert folder(UNRELATED="1") == usual
 
 
 def test_an_editor_that_starts_python_without_activation_gets_the_stack(user, installed):

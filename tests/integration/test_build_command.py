@@ -24,3 +24,8 @@ def test_bad_input(tmp_path, arguments, message):
 def test_the_project_is_found_from_the_path_and_must_be_installed(tmp_path):
     write_tree(tmp_path / "project", MANIFEST | {"knn/setup.py": ""})
     assert provision("build", "project/knn", "--json", cwd=tmp_path, expect=4).causes == ["not-installed"]
+
+
+@pytest.mark.parametrize("words", ["wheel --out dist --python a --python b", "create --cuda 12.8 --cuda=12.9"])
+def test_a_repeated_option_is_not_dropped(tmp_path, words):
+    assert "is given more than once" in provision(*words.split(), cwd=tmp_path, expect=2).stderr

@@ -1,13 +1,15 @@
 """The one build path, from sources to an import."""
 
 import shutil
+import subprocess
 import tarfile
+import zipfile
 from dataclasses import replace
 
 import pytest
 
 from provisioner.build.current import current
-from provisioner.build.request import Copy, WheelDir
+from provisioner.build.request import Copy, Editable, WheelDir
 from provisioner.build.several import build_all
 from provisioner.build.targets import parse_target
 from provisioner.errors import CheckFailed
@@ -52,7 +54,7 @@ def test_an_editable_build_is_current_until_an_input_changes_and_a_second_checko
     assert lab.evaluate("ops.word, ops._C.value", cwd=first) == "edited 7"
     assert is_current()
     assert lab.build(first / "ops", root=first).status == "current"
-    for name in ("common/shared.h", "ops/m.c", "ops/new.cu", "ops/FAST", "ops/setup.py", built.binaries[0].path):
+    for name in ("common/shared.h", "ops/m.c", "ops/shared.h", "ops/FAST", "ops/setup.py", built.binaries[0].path):
         file = first / name
         before = file.read_bytes() if file.exists() else None
         file.write_bytes(b"other")
@@ -108,7 +110,7 @@ def test_a_dependency_cannot_bring_another_torch(lab):
 def test_one_failure_does_not_stop_the_others_and_a_copy_imports_beside_its_sources(lab):
     broken = {".gitmodules": "path = deps/tiny", "deps/tiny": None} | package(top="#include <tiny/tiny.h>")
     write_tree(lab.folder / "top/broken", broken)
-    top = write_tree(lab.folder / "top", package() | {"kernel.cu": ""})
+    top = write_tree(lab.folder / "top", package())
     extensions = [Extension(source=Folder(path), editable=False) for path in ("broken", ".")]
     options = replace(lab.options(top), jobs=2)
     failure, built = (outcome for _, outcome in build_all(lab.environment, extensions, options, lab.warnings.extend))
@@ -117,8 +119,6 @@ def test_one_failure_does_not_stop_the_others_and_a_copy_imports_beside_its_sour
     assert "tiny/tiny.h" in first.evidence
     assert built.binaries[0].path.is_relative_to(lab.site)
     assert lab.evaluate("ops._C.value", cwd=top) == "1"
-    assert "built-without-cuda" in [warning.cause for warning in lab.warnings]
-    assert not (lab.folder / "cache/wheels").exists()
 
 
 def test_a_patched_copy_is_built_and_the_sources_stay_editable_and_are_named_in_errors(lab):
@@ -141,8 +141,8 @@ def test_a_patched_copy_is_built_and_the_sources_stay_editable_and_are_named_in_
     assert not current(lab.prefix, extension, lab.options(top, port=True))
     write_tree(top, {"good.patch": patch % 5})
     shutil.rmtree(lab.prefix / "provision")
-    with pytest.raises(CheckFailed, match="importing it fails") as failure:
-        lab.build(top / "ops", root=top, patches=("good.patch",), port=True, must_import=True)
+    with pytest.raises(CheckFailed, match="import") as failure:
+        lab.build(top / "ops", root=top, patches=("good.patch",), port=True, recorded=True)
     assert failure.value.findings[0].fix == "provision add einops"
 
 
@@ -154,3 +154,81 @@ def test_what_a_build_script_runs_itself_cannot_be_keyed(lab, caplog):
     )
     assert lab.build(source, WheelDir(lab.folder / "out")).wheel.exists()
     assert "ops is not stored: what gcc read is unknown" in caplog.messages
+
+
+@pytest.mark.parametrize("to", [Copy(), Editable()])
+@pytest.mark.parametrize("broken", ["import absent_module", "undefined_name", "import os; os.abort()"])
+def test_a_new_version_that_does_not_import_leaves_the_old_one(own, to, broken):
+    old = write_tree(own.folder / "old", package())
+    own.build(old, to)
+    files = package(value="2") | {"ops/__init__.py": broken, "ops/added.py": ""}
+    new = write_tree(own.folder / "new", files | {"setup.cfg": "[metadata]\nversion = 2.0"})
+    with pytest.raises(CheckFailed, match="the installed version stays"):
+        own.build(new, to, dependencies=False)
+    assert own.evaluate("ops._C.value, ops.word") == "1 first"
+    assert own.installed() == ["ops-0.0.0", "torch-2.5.1"]
+    assert not [*new.rglob("*.so"), *own.site.glob("ops/added.py")]
+
+
+def test_a_first_version_that_does_not_import_fails_unless_it_only_wants_a_gpu(own):
+    source = write_tree(own.folder / "ops", package() | {"ops/__init__.py": "import absent_module"})
+    with pytest.raises(CheckFailed, match="importing it fails"):
+        own.build(source, Copy())
+    assert own.build(source, Copy(), dependencies=False).status == "stored"
+    write_tree(source, {"ops/__init__.py": "raise RuntimeError('Found no NVIDIA driver on your system')"})
+    own.build(source, Copy())
+    assert [(warning.cause, warning.severity) for warning in own.warnings] == [("import-failed", "warning")] * 2
+
+
+KERNEL = {"vendor/lib/kernel.cu": "__global__ void k() {}"}
+
+
+@pytest.mark.parametrize(
+    ("files", "fix"),
+    [
+        (package(script="os.getenv('OPS_KEEP_CUDA')") | KERNEL, "that the build script reads: OPS_KEEP_CUDA"),
+        (package() | KERNEL | {"CMakeLists.txt": 'option(OPS_CUDA "use it" OFF)'}, "CMAKE_ARGS=-DOPS_CUDA=ON"),
+    ],
+)
+def test_kernels_that_were_left_out_fail_the_build(own, files, fix):
+    with pytest.raises(CheckFailed) as failure:
+        own.build(write_tree(own.folder / "ops", files), Copy())
+    assert failure.value.findings[0].cause == "built-without-cuda"
+    assert fix in failure.value.findings[0].fix
+    assert own.installed() == ["torch-2.5.1"]
+
+
+def test_kernels_that_are_compiled_on_first_use_or_belong_to_another_package_are_no_failure(own):
+    jit = {"ops/later.py": "from torch.utils.cpp_extension import load"}
+    own.build(write_tree(own.folder / "jit", package() | KERNEL | jit), WheelDir(own.folder / "out"))
+    assert [warning.severity for warning in own.warnings] == ["warning"]
+    inner = {"vendor/lib/setup.py": ""}
+    own.build(write_tree(own.folder / "outer", package() | KERNEL | inner), WheelDir(own.folder / "out"))
+    assert len(own.warnings) == 1
+
+
+def test_a_tool_that_the_backend_asks_for_is_fetched(own):
+    own.offer("tool", "1.0")
+    backend = """
+from setuptools import build_meta
+def get_requires_for_build_wheel(config_settings=None):
+    return ["tool"]
+def build_wheel(*arguments):
+    import tool
+    return build_meta.build_wheel(*arguments)
+"""
+    system = "[build-system]\nrequires = []\nbuild-backend = 'own'\nbackend-path = ['.']"
+    own.build(write_tree(own.folder / "ops", package() | {"own.py": backend, "pyproject.toml": system}), Copy())
+    assert own.installed() == ["ops-0.0.0", "torch-2.5.1"]
+
+
+def test_a_versioned_library_loses_this_machines_folders_and_the_users_copy_stays(lab):
+    files = package() | {"setup.cfg": "[options.package_data]\nops = lib*", "empty.c": ""}
+    source = write_tree(lab.folder / "ops", files)
+    library = source / "ops/libfoo.so.1"
+    subprocess.run(["gcc", "-shared", source / "empty.c", f"-Wl,-rpath,{lab.prefix}/lib", "-o", library], check=True)
+    before = library.read_bytes()
+    with zipfile.ZipFile(lab.build(source, WheelDir(lab.folder / "out")).wheel) as wheel:
+        assert str(lab.prefix).encode() not in wheel.read("ops/libfoo.so.1")
+    assert lab.build(source).editable
+    assert library.read_bytes() == before

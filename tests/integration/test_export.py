@@ -147,7 +147,6 @@ def test_the_image_and_the_workflow_build_the_recorded_extensions(user, clone):
     assert "pixi run --locked build-extensions" in (clone / "Dockerfile").read_text()
     steps = load(clone / WORKFLOW)["jobs"]["build"]["steps"]
     assert steps[-1]["run"] == "pixi run --locked build-extensions"
-    assert steps[-1]["env"]["PROVISION_WHEELS"] == steps[-2]["with"]["path"]
     assert [step["with"]["pixi-version"] for step in steps if "setup-pixi" in step.get("uses", "")] == ["v0.77.0"]
     if shutil.which("actionlint"):
         assert user.run("actionlint", WORKFLOW, cwd=clone) == ""

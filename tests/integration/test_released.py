@@ -123,7 +123,11 @@ def test_in_a_repository(user, folder, tmp_path):
     # Any compiled module will do, since the generated stack has no compiler.
     shutil.copy(markupsafe._speedups.__file__, folder / "ops/ops")
     for name, command in IN_A_REPOSITORY.items():
-        assert_as_released(name, user.provision(*command.split(), "--json", cwd=folder))
+        ran = user.provision(*command.split(), "--json", cwd=folder)
+        assert_as_released(name, ran)
+        if command == "build":
+            # 0.1 had these keys at the top, and 0.2 lost them.
+            assert ran.json["extensions"][0].items() <= ran.json.items()
 
 
 @pytest.mark.parametrize("command", ["doctor", "doctor --markdown"])

@@ -1,4 +1,4 @@
-"""`provision build` and ccache on a real stack. No source includes torch/extension.h, which would take minutes."""
+"""`provision build` and ccache on a real stack. Few sources include torch/extension.h, which is slow."""
 
 import os
 import re
@@ -71,11 +71,14 @@ def test_an_extension_builds_imports_and_is_rebuilt_from_the_cache(bench):
     assert located.strip() == binary["path"]
 
     os.remove(binary["path"])
-    again = bench.provision("build", bench.source, "--no-editable", "--force", "--json").json
+    shutil.rmtree(bench.env["PROVISION_WHEELS"])
+    again = bench.provision("build", bench.source, "--no-editable", "--json").json
     assert "site-packages" in again["binaries"][0]["path"]
     assert bench.cache() == (2, 2)
     assert not (bench.source / "build").exists()
     assert bench.provision("build", bench.source, "--no-editable", "--json").json["status"] == "current"
+    bench.provision("build", bench.source, "--no-editable", "--force")
+    assert bench.cache()[0] == 2
 
 
 def test_a_fixed_architecture_is_noticed_and_the_cache_can_be_off(bench):
@@ -86,7 +89,6 @@ def test_a_fixed_architecture_is_noticed_and_the_cache_can_be_off(bench):
     assert binary["loading"] == ("loaded" if shutil.which("nvidia-smi") else "loaded-with-stub")
     assert "binary-missing-gpu-arch" in ran.causes
     assert bench.cache() == (0, 0)
-    assert "is not stored" in ran.stderr
 
 
 def test_a_failure_is_explained_and_its_log_is_kept(bench):
@@ -101,7 +103,56 @@ def test_a_failure_is_explained_and_its_log_is_kept(bench):
 
 def test_kernels_that_were_all_left_out_are_noticed(bench):
     bench.write({"kernel.cu": f"#ifdef WITH_CUDA\n{KERNEL}#endif\n"})
-    assert "built-without-cuda" in bench.provision("build", bench.source, "--json").causes
+    assert "built-without-cuda" in bench.provision("build", bench.source, "--json", expect=1).causes
+
+
+def test_a_wheel_for_no_named_gpu_runs_on_later_ones(bench):
+    manifest = bench.project / "pixi.toml"
+    text = manifest.read_text()
+    manifest.write_text(re.sub(r"(?m)^gpus = .*\n", "", text))
+    bench.write()
+    try:
+        ran = bench.provision("wheel", bench.source, "--out", bench.source / "dist", "--json")
+    finally:
+        manifest.write_text(text)
+    assert ran.json["wheels"][0]["architectures"] == ["9.0+PTX"]
+    assert "it runs on later GPUs too" in ran.text
+
+
+HOST = """#include "value.h"
+#ifndef VAL
+#define VAL 1
+#endif
+__global__ void kernel(int* x) { *x = 1; }
+#ifndef __CUDA_ARCH__
+int main() { return VAL + HEADER + %d; }
+#endif
+"""
+
+
+def test_ccache_never_answers_with_other_code(bench):
+    def result(added, **variables):
+        bench.write({"host.cu": HOST % added, "late/value.h": "#define HEADER 0"})
+        script = 'cd "$0" && $PYTORCH_NVCC -Iearly -Ilate -c host.cu -o host.o && nvcc host.o && ./a.out; echo $?'
+        return int(bench.provision("run", "sh", "-c", script, bench.source, **variables).stdout)
+
+    assert [result(0, NVCC_APPEND_FLAGS="-DVAL=42 -G"), result(0), result(5)] == [42, 1, 6]
+    assert bench.cache() == (0, 3)
+    assert (result(0), bench.cache()) == (1, (1, 3))
+    write_tree(bench.source, {"early/value.h": "#define HEADER 10"})
+    assert result(0) == 11
+
+
+def test_floats_take_the_overloads_that_torchs_header_brings(bench):
+    root = "#include <torch/extension.h>\ndouble root() { return sqrt(2.f); }\n"
+    module = MODULE.replace("return PyModule_Create(&definition);", "%s") % (
+        "double root();",
+        'auto m = PyModule_Create(&definition); PyModule_AddObject(m, "root", PyFloat_FromDouble(root())); return m;',
+    )
+    bench.write({"module.cpp": module, "root.cpp": root, "setup.py": (SETUP % "").replace('.cu"', '.cu", "root.cpp"')})
+    bench.provision("build", bench.source)
+    shown = bench.provision("run", "python", "-c", "import torch, tiny_ops._C as m; print(m.root)")
+    assert shown.stdout == "1.4142135381698608\n"
 
 
 JIT = """from torch.utils.cpp_extension import load

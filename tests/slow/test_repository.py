@@ -35,9 +35,11 @@ from importlib.metadata import version
 from setuptools import Extension, setup
 version("knn")
 extension = Extension("glue._C", ["module.cpp"], define_macros=[("VALUE", os.environ.get("GLUE", "2"))])
-setup(name="glue", packages=["glue"], install_requires=["knn", "termcolor"], ext_modules=[extension])
+setup(name="glue", packages=["glue"], install_requires=["knn", "termcolor", "ATTRS".lower()], ext_modules=[extension])
 """
-MAIN = "import torch, termcolor, markupsafe, addict\nimport knn._C, glue._C\nprint(knn._C.value, glue._C.value)\n"
+MAIN = (
+    "import torch, termcolor, markupsafe, addict, attrs\nimport knn._C, glue._C\nprint(knn._C.value, glue._C.value)\n"
+)
 WITH_FETCHED = "import main, far, six; print(far.word, six.__version__)"
 PLAIN = "from setuptools import setup\nsetup(name='far', py_modules=['far'])\n"
 PATCH = "--- a/far.py\n+++ b/far.py\n@@ -1 +1 @@\n-word = 'old'\n+word = 'new'\n"

@@ -44,7 +44,6 @@ def test_the_tutorial(tmp_path):
         )
         assert done.returncode == 0, done.stdout + done.stderr
         assert len(re.findall(r"(?m)^(twice is built; .*|\[0.0, 2.0, 4.0, 6.0\])$", done.stdout)) == 2
-        assert "light header" in done.stderr
         clone = tmp_path / "teammate"
         assert not subprocess.check_output(["git", "status", "--porcelain"], cwd=clone)
         assert not re.search(rb"\.(so|o)\n", subprocess.check_output(["git", "ls-files"], cwd=clone))

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from provisioner.build.binaries import device_code_findings, listed_architectures, module_name
+from provisioner.build.binaries import listed_architectures, missing_gpu_findings, module_name, shared_architectures
 from provisioner.build.progress import Progress
 from provisioner.build.request import Binary
 from provisioner.build.requirements import Installed, constraints, sort_requirements
@@ -151,15 +151,20 @@ def test_architectures_from_cuobjdump():
     assert listed_architectures(listing) == ("8.6+PTX", "9.0a", "12.0")
 
 
-def causes(architectures, sources=("op.cu",), gpu=(8, 9)):
+def causes(architectures, gpu=(8, 9)):
     binaries = [Binary(path=Path("x"), module="x", loading="loaded", architectures=each) for each in architectures]
-    return [each.cause for each in device_code_findings(binaries, sources, [Gpu(capability=gpu)] * 2)]
+    return [each.cause for each in missing_gpu_findings(binaries, [Gpu(capability=gpu)] * 2)]
 
 
 def test_device_code_warnings():
-    assert causes([()]) == causes([]) == ["built-without-cuda"]
-    assert causes([()], sources=()) == causes([(), ("8.0",)]) == causes([None]) == causes([("7.5+PTX",)]) == []
+    assert causes([()]) == causes([(), ("8.0",)]) == causes([None]) == causes([("7.5+PTX",)]) == []
     assert causes([("7.5", "9.0+PTX")]) == causes([("9.0a+PTX",)], gpu=(12, 0)) == ["binary-missing-gpu-arch"]
+
+
+def test_a_wheel_covers_what_all_its_cuda_binaries_cover():
+    lists = [("8.6", "9.0+PTX"), (), ("7.5", "8.6", "9.0")]
+    binaries = [Binary(path=Path("x"), module="x", loading="loaded", architectures=each) for each in lists]
+    assert shared_architectures(binaries) == ["8.6", "9.0"]
 
 
 def test_module_names(tmp_path):

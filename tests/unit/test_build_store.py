@@ -1,4 +1,4 @@
-"""The store's key, the inputs of a build, and the store itself."""
+"""The store's key, the layout of an editable install, and the store itself."""
 
 import os
 import threading
@@ -9,12 +9,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from provisioner.build import store
-from provisioner.build.backend import Module, Observed
 from provisioner.build.editable import find_layout
-from provisioner.build.files import Files, file_digest
-from provisioner.build.inputs import Places, changed_between, find_inputs, variable_names
+from provisioner.build.files import file_digest
 from provisioner.build.key import Locations, Recipe, store_key, variables_digest
-from provisioner.build.record import Inputs, Layout, WheelRecord
+from provisioner.build.record import Inputs, WheelRecord
 from provisioner.errors import BadInput
 from tests.support.cli import linux_only
 from tests.support.trees import write_tree
@@ -94,98 +92,12 @@ def test_flags_said_twice_are_the_same_and_their_order_is_not():
     )
 
 
-def test_variables_that_a_build_script_mentions(tmp_path):
-    script = 'getenv("FAST")\nenviron.get("lower")\nenviron[f"WITH_{part}"]\nenviron["MAX_JOBS"]'
-    names = variable_names(
-        Observed(),
-        Places(folder=write_tree(tmp_path, {"setup.py": script}), top=tmp_path, copy=None, roots={}, keyed=()),
-    )
-    unset = variables_digest(names, {}, HERE)
-    read = {
-        name: variables_digest(names, {name: "1"}, HERE) != unset for name in ("FAST", "WITH_X", "MAX_JOBS", "OTHER")
-    }
-    assert read == {"FAST": True, "WITH_X": True, "MAX_JOBS": False, "OTHER": False}
-    assert "lower" in names
+def test_a_script_that_goes_through_all_variables_depends_on_all_but_the_sessions():
+    def counts(name, names):
+        return variables_digest(names, {name: "1"}, HERE) != variables_digest(names, {}, HERE)
 
-
-TREE = {
-    "ops/setup.py": "",
-    "ops/helper.py": "",
-    "ops/README.md": "",
-    "ops/train.py": "",
-    "ops/k.cu": '#include "../beside.cuh"\n#include <lib/a.h>\n#include "t.def"',
-    "ops/t.def": "#include <torch/x.h>\n#include <glm.hpp>",
-    "ops/pkg/__init__.py": "",
-    "ops/inner/setup.py": "",
-    "ops/inner/other.cu": "",
-    "beside.cuh": "",
-    "src/far.cu": "",
-    "include/lib/a.h": '#  include "b.h"',
-    "include/lib/b.h": "",
-    "include/unused.h": "",
-    "forced.h": '#define TABLE "table.dat"',
-    "table.dat": "",
-    "static/libfast.a": "",
-    "env/include/glm.hpp": "",
-    "env/torch/torch/x.h": "",
-}
-COMPILED = ["ops/setup.py", "ops/helper.py", "ops/k.cu", "ops/t.def", "ops/new.cpp", "ops/setup.cfg", "beside.cuh"]
-COMPILED += ["src/far.cu", "src/new.cu", "include/lib/b.h", "include/glm.hpp", "forced.h", "static/libfast.a"]
-COMPILED += ["env/include/glm.hpp", "table.dat"]
-PACKAGED = ["ops/README.md", "ops/pkg/__init__.py", "ops/pkg/data.json", "ops/more/__init__.py"]
-NEITHER = ["ops/train.py", "ops/pixi.lock", "ops/inner/other.cu", "include/unused.h", "env/torch/torch/x.h"]
-NEITHER += ["ops/pkg/version.py", "ops/pkg/_C.so", "ops/build/x.cu"]
-
-
-def look(top):
-    return Files(folder=top / "ops", roots={"{prefix}": str(top / "env")})
-
-
-def inputs_of(top, **more):
-    def paths(*names):
-        return [str(top / name) for name in names]
-
-    module = Module(
-        name="pkg._C",
-        files=paths("ops/k.cu", "src/far.cu"),
-        include_dirs=paths("env/include", "env/torch"),
-        library_dirs=paths("static"),
-        libraries=["fast", "cuda"],
-        flags=["-I../include", "-include", "../forced.h"],
-    )
-    observed = Observed(
-        modules=[module],
-        read=paths("ops/setup.py", "ops/helper.py", "ops/README.md"),
-        copied=paths("ops/pkg/__init__.py"),
-        written=paths("ops/pkg/version.py"),
-        listed=paths("src", "ops"),
-        **more,
-    )
-    files = look(top)
-    places = Places(folder=top / "ops", top=top, copy=None, roots=files.roots, keyed=paths("env/torch"))
-    return find_inputs(observed, places, {}, files, set(files.everything), Layout(packages={"pkg": "pkg"}, placed={}))
-
-
-@pytest.mark.parametrize("name", COMPILED + PACKAGED + NEITHER)
-def test_which_files_decide_a_build_in_another_checkout(tmp_path, name):
-    inputs = inputs_of(write_tree(tmp_path / "one", TREE))
-    assert str(tmp_path) not in repr(inputs)
-    other = look(write_tree(tmp_path / "deeper/two", TREE | {name: "changed"}))
-    unchanged = other.unchanged(inputs, packaged=False), other.unchanged(inputs, packaged=True)
-    assert unchanged == (name not in COMPILED, name in NEITHER)
-
-
-def test_after_an_unknown_program_every_file_counts(tmp_path):
-    inputs = inputs_of(write_tree(tmp_path, TREE), programs=["cmake"])
-    assert look(write_tree(tmp_path, {"ops/out/result.png": ""})).unchanged(inputs, packaged=False)
-    for name in ("ops/train.py", "include/unused.h"):
-        assert not look(write_tree(tmp_path, TREE | {name: "changed"})).unchanged(inputs, packaged=False)
-
-
-def test_a_file_saved_during_the_build_is_noticed(tmp_path):
-    inputs = inputs_of(write_tree(tmp_path, TREE))
-    os.utime(tmp_path / "beside.cuh", (15, 15))
-    assert changed_between(inputs, look(tmp_path), set(), 10 * 10**9, 20 * 10**9) == ["../beside.cuh"]
+    assert [counts(name, ["*"]) for name in ("ANY", "TERM", "MAX_JOBS")] == [True, False, False]
+    assert [counts(name, ["USER", "MAX_JOBS"]) for name in ("ANY", "USER", "MAX_JOBS")] == [False, True, False]
 
 
 @pytest.mark.parametrize(
@@ -214,7 +126,7 @@ def shelf(tmp_path, monkeypatch):
 
         def put(self, text, key=KEY):
             wheel = write_tree(tmp_path / str(threading.get_ident()), {"x.whl": text}) / "x.whl"
-            empty = dict.fromkeys(("requires", "binaries", "packages", "cuda_sources", "variable_names"), ())
+            empty = dict.fromkeys(("requires", "binaries", "packages", "variable_names"), ())
             facts = {"name": "x", "version": text[:3], "wheel": wheel.name, "sha256": file_digest(wheel)}
             record = WheelRecord(**empty, **facts, inputs=Inputs(), variables="", layout=None)
             store.put(key, record, wheel, lambda earlier: earlier.version == record.version)

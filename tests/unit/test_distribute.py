@@ -7,6 +7,7 @@ import pytest
 from wheel.wheelfile import WheelFile
 
 from provisioner.build.distribute import glibc_floor, label_wheel
+from provisioner.errors import BadInput
 from provisioner.rules.stack import Stack
 
 STACK = Stack(torch=(2, 11, 0), torch_cuda=(13, 0))
@@ -16,15 +17,28 @@ METADATA = (
 )
 
 
-def labelled(tmp_path, version="1.0", tag="cp312-cp312-win_amd64", binary=b"MZ"):
+def labelled(tmp_path, version="1.0", tag="cp312-cp312-win_amd64", binary=b"MZ", architectures=()):
     built = tmp_path / f"my_kernels-{version}-{tag}.whl"
     with WheelFile(built, "w") as wheel:
         wheel.writestr("my_kernels/_C.so", binary)
         wheel.writestr(f"my_kernels-{version}.data/scripts/tool", "")
         wheel.writestr(f"my_kernels-{version}.dist-info/METADATA", METADATA.format(version))
         wheel.writestr(f"my_kernels-{version}.dist-info/WHEEL", f"Wheel-Version: 1.0\nTag: {tag}\n\n")
-    (tmp_path / "out").mkdir()
-    return label_wheel(built, STACK, tmp_path / "out")
+    (tmp_path / "out").mkdir(exist_ok=True)
+    return label_wheel(built, STACK, tmp_path / "out", architectures)
+
+
+def test_a_wheel_is_replaced_only_by_one_that_runs_on_the_same_gpus(tmp_path):
+    first = labelled(tmp_path, architectures=["7.5", "9.0+PTX"])
+    content = first.path.read_bytes()
+    for fewer in (["8.9"], ["7.5", "9.0"]):
+        with pytest.raises(BadInput, match=r"9\.0\+PTX that the new wheel lacks"):
+            labelled(tmp_path, architectures=fewer)
+    assert first.path.read_bytes() == content
+    assert (first.replaced, labelled(tmp_path, architectures=["7.5+PTX", "8.9", "9.0+PTX"]).replaced) == (False, True)
+    first.path.write_bytes(b"someone else's")
+    with pytest.raises(BadInput, match="does not say which GPUs"):
+        labelled(tmp_path)
 
 
 @pytest.mark.parametrize(("old", "new"), [("1.0", "1.0+cu130torch2.11"), ("1.0+abc", "1.0+abc.cu130torch2.11")])

@@ -16,6 +16,12 @@ LINK = r"""
 import shutil, sys
 shutil.copy(r"C:\py\DLLs\_zoneinfo.pyd", next(word[5:] for word in sys.argv if word.startswith("/OUT:")))
 """
+# It lists its one header as a German cl does.
+CL = r"""
+import os, sys
+if "/showIncludes" in sys.argv:
+    sys.stderr.buffer.write(("Hinweis: Einlesen der Datei: " + os.path.abspath("../common/a.h") + "\r\n").encode("oem"))
+"""
 SETUP = """import neighbour, tool
 from setuptools import Extension, setup
 setup(name="ops", packages=["ops"], ext_modules=[Extension("ops._zoneinfo", ["m.c"], include_dirs=["../common"])])
@@ -29,7 +35,9 @@ from provisioner.extensions import Extension, Folder
 from provisioner.machine.environment import Environment
 
 environment, answers = Environment(python=Path(sys.argv[1]), variables=dict(os.environ)), []
-for top in map(Path.cwd().joinpath, ["one", "one", "two"]):
+for top in map(Path.cwd().joinpath, ["one", "one", "two", "two"]):
+    if len(answers) == 3:
+        (top / "common/a.h").write_text("changed")
     built = build(environment, Extension(source=Folder("ops")), Editable(), Options(root=top, logs=top), print)
     code = "import ops._zoneinfo as m; print(ascii(m.__file__))"
     answers.append([built.status, eval(subprocess.check_output([sys.argv[1], "-B", "-c", code], cwd=top))])
@@ -44,7 +52,7 @@ def test_an_embedded_python_builds_with_tools_from_elsewhere_and_shares_the_stor
     for pattern in ("setuptools*", "_distutils_hack"):
         for part in (DRIVE_C / "site").glob(pattern):
             (site / part.name).symlink_to(part)
-    write_program(tmp_path / "tools/cl.exe", "")
+    write_program(tmp_path / "tools/cl.exe", CL)
     write_program(tmp_path / "tools/link.exe", LINK)
     with zipfile.ZipFile(tmp_path / "tools/tool-1.0-py3-none-any.whl", "w") as wheel:
         for name, text in records("tool", "1.0").items():
@@ -63,6 +71,6 @@ def test_an_embedded_python_builds_with_tools_from_elsewhere_and_shares_the_stor
         PROVISION_CACHE_DIR=win(tmp_path / "cache"),
         **variables,
     )
-    assert [status for status, _ in ran["answers"]] == ["built", "current", "stored"]
+    assert [status for status, _ in ran["answers"]] == ["built", "current", "stored", "built"]
     assert ran["answers"][2][1].startswith(win(project.folder / "two/ops/ops"))
     assert not list(site.glob("tool*"))

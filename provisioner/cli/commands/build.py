@@ -1,6 +1,7 @@
 """provision build"""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from provisioner import process
 from provisioner.cli import output
 from provisioner.cli.existing_python import GpuOption, PythonOption, ToolkitOption, YesOption
 from provisioner.cli.options import InstallMsvc, Json, Offline, Verbose
+from provisioner.errors import ProvisionError
 
 Targets = Annotated[
     list[str] | None,
@@ -26,7 +28,6 @@ Settings = Annotated[
     list[str] | None,
     Option("--config-settings", "-C", metavar="KEY=VALUE", help="A setting for the build backend. Repeatable."),
 ]
-NoLightHeaders = Annotated[bool, Option("--no-light-headers", help="Give every file the whole of torch's header.")]
 
 
 def command(
@@ -43,7 +44,6 @@ def command(
     force: Force = False,
     jobs: Jobs = None,
     settings: Settings = None,
-    no_light_headers: NoLightHeaders = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would be built, and change nothing.")] = False,
     yes: YesOption = False,
     install_msvc: InstallMsvc = False,
@@ -65,7 +65,6 @@ def command(
         force=force,
         dependencies=not no_deps,
         jobs=jobs,
-        light_headers=not no_light_headers,
         offline=offline,
         command=own_command,
     )
@@ -81,20 +80,25 @@ def command(
         options=options,
     )
     reporter = Terminal()
-    if build.build_if_recorded(request, reporter):
-        return
-    prepared = build.prepare(request, reporter, Consent(yes=yes))
-    if dry_run:
-        _show_plan(build.planned(prepared))
-        return
-    failures = build.build(prepared, reporter)
-    entries = output.result["extensions"]
-    if len(entries) == 1:
-        output.result.update(entries[0])
-        if entries[0]["status"] == "built":
-            output.say(f"the log is in {entries[0]['log']}")
-    if failures:
-        raise typer.Exit(failures[0].exit_code if len(entries) == 1 else 1)
+    try:
+        if build.build_if_recorded(request, reporter):
+            return
+        prepared = build.prepare(request, reporter, Consent(yes=yes))
+        if dry_run:
+            _show_plan(build.planned(prepared))
+        elif failures := build.build(prepared, reporter):
+            raise typer.Exit(shared_exit_code(failures))
+    finally:
+        if len(entries := output.result.get("extensions", ())) == 1:
+            output.result.update(entries[0])
+            if entries[0]["status"] == "built":
+                output.say(f"the log is in {entries[0]['log']}")
+
+
+def shared_exit_code(failures: Sequence[ProvisionError]) -> int:
+    """Return the exit code that all the failures have, or else that of a failed build."""
+    codes = {failure.exit_code for failure in failures}
+    return codes.pop() if len(codes) == 1 else 1
 
 
 def own_command(*more: str) -> str:

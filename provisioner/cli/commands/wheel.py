@@ -25,7 +25,6 @@ def command(
     force: flags.Force = False,
     jobs: flags.Jobs = None,
     settings: flags.Settings = None,
-    no_light_headers: flags.NoLightHeaders = False,
     yes: YesOption = False,
     install_msvc: InstallMsvc = False,
     as_json: Json = False,
@@ -49,7 +48,6 @@ def command(
         port=port,
         force=force,
         jobs=jobs,
-        light_headers=not no_light_headers,
         offline=offline,
         command=flags.own_command,
     )
@@ -62,25 +60,30 @@ def command(
         settings=settings or (),
         options=options,
     )
-    reporter, failed = Terminal(), False
+    reporter, failures = Terminal(), []
     prepared = prepare(request, reporter, Consent(yes=yes), changes_python=False)
     output.result["wheels"] = []
     for extension, outcome in make_wheels(prepared, out, reporter):
         if isinstance(outcome, ProvisionError):
-            failed = True
+            failures.append(outcome)
             output.failure(outcome)
             if (log := log_path(extension, prepared.options)).exists():
                 output.note(f"the whole log is in {log}")
         else:
             _show(outcome, describe(extension.source))
-    if failed:
-        raise typer.Exit(1)
+    if failures:
+        raise typer.Exit(flags.shared_exit_code(failures))
 
 
 def _show(wheel: "LabelledWheel", source: str) -> None:
     from provisioner.rules.versions import dotted
 
     glibc = dotted(wheel.glibc)
-    output.say(f"wrote {wheel.path}\n  needs {wheel.torch}" + (f" and glibc {glibc} or newer" if glibc else ""))
+    output.say(f"{'replaced' if wheel.replaced else 'wrote'} {wheel.path}")
+    output.say(f"  needs {wheel.torch}" + (f" and glibc {glibc} or newer" if glibc else ""))
+    if wheel.architectures:
+        later = any(entry.endswith("+PTX") for entry in wheel.architectures)
+        reach = "it runs on later GPUs too" if later else "with no PTX, it runs on no later generation of GPU"
+        output.say(f"  has device code for {', '.join(wheel.architectures)}; {reach}")
     entry = {"name": wheel.name, "version": wheel.version, "source": source, "path": str(wheel.path)}
-    output.result["wheels"].append(entry | {"torch": wheel.torch, "glibc": glibc})
+    output.result["wheels"].append(entry | {"torch": wheel.torch, "glibc": glibc, "architectures": wheel.architectures})

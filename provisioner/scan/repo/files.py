@@ -13,7 +13,7 @@ import yaml
 from provisioner import toml
 from provisioner.rules.versions import dotted, version
 from provisioner.scan.common import SourceFile
-from provisioner.scan.repo.entry import INVALID, Entry, Kind
+from provisioner.scan.repo.entry import COMPUTED, INVALID, Entry, Kind
 from provisioner.scan.repo.pip_file import MAX_LINES, PipFiles
 from provisioner.scan.repo.setup_script import setup_entries
 from provisioner.scan.specs import LONGEST_REQUIREMENT
@@ -117,6 +117,9 @@ def _pyproject(source: SourceFile, files: PipFiles) -> Iterator[Entry]:
     dynamic = ("tool", "setuptools", "dynamic", "dependencies", "file")
     for file in filter(None, [at(str, *dynamic), *at(list, *dynamic)]):
         yield from files.included(source.path, lines.of(str(file)), str(file))
+    of_setuptools = at(str, "build-system", "build-backend").startswith("setuptools") or not at(dict, "build-system")
+    if "dependencies" in at(list, "project", "dynamic") and not (of_setuptools or at(dict, "tool", "poetry")):
+        yield Entry(source.path, lines.of("dynamic"), "unread", COMPUTED)
     yield from listed("build", at(list, "build-system", "requires"))
     for name, wanted in at(dict, "tool", "poetry", "dependencies").items():
         key = re.search(rf"(?m)^[ \t]*{re.escape(name)}[ \t]*=", source.text)

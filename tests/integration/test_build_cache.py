@@ -1,0 +1,124 @@
+"""An installed or a stored build is reused only where a forced one would give the same."""
+
+import random
+import shutil
+
+import pytest
+
+from provisioner.build import current
+from provisioner.build.request import Copy, Editable, WheelDir
+from provisioner.build.targets import parse_target
+from provisioner.extensions import Extension, Folder
+from tests.support.building import Lab, package, repository
+from tests.support.cli import linux_only
+from tests.support.every_input import ANSWER, CHANGES, UNRELATED, EveryInput
+from tests.support.trees import write_tree
+
+pytestmark = [linux_only, pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")]
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    return Lab(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def every(lab, monkeypatch):
+    return EveryInput(lab, monkeypatch)
+
+
+def is_current(lab, folder, root, *, editable=False):
+    extension = Extension(source=Folder(str(folder)), editable=editable)
+    return bool(current.current(lab.prefix, extension, lab.options(root)))
+
+
+def test_each_kind_of_input_outdates_a_build_and_nothing_else_does(lab, every, monkeypatch):
+    assert lab.build(every.folder, Copy(), root=every.top).status == "built"
+    for name, change in UNRELATED.items():
+        change(every)
+        assert is_current(lab, every.folder, every.top), name
+    second = shutil.copytree(every.top, lab.folder / "second", symlinks=True)
+    (second / "ops/copied.h").unlink()
+    assert lab.build(second / "ops", WheelDir(lab.folder / "out"), root=second).status == "stored"
+
+    folders = (every.top, every.outside, lab.site)
+    for folder in folders:
+        shutil.copytree(folder, f"{folder}.before", symlinks=True)
+    for name, change in CHANGES.items():
+        with monkeypatch.context() as patch:
+            every.setenv = patch.setenv
+            change(every)
+            assert not is_current(lab, every.folder, every.top), name
+        for folder in folders:
+            shutil.rmtree(folder)
+            shutil.copytree(f"{folder}.before", folder, symlinks=True)
+        assert is_current(lab, every.folder, every.top), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2])
+def test_after_any_changes_a_build_gives_what_a_forced_one_gives(lab, every, seed):
+    changes = [*CHANGES.items(), *UNRELATED.items()]
+    random.Random(seed).shuffle(changes)
+    # The second seed builds in a copy, as --port does.
+    options = {"root": every.top, "port": seed == 2}
+    lab.build(every.folder, Copy(), **options)
+    for name, change in changes[::seed]:
+        change(every)
+        status, answer = lab.build(every.folder, Copy(), **options).status, lab.evaluate(ANSWER)
+        assert status == ("current" if name in UNRELATED else "built"), name
+        lab.build(every.folder, Copy(), force=True, **options)
+        assert answer and answer == lab.evaluate(ANSWER), name
+
+
+def test_what_a_program_read_is_unknown_so_it_is_built_each_time(lab, caplog):
+    caplog.set_level("INFO")
+    outside = write_tree(lab.folder / "outside", {"v.h": "#define V 1"})
+    files = package(top='#include "v.h"', value="V", script=f"os.system('cp {outside}/v.h .')")
+    source = repository(lab.folder / "ops", files)
+    lab.build(source, root=source)
+    write_tree(outside, {"v.h": "#define V 2"})
+    assert lab.build(source, root=source).status == "built"
+    assert lab.evaluate("ops._C.value") == "2"
+    assert "ops is not current: what cp read is unknown" in caplog.messages
+    assert not (lab.folder / "cache/wheels").exists()
+
+    commit = parse_target(f"git+{source.as_uri()}")
+    statuses = [lab.build(commit, recorded=recorded).status for recorded in (True, True, False)]
+    assert statuses == ["built", "current", "built"]
+
+
+@pytest.mark.parametrize("saved", ["m.c", "more/new.c"])
+def test_a_file_saved_during_the_build_is_compiled_by_the_next(lab, saved):
+    source = lab.folder / "ops"
+    # ctypes reaches the file unseen, as an editor would.
+    save = f"touch {source / saved}".encode()
+    script = "import atexit, ctypes, glob\nglob.glob('more/*.c')\n"
+    script += f"os.path.exists({str(lab.folder / 'once')!r}) and atexit.register(ctypes.pythonapi.system, {save!r})"
+    write_tree(source, package(script=script) | {"more": None, "../once": ""})
+    lab.build(source, root=source)
+    assert not is_current(lab, source, source, editable=True)
+    assert not (lab.folder / "cache/wheels").exists()
+
+
+@pytest.mark.parametrize("port", [False, True])
+def test_a_file_that_the_build_made_and_the_user_edited_is_kept(lab, port):
+    script = "import shutil\nos.path.exists('ops/settings.py') or shutil.copy('template.py', 'ops/settings.py')"
+    files = package(script=script) | {"template.py": "level = 1"}
+    first, second = (write_tree(lab.folder / name, files) for name in ("first", "second"))
+    lab.build(first, Editable(), root=first, port=port)
+    write_tree(first, {"ops/settings.py": "level = 2"})
+    lab.build(first, Editable(), root=first, port=port)
+    assert (first / "ops/settings.py").read_text() == "level = 2"
+    assert lab.build(second, Editable(), root=second, port=port).status == "stored"
+    assert (second / "ops/settings.py").read_text() == "level = 1"
+
+
+def test_nothing_that_another_release_built_is_reused(lab, monkeypatch):
+    source = write_tree(lab.folder / "ops", package())
+    with monkeypatch.context() as patch:
+        for module in ("key", "current"):
+            patch.setattr(f"provisioner.build.{module}.__version__", "0.2.0")
+        lab.build(source, root=source)
+    assert not is_current(lab, source, source, editable=True)
+    assert lab.build(source, root=source).status == "built"
