@@ -17,9 +17,9 @@ from pathlib import Path
 
 from common import verdict
 
+from provisioner.port.needs import scan
 from provisioner.port.plan import plan_port
 from provisioner.rules.stack import Stack
-from provisioner.scan.needs import scan
 
 KERNEL = (
     "// Adds two vectors.\n__global__ void add(float* a, const float* b) { a[threadIdx.x] += b[threadIdx.x]; }\n" * 20

@@ -1,13 +1,14 @@
-"""Findings about how builds are run: ninja, the JIT cache, paths, memory and inherited flags."""
+"""Findings about how builds are run: activation, ninja, the JIT cache, paths, memory and variables."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from provisioner import process
-from provisioner.checks.words import assignment, broken, lines, pip_install
+from provisioner.checks.phrases import assignment, broken, lines, pip_install
 from provisioner.findings import Finding
 from provisioner.machine.survey import Machine
+from provisioner.portable.activation import CAUSE, PROBLEM
 from provisioner.rules.jobs import choose_jobs
 from provisioner.rules.stack import Stack
 from provisioner.rules.torch import floors
@@ -16,6 +17,17 @@ from provisioner.rules.versions import dotted
 # A younger lock may belong to a build on another machine that shares the folder.
 _OLD_SECONDS = 3600
 _EMPTY = {"CC": "gxx-missing", "CXX": "gxx-missing", "PYTORCH_NVCC": "cuda-home-malformed"}
+
+
+def activation_findings(variables: Mapping[str, str]) -> Iterator[Finding]:
+    if variables.get(PROBLEM):
+        yield Finding(
+            # The scripts that an older release wrote name no cause.
+            cause=variables.get(CAUSE) or "activation-failed",
+            summary="the environment cannot be activated on this machine",
+            evidence=variables[PROBLEM],
+            fix="provision install    # checks this machine, and says what to add",
+        )
 
 
 def check(machine: Machine, stack: Stack) -> Iterator[Finding]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from provisioner.checks.words import broken, lines
+from provisioner.checks.phrases import broken, lines
 from provisioner.findings import Finding
 from provisioner.machine.compilers import HostCompiler
 from provisioner.machine.survey import Machine

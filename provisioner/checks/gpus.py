@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from provisioner.checks.words import assignment, lines
+from provisioner.checks.phrases import assignment, lines
 from provisioner.findings import Finding
 from provisioner.machine.survey import Machine
 from provisioner.rules import architectures as rules
-from provisioner.rules.architecture import Architecture
+from provisioner.rules.architectures import Architecture
 from provisioner.rules.cuda import driver_runs_cuda
 from provisioner.rules.stack import Gpu, Stack
 from provisioner.rules.versions import dotted, undotted

@@ -1,17 +1,76 @@
-"""Findings about Python, torch's import, and the extensions already installed."""
+"""Findings about a Python, its torch and its extensions, and the commands that mend them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from provisioner.checks.words import lines, pip_install
-from provisioner.findings import Finding
-from provisioner.machine.packages import InstalledPackage
-from provisioner.machine.python import Python
+from provisioner import process
+from provisioner.checks.phrases import lines, pip_install
+from provisioner.findings import Finding, errors, errors_first
+from provisioner.machine.gpus import Driver
+from provisioner.machine.python import InstalledPackage, Python, installed_packages
 from provisioner.machine.survey import Machine
-from provisioner.machine.torch_build import Torch
+from provisioner.machine.torch import Torch
+from provisioner.rules import architectures
+from provisioner.rules.stack import COMPANIONS, Gpu, Stack
+from provisioner.rules.tables import causes
+from provisioner.rules.torch import torch_has_cuda
 from provisioner.rules.versions import dotted, undotted, version
+from provisioner.rules.wheel_advice import fitting_wheel
 
 _REINSTALL = "reinstall torch, from one source, in a fresh environment"
+_OLDEST_TOOLCHAIN = (11, 6)
+
+
+def torch_findings(python: Python, gpus: Sequence[Gpu], driver: Driver, *, for_these: bool = True) -> list[Finding]:
+    """The faults that no toolchain can mend. Without `for_these`, torch need only run on the GPUs."""
+    stack = replace(python.stack, gpus=tuple(gpus), driver=driver.version, driver_cuda=driver.cuda)
+    found = [*_not_for_cuda(python), *architectures.torch_runs_on_gpus(stack)]
+    if for_these and not errors(found):
+        found += errors(architectures.toolchain_targets_gpus(stack))
+    command = install_command(python, replace(stack, gpus=stack.gpus or driver.gpus)) if errors(found) else ""
+    return errors_first(
+        replace(finding, fix=lines(finding.fix + ":" * bool(command), command))
+        if finding.severity == "error"
+        else finding
+        for finding in found
+    )
+
+
+def _not_for_cuda(python: Python) -> Iterator[Finding]:
+    if python.version and not python.torch:
+        yield Finding(
+            cause="torch-missing",
+            summary=f"torch is not installed in {python.executable}",
+            evidence="an extension is built against the torch of the Python that builds it",
+            fix="name a Python that has torch with --python, make a project with `provision create`, or install torch",
+        )
+    elif python.torch and python.torch.rocm:
+        yield Finding(
+            cause="torch-cpu-only",
+            summary=f"torch {python.torch.release} is built for ROCm, and has no CUDA",
+            evidence="it compiles extensions with hipcc, for AMD GPUs",
+            fix="install a CUDA build of torch",
+        )
+    yield from torch_has_cuda(python.stack)
+
+
+def install_command(python: Python, stack: Stack) -> str:
+    """For the nearest torch that suits the stack's GPUs and driver. Empty where none is known."""
+    wheel = fitting_wheel(stack)
+    if not wheel:
+        return ""
+    program, installed = str(python.executable), installed_packages(python)
+    # uv makes environments without pip.
+    words = [program, "-m", "pip", "install"] if "pip" in installed else ["uv", "pip", "install", "--python", program]
+    words += ["--force-reinstall"] if python.torch else []
+    words += [f"torch=={dotted(wheel.torch)}" + ".*" * (len(wheel.torch) < 3)]
+    words += [name for name in COMPANIONS if name in installed]
+    if not wheel.on_default_index:
+        from provisioner.sources.index import pytorch_index  # It loads the index's clients.
+
+        words += ["--index-url", pytorch_index(wheel.cuda)]
+    return process.quote(words)
 
 
 def check(machine: Machine) -> Iterator[Finding]:
@@ -30,7 +89,7 @@ def import_failures(python: Python) -> Iterator[Finding]:
     failures = {"torch": torch.error, "torch.utils.cpp_extension": torch.builder.error} if torch else {}
     for module, error in failures.items():
         if error:
-            from provisioner.explain.imports import import_failure  # Its signatures take a while to load.
+            from provisioner.explain.causes import import_failure  # Its signatures take a while to load.
 
             known = import_failure(error)
             cause, fix = (known.cause, known.fix) if known else ("torch-import-failed", _REINSTALL)
@@ -78,3 +137,40 @@ def _built_for_another(machine: Machine, torch: Torch, name: str, package: Insta
             pip_install(machine, "--force-reinstall", "--no-deps", "--no-build-isolation", "--no-binary", name, name),
         ),
     )
+
+
+def with_toolchain_offer(found: Sequence[Finding], python: Python, gpus: Sequence[Gpu]) -> list[Finding]:
+    """For a Python that provision did not make. A fault of its torch has its own fix, and comes first."""
+    torch, program = python.torch, process.quote([python.executable])
+    mended = [finding for finding in found if _mended_by(finding) == "toolchain"]
+    if not torch or errors([*import_failures(python), *torch_findings(python, gpus, Driver())]):
+        return list(found)
+    if torch.cuda < _OLDEST_TOOLCHAIN:
+        return _offered(found, errors(mended), "provision create    # a new environment, whose torch and tools agree")
+    run = f"provision run --python {program} COMMAND    # for JIT builds, or an application's installer"
+    build = f"provision build --python {program} PACKAGE    # or a folder or a git URL; brings what this torch needs"
+    return _offered(found, mended, lines(build if python.writable and not python.externally_managed else "", run))
+
+
+def with_repair_offer(found: Sequence[Finding]) -> list[Finding]:
+    """For a project, whose lock is sound: a fault in its environment is damage, and pip is not to mend it."""
+    return [
+        replace(finding, fix="provision install --repair")
+        if finding.severity == "error" and _mended_by(finding) in ("toolchain", "stack")
+        else finding
+        for finding in found
+    ]
+
+
+def _mended_by(finding: Finding) -> str:
+    return causes()[finding.cause].mended_by if finding.cause in causes() else ""
+
+
+def _offered(found: Sequence[Finding], mended: Sequence[Finding], offer: str) -> list[Finding]:
+    """Said once, under the first finding that it mends."""
+    return [
+        replace(finding, fix=lines(offer, finding.fix and "or by hand:", finding.fix))
+        if finding in mended[:1]
+        else finding
+        for finding in found
+    ]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from provisioner.checks.words import assignment, broken, lines
+from provisioner.checks.phrases import assignment, broken, lines
 from provisioner.findings import Finding
 from provisioner.machine.cuda import Cuda, Nvcc, identity
 from provisioner.machine.survey import Machine

@@ -14,6 +14,7 @@ from provisioner.rules.cuda import releases
 from provisioner.rules.judge import judge
 from provisioner.rules.msvc import (
     CORE_COMPONENT,
+    Installation,
     component_for,
     install_build_tools,
     msvc_within_limits,
@@ -21,7 +22,6 @@ from provisioner.rules.msvc import (
     sdk_component,
     toolset_range,
 )
-from provisioner.rules.msvc_installer import Installation
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import Span, Version, dotted, version
 

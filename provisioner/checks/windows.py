@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from provisioner.checks.words import assignment, broken, lines
+from provisioner.checks.phrases import assignment, broken, lines
 from provisioner.findings import Finding
 from provisioner.machine.survey import Machine
 from provisioner.portable.visual_studio import Instance

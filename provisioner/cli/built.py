@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from provisioner.build.request import Binary, Built
 from provisioner.cli import output
+from provisioner.extensions.request import Binary, Built
 
 _LOADING = {
     "loaded": "loads",

@@ -72,7 +72,7 @@ def _run_at_once(words: list[str]) -> int | None:
         words = words[1:]
     if not words or words[0].startswith("-"):
         return None
-    from provisioner.cli.becoming import become
+    from provisioner.cli.exec import become
     from provisioner.errors import ProvisionError
     from provisioner.workflows.run import run, run_as_before
 

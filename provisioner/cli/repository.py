@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from provisioner.build.targets import describe, label
 from provisioner.cli import output
-from provisioner.extensions import Extension
-from provisioner.project.requirements import Taken
+from provisioner.extensions.targets import describe, label
+from provisioner.project.requirements import FittedRequirement
+from provisioner.sources.extension import Extension
 
 _MOST_NAMES = 30
 
 
-def show_repository(requirements: Sequence[Taken], extensions: Sequence[Extension]) -> None:
+def show_repository(requirements: Sequence[FittedRequirement], extensions: Sequence[Extension]) -> None:
     if requirements:
         output.result["requirements"] = [asdict(taken) for taken in requirements]
         names = sorted({taken.name for taken in requirements if taken.status == "locked"})

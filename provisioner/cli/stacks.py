@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from provisioner.cli import output
-from provisioner.install.disk import UNPACKED
+from provisioner.install.downloads import UNPACKED
 from provisioner.project.moves import Move
 from provisioner.resolve.reasons import reasons
 from provisioner.resolve.search import Resolution

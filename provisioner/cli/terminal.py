@@ -12,15 +12,15 @@ import typer
 from provisioner.cli import output
 from provisioner.findings import Finding
 from provisioner.redact import printable
-from provisioner.verify.outcome import Stage, skipped
+from provisioner.verify.bench import Stage, skipped
 
 if TYPE_CHECKING:
-    from provisioner.build.request import Built
     from provisioner.errors import ProvisionError
-    from provisioner.extensions import Extension
+    from provisioner.extensions.request import Built
     from provisioner.project.moves import Move
-    from provisioner.project.requirements import Taken
+    from provisioner.project.requirements import FittedRequirement
     from provisioner.resolve.search import Resolution
+    from provisioner.sources.extension import Extension
     from provisioner.workflows.install import Ready
     from provisioner.workflows.planning import Planned
 
@@ -40,15 +40,15 @@ class Terminal:
 
         show_stack(planned, resolution)
 
-    def repository(self, requirements: Sequence["Taken"], extensions: Sequence["Extension"]) -> None:
+    def repository(self, requirements: Sequence["FittedRequirement"], extensions: Sequence["Extension"]) -> None:
         from provisioner.cli.repository import show_repository
 
         show_repository(requirements, extensions)
 
     def built(self, extension: "Extension", outcome: "Built | ProvisionError", log: Path) -> None:
-        from provisioner.build.request import Built
-        from provisioner.build.targets import describe, label
         from provisioner.cli.built import built_entry, show_built
+        from provisioner.extensions.request import Built
+        from provisioner.extensions.targets import describe, label
 
         entry = {"name": extension.name or label(extension.source), "source": describe(extension.source)}
         if isinstance(outcome, Built):
@@ -119,7 +119,7 @@ def ready_line(ready: "Ready", first: str = "") -> str:
         count = "1 extension" if ready.unbuilt == 1 else f"{ready.unbuilt} extensions"
         return f"installed: {first}build {count} with `provision build`{after}"
     if ready.missing:
-        from provisioner.rules.needs import COMPANIONS
+        from provisioner.rules.stack import COMPANIONS
         from provisioner.workflows.imports import advice
 
         # The resolver has already said what would give a stack torchvision or torchaudio.

@@ -7,8 +7,8 @@ projects, or rests on something that could not be confirmed.
 from collections.abc import Iterator
 from dataclasses import replace
 
-from provisioner.checks import builds, files, gcc, gpus, python, toolkit, windows
-from provisioner.checks.torch import torch_findings
+from provisioner.checks import builds, gcc, gpus, headers, python, toolkit, windows
+from provisioner.checks.python import torch_findings
 from provisioner.findings import Finding, errors_first
 from provisioner.machine.survey import Machine
 from provisioner.rules.architectures import toolchain_targets_gpus, torch_runs_on_gpus
@@ -29,7 +29,7 @@ def diagnose(machine: Machine) -> list[Finding]:
         *_rules(machine, stack),
         *compiler(machine, stack),
         *gpus.check(machine, stack),
-        *files.check(machine, stack),
+        *headers.check(machine, stack),
         *builds.check(machine, stack),
     ]
     return errors_first(found)

@@ -1,8 +1,11 @@
-"""A surveyed machine as a table, as JSON, and as a report to paste into a bug."""
+"""Format a surveyed machine as a table, as JSON, or as a report without user names and secrets."""
 
+import getpass
+import platform
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +13,53 @@ from provisioner import __version__
 from provisioner.checks.toolkit import reason
 from provisioner.findings import Finding
 from provisioner.machine.compilers import HostCompiler
-from provisioner.machine.files import Located
+from provisioner.machine.headers import Located
 from provisioner.machine.programs import Program
 from provisioner.machine.survey import Machine
 from provisioner.redact import printable
 from provisioner.rules.versions import dotted
 
+_SECRET_NAME = re.compile(r"(?i)token|secret|passw|credential|(^|_)(key|pass|pat|auth)($|_)|apikey")
+_SECRET_FLAG = re.compile(r"(?i)((?:token|secret|password|passwd|api[_-]?key)\w{0,20}=)\S+")
+# A Windows account's folder may have spaces in its name.
+_HOMES = re.compile(r"(?i)(/home[0-9]?/|[\\/]Users[\\/]+)(?:(?<![e0-9]/)[^\\/\n;:\"']{1,60}(?=[\\/])|[\w.@~-]+)")
+# These name no person, and the report needs them as words.
+_COMMON = {"root", "user", "admin", "ubuntu", "build", "default", "cuda", "torch", "python", "conda", "nvidia", "gpu"}
 Row = tuple[str, str, str]
 _VARIABLES = (
     *("CUDA_HOME", "CUDA_PATH", "PYTORCH_NVCC", "CUDNN_HOME", "CUDNN_PATH", "CC", "CXX", "NVCC_PREPEND_FLAGS"),
     *("NVCC_APPEND_FLAGS", "TORCH_CUDA_ARCH_LIST", "FORCE_CUDA", "MAX_JOBS", "CUDA_VISIBLE_DEVICES"),
     *("TORCH_EXTENSIONS_DIR", "LD_LIBRARY_PATH", "DISTUTILS_USE_SDK", "VSCMD_ARG_TGT_ARCH", "VCTOOLSVERSION"),
 )
+
+
+def own_names() -> list[str]:
+    """This machine's name and the account's."""
+    names = [platform.node()]
+    # A container's user may have no name.
+    with suppress(KeyError, OSError, ImportError):
+        names.append(getpass.getuser())
+    return names
+
+
+def anonymous(text: str, environ: Mapping[str, str], names: Iterable[str] = ()) -> str:
+    """`names` are further words to remove, such as the account's and the machine's."""
+    text = _SECRET_FLAG.sub(r"\1***", printable(text))
+    secrets = [value for name, value in environ.items() if _SECRET_NAME.search(name) and len(value) >= 6]
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    homes = [environ.get(name, "").rstrip("/\\") for name in ("HOME", "USERPROFILE")]
+    for home in filter(lambda folder: len(folder) > 3, homes):
+        spelled = r"[\\/]+".join(map(re.escape, re.split(r"[\\/]+", home)))
+        text = re.sub(rf"(?i)(?<![\w.-]){spelled}(?![\w.-])", "~", text)
+    text = _HOMES.sub(r"\1<user>", text)
+    accounts = [environ.get(name, "") for name in ("USER", "USERNAME", "LOGNAME", "SUDO_USER")]
+    for name in sorted({*accounts, *names}, key=len, reverse=True):
+        if name and name.lower() not in _COMMON:
+            # A very short name is taken only for a whole folder's.
+            before, after = (r"(?<![^\W_])", r"(?![^\W_])") if len(name) > 2 else (r"(?<=[\\/])", r"(?=[\\/])")
+            text = re.sub(f"(?i){before}{re.escape(name)}{after}", "<user>", text)
+    return text
 
 
 def table(machine: Machine, project: Path | None) -> list[Row]:

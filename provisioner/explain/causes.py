@@ -1,20 +1,34 @@
-"""Naming the cause of a failed build from its log."""
+"""Name the cause of a failed build or import from its log."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
 from provisioner.explain.advice import finding_for
-from provisioner.explain.compiler_errors import CompilerError, unexplained_errors
-from provisioner.explain.fallbacks import library_error, source_error, unknown_before_success, unknown_failure
+from provisioner.explain.fallbacks import (
+    CompilerError,
+    error_lines,
+    library_error,
+    read_through,
+    source_error,
+    unexplained_errors,
+    unknown_before_success,
+    unknown_failure,
+)
 from provisioner.explain.log import Log
-from provisioner.explain.outcome import error_lines, read_through
-from provisioner.explain.search import Hit
-from provisioner.explain.signatures import reading
+from provisioner.explain.signatures import Hit, reading, search
 from provisioner.findings import Finding, errors_first
 
 _SAME_FAULT = 2000
 _SAME_LINE = 40
+
+
+def import_failure(error: str) -> Finding | None:
+    """The cause and the by-hand fix of an exception from importing torch or a part of it; None for an unknown one."""
+    # The frame tells the signatures that torch itself failed, and not an extension.
+    log = Log(f'File "site-packages/torch/__init__.py", line 1, in <module>\n{error[:2000]}')
+    hits = sorted((hit for hit in search(log) if hit.case.cause), key=lambda hit: (not hit.certain, hit.case.general))
+    return finding_for(log, hits[0], commands=False) if hits else None
 
 
 @dataclass(frozen=True, kw_only=True)

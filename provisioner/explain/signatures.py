@@ -1,13 +1,14 @@
-"""The signatures in data/signatures*.toml, compiled. data/reading.toml describes their language."""
+"""Compile the signatures in data/signatures*.toml, and find them in a log. data/reading.toml has their form."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
 from provisioner import toml
-from provisioner.explain.log import densify
+from provisioner.explain.log import Log, densify
 from provisioner.rules.tables import Row
 
 _DATA = Path(__file__).parent / "data"
@@ -15,6 +16,14 @@ _GAP = ".{0,200}?"
 _BLOCK = 1 << 17
 _LONGEST_MATCH = 2000
 _LONG_OPENING = 8
+NEAR = 40_000
+_BESIDE = 400
+# These bound the work on a log that says one thing a million times.
+_MATCHES_OF_A_PHRASE = 5000
+_TRIES_OF_A_CASE = 30
+_PROOFS_OF_A_CAUSE = 20
+_CAUSES_THAT_OUTWEIGH_SIGNS = 5
+_QUOTES = re.compile(r"['\"`?\x80-\U0010ffff]")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -145,3 +154,125 @@ def _signature(row: Row) -> Signature:
 
 def _words(data: bytes) -> frozenset[int]:
     return frozenset(memoryview(data)[: len(data) // 4 * 4].cast("I"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hit:
+    case: Case
+    start: int
+    end: int
+    values: Mapping[str, str]
+    """What the phrase captured."""
+
+    @property
+    def certain(self) -> bool:
+        return self.case.certain
+
+
+def search(
+    log: Log, start: int = 0, end: int | None = None, marks: Mapping[Phrase, list[int]] | None = None
+) -> Iterator[Hit]:
+    """The hits in a stretch of the log, red herrings among them.
+
+    The places of the phrases in `marks` are added to their lists on the way, which saves a second pass.
+    """
+    phrases, marks = _phrases(), marks or {}
+    wanted = dict.fromkeys([*phrases, *marks])
+    matches: Counter[Phrase] = Counter()
+    tries: Counter[Case] = Counter()
+    held: set[Case] = set()
+    proofs: Counter[str] = Counter()
+    names: dict[bytes, str] = {}
+    for phrase, match in scan(log.dense, wanted, start, len(log.dense) if end is None else end):
+        if phrase in marks:
+            marks[phrase].append(match.start())
+        matches[phrase] += 1
+        if matches[phrase] > _MATCHES_OF_A_PHRASE or all(
+            tries[case] > _TRIES_OF_A_CASE for case in phrases.get(phrase, ())
+        ):
+            if phrase not in marks:
+                wanted.pop(phrase, None)
+            continue
+        values = {name: text.decode() for name, text in match.groupdict().items() if text}
+        if "name" in values:
+            values["name"] = names[match[0]] = names.get(match[0]) or _name(log, match)
+        folded = {name: densify(value) for name, value in values.items()}
+        for case in phrases[phrase]:
+            if _fits(case, log.dense, match, folded):
+                tries[case] += 1
+                # Past its tries, a case that has held still keeps the later cases from matching.
+                if tries[case] > _TRIES_OF_A_CASE:
+                    if case in held:
+                        break
+                elif _holds(case, log, match):
+                    held.add(case)
+                    if case.cause and case.certain:
+                        proofs[case.cause] += 1
+                        if proofs[case.cause] == _PROOFS_OF_A_CAUSE:
+                            for spent in _spent(proofs) - marks.keys():
+                                wanted.pop(spent, None)
+                    echo = pattern(reading()["echo"]).search(log.dense, max(match.start() - 60, 0), match.start())
+                    yield Hit(
+                        case=replace(case, weak=True) if echo and case.certain else case,
+                        start=match.start(),
+                        end=match.end(),
+                        values=values,
+                    )
+                    break
+
+
+@cache
+def _phrases() -> dict[Phrase, list[Case]]:
+    """A phrase that several signatures share has the cases of them all."""
+    cases: dict[Phrase, list[Case]] = {}
+    for signature in signatures():
+        for phrase in signature.phrases:
+            cases.setdefault(phrase, []).extend(signature.cases)
+    return cases
+
+
+def _spent(proofs: Mapping[str, int]) -> set[Phrase]:
+    """The phrases with no more to tell, since every cause that they could name is beyond doubt."""
+    settled = {cause for cause, count in proofs.items() if count >= _PROOFS_OF_A_CAUSE}
+    # Indirect signs are reported only where nothing is certain.
+    enough = len(settled) >= _CAUSES_THAT_OUTWEIGH_SIGNS
+    named = {phrase: [case for case in cases if case.cause] for phrase, cases in _phrases().items()}
+    return {
+        phrase
+        for phrase, cases in named.items()
+        if cases and all(case.cause in settled or (enough and not case.certain) for case in cases)
+    }
+
+
+def _name(log: Log, match: re.Match[bytes]) -> str:
+    """A file's name as it is spelt. Only the quotes show where a translated message ends and the name begins."""
+    return "".join(_QUOTES.split(log.spelling(*match.span("name")))[-1].split())
+
+
+def _fits(case: Case, dense: bytes, match: re.Match[bytes], values: Mapping[str, bytes]) -> bool:
+    """The conditions that are quick to test."""
+    start, end = match.span()
+    return bool(
+        all(pattern(text).fullmatch(values.get(name, b"")) for name, text in case.values.items())
+        and pattern(case.before).search(dense, max(start - _BESIDE, 0), start)
+        and pattern(case.after).search(dense[end : end + _BESIDE])
+    )
+
+
+def _holds(case: Case, log: Log, match: re.Match[bytes]) -> bool:
+    """The slow ones."""
+
+    def near(text: str) -> bool:
+        return bool(pattern(text).search(log.dense, max(match.start() - NEAR, 0), match.end() + NEAR))
+
+    if case.command:
+        failed = log.dense.rfind(b"failed:", max(match.start() - NEAR, 0), match.start())
+        if failed < 0 or not pattern(case.command).search(log.dense[failed : match.start()]):
+            return False
+    if case.line:
+        line = log.line(match.start())
+        if not re.search(case.line, f"{line.before[-_BESIDE:]}§{line.after[:_BESIDE]}"):
+            return False
+    if case.spelt and not re.search(case.spelt, "".join(log.spelling(*match.span()).split())):
+        return False
+    return near(case.near) and not (case.not_near and near(case.not_near))

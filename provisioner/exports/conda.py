@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from provisioner.project.install_order import dependencies_of, in_install_order
-from provisioner.project.locked import Locked
+from provisioner.project.locked import Locked, dependencies_of, in_install_order
 from provisioner.project.project import subtable
 from provisioner.project.pypi import LockedRequirement, public_url, requirements
 from provisioner.rendering import render

@@ -9,9 +9,8 @@ from pathlib import Path
 from provisioner import process
 from provisioner.errors import NetworkOrDisk
 from provisioner.install.damage import damaged_wheels
+from provisioner.install.downloads import mirrored, missing_wheels, site_folders
 from provisioner.install.installed import conda_variables, python_in
-from provisioner.install.sources import mirrored
-from provisioner.install.wheels import missing_wheels, site_folders
 from provisioner.pixi.failures import failure
 from provisioner.pixi.sources import manifest_logins
 from provisioner.portable.plan import host_platform, read_cache, write_cache

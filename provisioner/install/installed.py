@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, cast
 
 from provisioner.errors import CheckFailed, MachineLacks
 from provisioner.pixi.bootstrap import get_pixi
-from provisioner.pixi.files import ENVIRONMENT
 from provisioner.pixi.runner import Pixi
+from provisioner.pixi.text import ENVIRONMENT
 from provisioner.portable.common import NVCC_VARIABLES
 from provisioner.portable.plan import WINDOWS, host_platform, load_target, short_hash
 from provisioner.project.project import Project

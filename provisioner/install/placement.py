@@ -9,8 +9,8 @@ import tomlkit
 
 from provisioner.errors import MachineLacks
 from provisioner.folders import pixi_cache
-from provisioner.pixi.files import ENVIRONMENT, read_text
 from provisioner.pixi.runner import Pixi
+from provisioner.pixi.text import ENVIRONMENT, read_text
 from provisioner.portable.plan import WINDOWS
 from provisioner.project.git_files import is_committed
 from provisioner.project.project import MAX_MANIFEST_BYTES, Project

@@ -13,8 +13,8 @@ from packaging.utils import canonicalize_name
 
 from provisioner.folders import discard
 from provisioner.install.damage import conda_metadata
+from provisioner.install.downloads import site_folders
 from provisioner.install.installed import conda_marker
-from provisioner.install.wheels import site_folders
 from provisioner.portable.plan import host_platform, read_cache, write_cache
 from provisioner.project.locked import Locked
 

@@ -1,33 +1,157 @@
-"""Bringing a conda environment to exactly the lock, with no solve."""
+"""Bring a conda environment to exactly the lock, with the user's conda, mamba or micromamba."""
 
 import json
 import logging
+import os
+import re
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from provisioner.errors import BadInput, NetworkOrDisk
-from provisioner.install.conda import Conda, writable
-from provisioner.install.conda_hooks import add_activation
+from provisioner import process
+from provisioner.errors import BadInput, MachineLacks, NetworkOrDisk
+from provisioner.folders import on_path
 from provisioner.install.conda_pip import install_wheels, refuse_offline, remove_dropped_wheels, wheels_to_install
 from provisioner.install.damage import cached_copy_is_whole, damaged_packages, remove_cut_bytecode
-from provisioner.install.disk import check_disk, is_cached
-from provisioner.install.installed import conda_marker, conda_unfinished
+from provisioner.install.downloads import check_disk, download_sizes, is_cached, mirrored, show_downloads
+from provisioner.install.installed import conda_activation, conda_marker, conda_unfinished
 from provisioner.install.placement import usable
-from provisioner.install.sources import mirrored, show_downloads
-from provisioner.install.wheels import download_sizes
-from provisioner.portable.plan import WINDOWS, host_platform, read_cache
-from provisioner.project.install_order import in_install_order
-from provisioner.project.locked import Locked
+from provisioner.pixi.failures import failure
+from provisioner.portable.plan import WINDOWS, host_platform, read_cache, toolkit_choice_file
+from provisioner.project.activation import FOLDER, activation_files
+from provisioner.project.generated import read_plans
+from provisioner.project.locked import Locked, in_install_order
+from provisioner.project.project import Project
 from provisioner.project.pypi import public_url, requirements
+from provisioner.rendering import render, template_path
 from provisioner.rules.packages import Package
 from provisioner.sources.mirrors import pixi_config
 
+# Channel notices are fetched from the user's default channels, which the project may not have named.
+_QUIET = {"CONDA_NUMBER_CHANNEL_NOTICES": "0", "CONDA_NOTIFY_OUTDATED_CONDA": "false", "NO_COLOR": "1"}
+# conda runs activation scripts by name and deactivation scripts in reverse. `~~` follows cuda-nvcc's `~`, and `00`
+# precedes every package's. Activation skips whatever ends in ~~provision.sh when it runs the packages' scripts itself.
+_LINUX_HOOKS = {
+    "activate.d/00~~provision.sh": "note",
+    "activate.d/~~provision.sh": "activate",
+    "deactivate.d/~~provision.sh": "undo note",
+    "deactivate.d/00~~provision.sh": "restore",
+    "activate.d/~~provision.fish": "activate",
+    "deactivate.d/~~provision.fish": "undo restore",
+}
+_WINDOWS_HOOKS = {
+    "activate.d/~~provision.bat": "activate",
+    "deactivate.d/~~provision.bat": "undo",
+    "activate.d/~~provision.ps1": "activate",
+    "deactivate.d/~~provision.ps1": "undo",
+}
+_COMPILERS = {"gcc": "cc", "cc": "cc", "g++": "c++", "c++": "c++"}
 log = logging.getLogger(__name__)
 
 _ANOTHER = "choose another name or path for --conda"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conda:
+    program: Path
+    base: Path
+    environment_folders: tuple[Path, ...]
+    caches: tuple[Path, ...]
+
+    @property
+    def name(self) -> str:
+        return self.program.stem.lower()
+
+    def prefix_of(self, text: str) -> Path:
+        """As `conda activate` reads it: a path has a slash, and anything else is a name."""
+        if re.search(r"[/\\]|^~|^\.\.?$", text):
+            return Path(os.path.expanduser(text)).resolve()
+        if text in ("base", "root"):
+            return self.base.resolve()
+        if not re.fullmatch(r"\w[\w.+-]{0,99}", text):
+            raise BadInput(
+                f"{text!r} is not a name for a conda environment",
+                evidence="a name has letters, digits and . _ + -, and a path has a slash, as in ./env",
+            )
+        places = [folder / text for folder in self.environment_folders]
+        existing = [place for place in places if place.exists()]
+        return (existing or list(filter(writable, places)) or places)[0].resolve()
+
+    def run(self, verb: str, prefix: Path, arguments: Sequence[str | Path]) -> None:
+        command = [self.program, verb, "--yes", "--prefix", prefix, *arguments]
+        result = process.run(command, env=os.environ | _QUIET)
+        if not result.ok:
+            raise failure(verb, result.output, "conda")
+
+
+def find_conda() -> Conda:
+    """The one that the shell was set up with, else the first on PATH."""
+    names = (os.environ.get("CONDA_EXE"), os.environ.get("MAMBA_EXE"), "conda", "mamba", "micromamba")
+    program = next(
+        filter(None, (shutil.which(name) if os.path.dirname(name) else on_path(name) for name in names if name)), None
+    )
+    if not program:
+        raise MachineLacks(
+            "there is no conda, mamba or micromamba on this machine",
+            cause="conda-missing",
+            evidence="CONDA_EXE, MAMBA_EXE and PATH were searched",
+            fix="install one, or do without: provision install",
+        )
+    output = process.run([program, "info", "--json"], env=os.environ | _QUIET, timeout=120).output
+    try:
+        # Warnings arrive in the same stream.
+        info = json.JSONDecoder().raw_decode(output, output.index("{\n"))[0]
+        return Conda(
+            program=Path(program),
+            base=Path(info.get("root_prefix") or info["base environment"].removesuffix("(writable)").strip()),
+            environment_folders=tuple(map(Path, info.get("envs_dirs") or info["envs directories"])),
+            caches=tuple(map(Path, info.get("pkgs_dirs") or info["package cache"])),
+        )
+    except (ValueError, KeyError):
+        raise MachineLacks(
+            f"{program} does not say where it keeps environments",
+            cause="conda-failed",
+            evidence=output.split("environment variables:")[0].strip()[-400:],
+            fix=f"see that this works, or upgrade it: {process.quote([program, 'info'])}",
+        ) from None
+
+
+def writable(path: Path) -> bool:
+    return os.access(next(folder for folder in (path, *path.parents) if folder.exists()), os.W_OK)
+
+
+def add_activation(project: Project, prefix: Path) -> None:
+    """`prefix` is one that `placement.usable` accepts, so it holds no quote."""
+    folder = conda_activation(prefix)
+    shutil.rmtree(folder, ignore_errors=True)
+    # This release's code, since hook.py is this release's, and the project's copy may be older.
+    for name, text in activation_files(read_plans(project)).items():
+        write_script(folder / name.removeprefix(f"{FOLDER}/"), text)
+    if (choice := Path(toolkit_choice_file(str(project.root)))).exists():
+        shutil.copyfile(choice, folder / choice.name)
+    if not WINDOWS:
+        shutil.copyfile(template_path("conda/hook.py"), folder / "hook.py")
+        _name_compilers(prefix / "bin")
+    for name, steps in (_WINDOWS_HOOKS if WINDOWS else _LINUX_HOOKS).items():
+        path = prefix / "etc" / "conda" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(render(f"conda/hook{path.suffix}.j2", prefix=prefix, steps=steps), encoding="utf-8")
+
+
+def _name_compilers(folder: Path) -> None:
+    """Plain gcc and g++ go in the one folder of PATH that conda itself takes away again."""
+    for name, kind in _COMPILERS.items():
+        for compiler in folder.glob(f"*-conda-linux-gnu-{kind}"):
+            if not os.path.lexists(folder / name):
+                (folder / name).symlink_to(compiler.name)
+
+
+def write_script(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8", newline="\r\n" if path.suffix == ".bat" else "\n")
 
 
 def install_with_conda(locked: Locked, conda: Conda, prefix: Path, *, repair: bool, offline: bool) -> None:

@@ -19,14 +19,25 @@ from provisioner.install.damage import (
     has_cut_record,
     remove_cut_bytecode,
 )
-from provisioner.install.disk import UNPACKED, UNPACKED_WHEEL, cached_folder, check_disk, is_cached, is_full
-from provisioner.install.hashes import check_hashes
+from provisioner.install.downloads import (
+    UNPACKED,
+    UNPACKED_WHEEL,
+    cached_folder,
+    check_disk,
+    check_hashes,
+    download_sizes,
+    in_pixis_cache,
+    is_cached,
+    is_full,
+    missing_wheels,
+    remove_from_cache,
+    show_downloads,
+    site_folders,
+)
 from provisioner.install.installed import dirty_marker, moved, prefix_note
-from provisioner.install.sources import show_downloads
-from provisioner.install.wheels import download_sizes, in_pixis_cache, missing_wheels, remove_from_cache, site_folders
 from provisioner.pixi.failures import failure
-from provisioner.pixi.files import ENVIRONMENT
 from provisioner.pixi.runner import HAS_OFFLINE_MODE, Pixi
+from provisioner.pixi.text import ENVIRONMENT
 from provisioner.portable.plan import host_platform
 from provisioner.project.git_files import is_committed
 from provisioner.project.locked import Locked

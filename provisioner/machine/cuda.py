@@ -1,20 +1,95 @@
-"""Every nvcc on this machine, and the one that torch will use."""
+"""Find every nvcc on this machine, the one that torch will use, and cuDNN."""
 
 import glob
 import os
-from collections.abc import Mapping
+import re
+import sys
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from provisioner.machine.nvcc import read_limits
+from provisioner import process
 from provisioner.machine.programs import Program, locate, probe_program, words
+from provisioner.machine.python import Python
 from provisioner.portable.plan import WINDOWS, Problem
 from provisioner.portable.toolkits import NVCC, Toolkit, candidates, inspect, layout
 from provisioner.rules.stack import NvccLimits
-from provisioner.rules.versions import dotted
+from provisioner.rules.versions import Span, Version, dotted, undotted
 
+_TIMEOUT = 10
+VARIABLES = ("CUDNN_HOME", "CUDNN_PATH")
+"""torch reads the first of these that is set."""
 _DEFAULT = "C:/Program Files/NVIDIA GPU Computing Toolkit/CUDA/v*.*" if WINDOWS else "/usr/local/cuda"
 _VERSION = r"release ([0-9]+\.[0-9]+)(?:, V([0-9]+(?:\.[0-9]+)+))?"
+
+
+def read_limits(nvcc: str, include: str) -> NvccLimits:
+    """`include` is the toolkit's header folder, or empty. A limit that cannot be read stays unknown."""
+    try:
+        header = Path(include, "crt", "host_config.h").read_text(encoding="latin-1") if include else ""
+    except OSError:
+        header = ""
+    listing = process.run([nvcc, "--list-gpu-arch"], timeout=_TIMEOUT)
+    return parse_limits(header, listing.output if listing.ok else "")
+
+
+def parse_limits(header: str, listing: str) -> NvccLimits:
+    architectures = re.findall(r"^\s*compute_([0-9]{2,3})[a-z]?\s*$", listing, re.M)
+    return NvccLimits(
+        gcc_max=_newest_gcc(header),
+        msvc=_toolsets(header),
+        architectures=tuple(sorted(set(map(undotted, architectures)))),
+    )
+
+
+def _newest_gcc(header: str) -> Version:
+    match = re.search(r"^[ \t]*#[ \t]*if[ \t(]+__GNUC__ *>(=?) *([0-9]{1,3})\b", header, re.M)
+    return (int(match[2]) - bool(match[1]),) if match else ()
+
+
+def _toolsets(header: str) -> Span | None:
+    match = re.search(r"^[ \t]*#[ \t]*if[ \t(]+_MSC_VER *< *([0-9]{4})[ |()]+_MSC_VER *>(=?) *([0-9]{4})", header, re.M)
+    if not match:
+        return None
+    # _MSC_VER 19NN is toolset 14.NN.
+    return Span((14, max(int(match[1]) - 1900, 0)), (14, int(match[3]) - bool(match[2]) - 1900))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cudnn:
+    include: Path
+    library: Path | None
+    """None where only the headers are installed."""
+    from_wheel: bool = False
+
+
+def find_cudnn(python: Python, toolkit: str) -> Cudnn | None:
+    """The first whole cuDNN, or else the first headers. `toolkit` is CUDA's folder, or empty."""
+    # NVIDIA's wheels have libcudnn.so.9 and no libcudnn.so.
+    pattern = "cudnn.lib" if sys.platform == "win32" else "libcudnn.so*"
+    found = [
+        Cudnn(
+            include=include,
+            library=next((file for folder in folders for file in sorted(folder.glob(pattern))), None),
+            from_wheel=include.parent in python.nvidia_wheels,
+        )
+        for include, folders in _places(python, toolkit)
+        if os.path.isfile(include / "cudnn.h")
+    ]
+    return min(found, key=lambda cudnn: not cudnn.library, default=None)
+
+
+def _places(python: Python, toolkit: str) -> Iterator[tuple[Path, list[Path]]]:
+    named = [python.environ.get(name, "") for name in VARIABLES]
+    own = [python.prefix, os.path.join(python.prefix, "Library")] if python.prefix else []
+    # The wheel's is first, since torch has loaded that one by the time that an extension asks for any.
+    for root in (*python.nvidia_wheels, *map(Path, filter(None, (*named, *own, toolkit)))):
+        yield root / "include", [root / "lib64", root / "lib" / "x64", root / "lib"]
+    if sys.platform == "linux":
+        triple = f"{os.uname().machine}-linux-gnu"
+        for include in (Path("/usr/include", triple), Path("/usr/include")):
+            yield include, [Path("/usr/lib", triple), Path("/usr/lib64")]
 
 
 @dataclass(frozen=True, kw_only=True)

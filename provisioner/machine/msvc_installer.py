@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from provisioner import process
 from provisioner.machine.programs import locate
 from provisioner.portable.visual_studio import installer_folder
-from provisioner.rules.msvc_installer import Installation
+from provisioner.rules.msvc import Installation
 
 _WINGET_SAW_IT_FAIL = 0x8A150006
 _UNATTENDED = ["--source", "winget", "--accept-source-agreements", "--accept-package-agreements"]

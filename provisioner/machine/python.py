@@ -1,29 +1,73 @@
-"""A Python, and the torch in it."""
+"""Find a Python, and describe it and the packages in it."""
 
+import glob
 import json
 import logging
 import os
 import re
+import shutil
 import signal
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from provisioner import process
 from provisioner.errors import BadInput
-from provisioner.machine.places import active_python, may_write, python_inside
 from provisioner.machine.programs import locate
-from provisioner.machine.torch_build import Torch, describe_torch
+from provisioner.machine.torch import Torch, describe_torch
 from provisioner.portable.plan import WINDOWS, host_platform
 from provisioner.rules.stack import Gpu, Stack
 from provisioner.rules.versions import Version, cuda_version
 
+_INSIDE = ("Scripts/python.exe", "python.exe") if sys.platform == "win32" else ("bin/python", "bin/python3", "python")
 log = logging.getLogger(__name__)
 
 TIMEOUT = 60
 _MARK = "provision-probe "
+_RECORD = re.compile(r"([^-]+)-([0-9][^-]*?)(?:-py[0-9.]+)?\.(?:dist|egg)-info")
+_PIN = re.compile(r"Requires-Dist: torch *\(?== *([0-9][0-9.]*[0-9])(?![.*0-9])[^;]*")
+
+
+def active_python() -> Path:
+    first = next(_pythons_on_path(), None)
+    # Launchers such as uvx put provision's own environment first on PATH.
+    if first is None or Path(first).parent == Path(sys.executable).parent:
+        activated = (
+            python_inside(os.environ[name]) for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if os.environ.get(name)
+        )
+        first = next(filter(None, activated), first)
+    return Path(os.path.abspath(first or sys.executable))
+
+
+def _pythons_on_path() -> Iterator[str]:
+    for folder in filter(os.path.isabs, (folder.strip('"') for folder in os.get_exec_path())):
+        for name in ("python.exe", "python.bat") if sys.platform == "win32" else ("python", "python3"):
+            if found := shutil.which(os.path.join(folder, name)):
+                yield found
+
+
+def python_inside(folder: str) -> str | None:
+    return next(filter(None, (shutil.which(os.path.join(folder, name)) for name in _INSIDE)), None)
+
+
+def may_write(folder: Path) -> bool:
+    if sys.platform != "win32":
+        return os.access(folder, os.W_OK)
+    else:
+        import _winapi
+
+        # os.access ignores access lists there. Opening the folder with the right to add a file checks them.
+        add_file, share_all, open_folder = 0x2, 0x7, 0x02000000
+        try:
+            handle = _winapi.CreateFile(str(folder), add_file, share_all, 0, _winapi.OPEN_EXISTING, open_folder, 0)
+        except OSError as error:
+            return not isinstance(error, PermissionError)
+        _winapi.CloseHandle(handle)
+        return True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -255,3 +299,37 @@ def _devices(gpus: list[tuple[str, list[int]]], status: int, cuda: int) -> Devic
         status=status,
         cuda=cuda_version(cuda),
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstalledPackage:
+    release: str
+    """With its local part, which is where a wheel says what it was built for: 2.1.2+pt21cu118."""
+    torch_pin: str = ""
+    """The one torch that it asks for."""
+
+
+def installed_packages(python: Python) -> dict[str, InstalledPackage]:
+    """By lower-case name, with dashes. Of two copies, the one that Python imports."""
+    found: dict[str, InstalledPackage] = {}
+    for name, package in _records(python):
+        found.setdefault(name, package)
+    for record in Path(python.prefix).glob("conda-meta/mkl-[0-9]*.json"):
+        found["mkl"] = InstalledPackage(release=record.name.split("-")[1])
+    return found
+
+
+def _records(python: Python) -> Iterator[tuple[str, InstalledPackage]]:
+    for folder in python.path:
+        for name in sorted(glob.glob("*-info", root_dir=folder)):
+            if match := _RECORD.fullmatch(name):
+                pin = _torch_pin(Path(folder, name))
+                yield match[1].lower().replace("_", "-"), InstalledPackage(release=match[2], torch_pin=pin)
+
+
+def _torch_pin(record: Path) -> str:
+    with suppress(OSError), (record / "METADATA").open(encoding="latin-1") as lines:
+        for line in takewhile(str.strip, lines):
+            if match := _PIN.fullmatch(line.strip()):
+                return match[1]
+    return ""

@@ -1,27 +1,75 @@
-"""Everything that `doctor` judges. The other probes run while torch is being imported."""
+"""Collect everything that `doctor` judges. The other probes run while torch is being imported."""
 
 import os
 import re
+import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from provisioner.machine import compilers, cudnn
+from provisioner.machine import compilers, cuda
 from provisioner.machine.compilers import HostCompiler
 from provisioner.machine.cuda import Cuda, Root, choose_root, probe_cuda, root_at
-from provisioner.machine.files import Located, locate_files, newest_glibcxx, text_of
 from provisioner.machine.gpus import Driver, probe_driver
-from provisioner.machine.jit_locks import JitLock, build_root, find_locks
-from provisioner.machine.packages import InstalledPackage, installed_packages
+from provisioner.machine.headers import Located, locate_files, newest_glibcxx, text_of
 from provisioner.machine.programs import Program, locate, probe_program
-from provisioner.machine.python import TIMEOUT, Python, probe_python
+from provisioner.machine.python import TIMEOUT, InstalledPackage, Python, installed_packages, probe_python
 from provisioner.portable import visual_studio
 from provisioner.portable.plan import WINDOWS, host_platform
 from provisioner.process import without_clone
 from provisioner.rules.jobs import Room
 from provisioner.rules.stack import Gpu
 from provisioner.rules.versions import Version
+
+
+@dataclass(frozen=True, kw_only=True)
+class JitLock:
+    path: Path
+    seconds: float
+    """Its age."""
+    held: bool
+    """Whether a process on this machine is building there."""
+
+
+def build_root(python: Python) -> Path:
+    environ = python.environ
+    named = environ.get("TORCH_EXTENSIONS_DIR") or (python.torch.builder.build_root if python.torch else "")
+    if named:
+        return Path(named)
+    if WINDOWS:
+        return Path(environ.get("LOCALAPPDATA", ""), "torch_extensions", "torch_extensions", "Cache")
+    home = environ.get("HOME") or os.path.expanduser("~")
+    return Path(environ.get("XDG_CACHE_HOME") or os.path.join(home, ".cache"), "torch_extensions")
+
+
+def find_locks(root: Path) -> list[JitLock]:
+    """The default cache has one more level than TORCH_EXTENSIONS_DIR: a folder for each Python and CUDA."""
+    ages = {}
+    for pattern in ("*/lock", "py*/*/lock"):
+        with suppress(OSError):
+            ages.update({path: time.time() - path.stat().st_mtime for path in root.glob(pattern) if path.is_file()})
+    busy = _in_use() if ages else set()
+    return [
+        JitLock(path=path, seconds=age, held=bool({os.path.realpath(path), os.path.realpath(path.parent)} & busy))
+        for path, age in sorted(ages.items())
+    ]
+
+
+def _in_use() -> set[str]:
+    """torch keeps the lock open while it builds, and ninja works in the lock's folder."""
+    import psutil
+
+    paths: set[str] = set()
+    for running in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if running.name().startswith("ninja"):
+                paths.add(os.path.realpath(running.cwd()))
+            # Windows is slow to list a process's files, and can block on it.
+            elif not WINDOWS:
+                paths.update(file.path for file in running.open_files())
+    return paths
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +159,7 @@ def survey(executable: Path, environ: Mapping[str, str], *, timeout: float = TIM
         tools=tools,
         files=locate_files(python, tools.cuda, tools.cxx),
         packages=packages,
-        kinds={name: _kind(path) for name in cudnn.VARIABLES if (path := python.environ.get(name))},
+        kinds={name: _kind(path) for name in cuda.VARIABLES if (path := python.environ.get(name))},
         torch_includes=_torch_includes(python),
         ninja_command=command[1].strip() if command else "",
         needs_crypt_h=not WINDOWS and "<crypt.h>" in text_of(Path(python.include, "Python.h")),

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from provisioner import process
 from provisioner.folders import on_path, pixi_home
-from provisioner.pixi.files import LOCK
 from provisioner.pixi.runner import EXE, OLDEST_PIXI, Pixi, fetched_pixi
+from provisioner.pixi.text import LOCK
 from provisioner.rules.versions import Version, dotted, version
 
 # From 0.71 pixi locks a platform with system requirements under a name such as p1. Only from this release on does it

@@ -4,7 +4,7 @@ import re
 from typing import Literal, NamedTuple
 
 from provisioner.errors import BadInput, CheckFailed, NetworkOrDisk, NoStack, ProvisionError
-from provisioner.pixi.files import LOCK
+from provisioner.pixi.text import LOCK
 from provisioner.redact import printable
 
 Tool = Literal["pixi", "conda", "pip"]

@@ -12,7 +12,7 @@ import rattler
 from rattler.exceptions import ParseCondaLockError
 
 from provisioner.errors import BadInput, CheckFailed
-from provisioner.pixi.files import ENVIRONMENT, LOCK, has_bom, read_text, refuse_merge_markers
+from provisioner.pixi.text import ENVIRONMENT, LOCK, has_bom, read_text, refuse_merge_markers
 from provisioner.redact import redact, refuse_credentials
 from provisioner.resolve.catalog import as_package, channel_url
 from provisioner.rules.packages import Package

@@ -13,7 +13,7 @@ from provisioner import process
 from provisioner.errors import BadInput
 from provisioner.folders import private_cache, private_cache_variables, user_cache
 from provisioner.pixi.failures import failure
-from provisioner.pixi.files import ENVIRONMENT, LOCK, bom_findings, credential_findings
+from provisioner.pixi.text import ENVIRONMENT, LOCK, bom_findings, credential_findings
 from provisioner.rules.versions import Version
 
 log = logging.getLogger(__name__)

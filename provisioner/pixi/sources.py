@@ -30,7 +30,7 @@ def manifest_logins(manifest: Path) -> dict[str, Login]:
     root, urls = manifest.parent, [url for url in manifest_addresses(manifest) if url.startswith("http")]
     if not urls:
         return {}
-    from provisioner.scan.repo.requirements import indexes_in_files, read_requirements
+    from provisioner.scan.requirements import indexes_in_files, read_requirements
     from provisioner.scan.tree import Tree
 
     files = indexes_in_files(root, read_requirements(Tree(root), ()).places)

@@ -1,1 +1,1 @@
-"""Fitting old sources to a stack, with the edits that the source scan's rules give."""
+"""Find what old sources need of a stack, and edit them to fit a newer one."""

@@ -1,4 +1,4 @@
-"""A patched and ported copy of an extension's sources, to build in place of the user's."""
+"""Make a patched and ported copy of an extension's sources, to build in place of the user's."""
 
 import hashlib
 import os
@@ -9,20 +9,65 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from provisioner import process
+from provisioner.errors import BadInput, MachineLacks
 from provisioner.findings import Finding
-from provisioner.port import diff, numbering
-from provisioner.port.patches import apply_patch
+from provisioner.port import diff
+from provisioner.port.cpp.includes import SUFFIXES
 from provisioner.port.plan import Edit, plan_port
 from provisioner.rules.stack import Stack
-from provisioner.scan.includes import SUFFIXES
 from provisioner.scan.tree import Tree, is_product
 
+_HEADER = re.compile(rb'(?m)^(?:---|\+\+\+) "?([^\t\r\n"]+)')
+_DEEPEST = 8
 _BUILD_FILES = ("setup.py", "CMakeLists.txt", "pyproject.toml")
 _UPWARD_PATH = re.compile(r"""["'<]((?:\.\./){1,8})([\w.-]{1,100})""")
 _UPWARD_CODE = re.compile(r"""["'/]\.\.["'/]|pardir|\.parent\.parent|\.parents\[[1-9]|dirname\([\w.]{0,20}dirname\(""")
 # Far above any source that a build may write again, which would reach the user's file through a link.
 _LARGEST_COPY = 100_000_000
 _DATA = (".jpg", ".jpeg", ".png", ".exr", ".mp4", ".npy", ".npz", ".ply", ".pt", ".pth", ".ckpt", ".safetensors")
+
+
+def apply_patch(patch: Path, folder: Path, top: Path) -> None:
+    """Its paths may start at the extension's `folder`, or at any folder above it. `top` is the top of the copy."""
+    try:
+        data = patch.read_bytes()
+    except OSError as error:
+        raise BadInput(f"the patch {patch} cannot be read: {error.strerror}", cause="patch-failed") from None
+    # PowerShell 5.1 writes `git diff > FILE` as UTF-16.
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        data = data.decode("utf-16", "replace").encode()
+    data = data.removeprefix(b"\xef\xbb\xbf")
+    names = [Path(os.fsdecode(name)) for name in _HEADER.findall(data) if name != b"/dev/null"]
+    start, strip = _start_of(names, folder, top)
+    # Where git finds a repository above the copy, it skips the files that it takes to be outside the folder.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    variables |= {"GIT_DIR": str(top / "no-repository"), "LC_ALL": "C"}
+    command = ["git", "-c", "core.autocrlf=false", "apply", f"-p{strip}", "--ignore-whitespace", "--whitespace=nowarn"]
+    readable = top / ".provision.patch"
+    readable.write_bytes(data)
+    result = process.run([*command, readable], cwd=start, env=variables, timeout=120)
+    readable.unlink()
+    if result.code == process.NOT_STARTED:
+        raise MachineLacks(f"git is needed to apply {patch.name}, and is not installed", fix="install git")
+    if not result.ok:
+        raise BadInput(
+            f"the patch {patch} does not apply",
+            cause="patch-failed",
+            evidence="\n".join(result.output.splitlines()[-5:]),
+            fix="write it again with git diff, against the sources as they are before porting",
+        )
+
+
+def _start_of(names: list[Path], folder: Path, top: Path) -> tuple[Path, int]:
+    """The folder, and the number of leading parts to drop, with which the most of a patch's files are found."""
+    starts = [start for start in (folder, *folder.parents) if start.is_relative_to(top)]
+
+    def found(choice: tuple[Path, int]) -> tuple[int, int]:
+        paths = [choice[0].joinpath(*name.parts[choice[1] :]) for name in names if len(name.parts) > choice[1]]
+        return sum(path.is_file() for path in paths), sum(path.parent.is_dir() for path in paths)
+
+    return max(((start, strip) for strip in (1, 0, *range(2, _DEEPEST)) for start in starts), key=found)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,11 +98,11 @@ def ported_copy(
         changes = plan.files[path].changes if path in plan.files else []
         data = diff.apply(patched, changes)
         if path.lower().endswith(SUFFIXES):
-            origins = numbering.origins_of_blocks(patched, list(diff.blocks(patched, changes)))
+            origins = diff.origins_of_blocks(patched, list(diff.blocks(patched, changes)))
             if (top / path).is_file() and (original := (top / path).read_bytes()) != patched:
-                earlier = numbering.origins_by_comparing(original, patched)
+                earlier = diff.origins_by_comparing(original, patched)
                 origins = [earlier[line - 1] for line in origins]
-            data = numbering.numbered(data, origins)
+            data = diff.numbered(data, origins)
         (into / path).write_bytes(data)
     _lend_history(folder, top, into)
     return PortedCopy(top=top, folder=into / inside, edits=plan.edits, findings=plan.findings)
@@ -96,7 +141,7 @@ def _is_repository(folder: Path, root: Path) -> bool:
 def rules_digest() -> str:
     """Changes whenever the same sources might be ported differently."""
     package = Path(__file__).parent.parent
-    files = [file for name in ("port", "scan", "scan/data") for file in sorted((package / name).glob("*.*"))]
+    files = sorted(file for name in ("port", "scan") for file in (package / name).rglob("*.*") if file.suffix != ".pyc")
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 

@@ -8,8 +8,8 @@ from provisioner.findings import Finding, errors, errors_first
 from provisioner.folders import project_settings
 from provisioner.pixi.bootstrap import find_pixi, needed_pixi
 from provisioner.pixi.failures import failure
-from provisioner.pixi.files import LOCK, bom_findings, credential_findings, read_text
 from provisioner.pixi.lock import MAX_LOCK_BYTES
+from provisioner.pixi.text import LOCK, bom_findings, credential_findings, read_text
 from provisioner.process import quote
 from provisioner.project import generated
 from provisioner.project.activation import FOLDER, PLAN_FILE

@@ -1,7 +1,8 @@
-"""Putting our part into a manifest's text, and leaving the rest as it was typed."""
+"""Write provision's part into a manifest's text, and leave the rest as it was typed."""
 
 import re
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,20 +11,117 @@ from tomlkit.exceptions import TOMLKitError
 
 from provisioner import toml
 from provisioner.errors import BadInput
-from provisioner.pixi.files import ENVIRONMENT
+from provisioner.pixi.runner import OLDEST_PIXI
+from provisioner.pixi.text import ENVIRONMENT
 from provisioner.project.activation import FOLDER
-from provisioner.project.editing_lines import replace_feature
-from provisioner.project.editing_workspace import cuda_major, extend_workspace, has_rich_platforms
 from provisioner.project.manifest import FEATURE, Manifest
-from provisioner.project.manifest_names import MAP_KEY, wanted_maps
 from provisioner.project.project import subtable
-from provisioner.project.settings import Settings
-from provisioner.project.settings_text import inline_text, with_settings
+from provisioner.project.pypi import MAP_KEY, wanted_maps
+from provisioner.project.settings import Settings, inline_text, with_settings
 from provisioner.rendering import render
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import Spec, merge_specs
 from provisioner.resolve.trial import Choice
-from provisioner.rules.needs import COMPANIONS
+from provisioner.rules.stack import COMPANIONS
+from provisioner.rules.versions import dotted, version
+
+_OUR_COMMENT = "# Written by provision"
+_TRAILING = re.compile(r"""(?:[^#"']|"(?:[^"\\]|\\.)*"|'[^']*')+(#.*)""")
+_HEADER = re.compile(r"\s*\[\[?([\w\s.\"'-]+)\]\]?\s*(#.*)?")
+
+
+def replace_feature(text: str, stem: list[str], block: str) -> str:
+    """Line by line, since tomlkit would drop the user's comments that follow our tables along with them."""
+    ours, inside = [*stem, "feature", FEATURE], False
+    old: list[str] = []
+    before: list[str] = []
+    after: list[str] | None = None
+    for line in text.split("\n"):
+        if header := _HEADER.fullmatch(line):
+            inside = [part.strip(" \t\"'") for part in header[1].split(".")][: len(ours)] == ours
+            if inside and after is None:
+                after = []
+        users_comment = line.lstrip().startswith("#") and not line.startswith(_OUR_COMMENT)
+        if not inside or users_comment:
+            (before if after is None else after).append(line)
+        elif not line.strip() and after and after[-1]:
+            after.append("")
+        elif not line.startswith(_OUR_COMMENT):
+            old.append(line)
+    parts = ["\n".join(before).strip("\n"), _with_comments(block.strip("\n"), old), "\n".join(after or []).strip("\n")]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _with_comments(block: str, old: Sequence[str]) -> str:
+    """A comment at the end of an old line goes to the same key's new line, or else below the block."""
+    comments = {place: match[1] for place, line in _places(old) if (match := _TRAILING.match(line))}
+    lines = [
+        f"{line}  {comments.pop(place)}" if place in comments else line for place, line in _places(block.split("\n"))
+    ]
+    return "\n".join(
+        [*lines, *(f"# {key or table}: {comment.lstrip('# ')}" for (table, key), comment in comments.items())]
+    )
+
+
+def _places(lines: Sequence[str]) -> Iterator[tuple[tuple[str, str], str]]:
+    """Each line with its table and key. A table's header has no key."""
+    table = ""
+    for line in lines:
+        header = _HEADER.fullmatch(line)
+        table = header[1] if header else table
+        yield (table, "" if header else line.partition("=")[0].strip() or " "), line
+
+
+def cuda_major(resolution: Resolution) -> str:
+    return str(next(iter(resolution.choices.values())).stack.cuda[0])
+
+
+def has_rich_platforms(workspace: Mapping[str, Any]) -> bool:
+    """From 0.71 a platform may be a table that holds its own CUDA, and system-requirements beside it is an error."""
+    return any(isinstance(entry, Mapping) for entry in workspace.get("platforms", ()))
+
+
+def _extend_platforms(workspace: MutableMapping[str, Any], resolution: Resolution) -> None:
+    workspace.setdefault("platforms", [])
+    rich, cuda = has_rich_platforms(workspace), cuda_major(resolution)
+    for platform in resolution.choices:
+        entries = workspace["platforms"]
+        new = tomlkit.value(inline_text({"platform": platform, "cuda": cuda} if rich else platform))
+        places = [
+            at
+            for at, entry in enumerate(entries)
+            if platform == (entry.get("platform") if isinstance(entry, Mapping) else entry)
+        ]
+        if not places:
+            workspace["platforms"] = _appended(entries, new)
+        for at in places if rich else ():
+            if not isinstance(entries[at], Mapping):
+                entries[at] = new
+            elif not isinstance(old := entries[at].get("cuda", ""), Mapping) and version(str(old)) < version(cuda):
+                entries[at]["cuda"] = cuda
+
+
+def _appended(array: Any, value: Any) -> Any:
+    """tomlkit writes no comma after a last entry that a comment line follows. There the value goes first."""
+    longer = tomlkit.array(array.as_string())
+    longer.append(value)
+    with suppress(toml.TOMLDecodeError):
+        toml.loads(f"array = {longer.as_string()}")
+        return longer
+    array.insert(0, value)
+    return array
+
+
+def extend_workspace(workspace: MutableMapping[str, Any], resolution: Resolution) -> None:
+    workspace.setdefault("channels", ["conda-forge"])
+    _extend_platforms(workspace, resolution)
+    # An older pixi would solve again, and silently write the lock in its own format.
+    floor, required = f">={dotted(OLDEST_PIXI)}", str(workspace.get("requires-pixi", "*"))
+    theirs = Spec("pixi", required)
+    if any(theirs.allows(f"0.{minor}.{patch}") for minor in range(OLDEST_PIXI[1]) for patch in (0, 99)):
+        if not any(theirs.allows(f"0.{minor}.0") for minor in range(OLDEST_PIXI[1], 200)):
+            raise BadInput(f'requires-pixi = "{required}" conflicts with the lock, which needs pixi {floor}')
+        workspace["requires-pixi"] = floor if re.fullmatch(r"\*|>=?[0-9. ]+", required) else f"{required},{floor}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
 from provisioner.errors import BadInput, CheckFailed
-from provisioner.pixi.files import LOCK, has_bom, read_text, refuse_merge_markers
 from provisioner.pixi.lock import Lock
+from provisioner.pixi.text import LOCK, has_bom, read_text, refuse_merge_markers
 from provisioner.portable.plan import Plan
 from provisioner.project.activation import FOLDER, PLAN_FILE
 from provisioner.project.git_files import write_git_files

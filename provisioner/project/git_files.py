@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from provisioner import process
 from provisioner.folders import on_path
-from provisioner.pixi.files import LOCK
+from provisioner.pixi.text import LOCK
 from provisioner.project.project import Project
 from provisioner.project.transaction import Transaction
 

@@ -1,5 +1,6 @@
 """A project as it is committed: manifest, lock and plans together."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -7,20 +8,46 @@ from packaging.utils import canonicalize_name
 
 from provisioner.errors import BadInput, MachineLacks
 from provisioner.findings import Finding
-from provisioner.pixi.files import LOCK
 from provisioner.pixi.lock import Lock, read_lock
+from provisioner.pixi.text import LOCK
 from provisioner.portable.plan import Plan, host_platform
 from provisioner.project.generated import read_plans
 from provisioner.project.manifest import Manifest
 from provisioner.project.project import Project
 from provisioner.project.settings import Settings
 from provisioner.resolve.request import Request
-from provisioner.rules.packages import judge_packages, stack_of
+from provisioner.rules.packages import Package, judge_packages, stack_of
 from provisioner.rules.stack import PLATFORMS, Gpu, Stack
 from provisioner.rules.versions import version
 
 # Compromises that the resolver weighed and showed when it chose the stack.
 _SETTLED = ("cuda-torch-version-mismatch", "torch-too-old-for-gpu", "nvcc-too-old-for-gpu", "binary-missing-gpu-arch")
+
+
+def in_install_order(packages: Mapping[str, Package]) -> list[Package]:
+    """Each after what it depends on, since an install without a solve links packages in the order given."""
+    ordered: list[Package] = []
+    seen = set()
+
+    def visit(name: str) -> None:
+        if name in packages and name not in seen:
+            seen.add(name)
+            # python and pip depend on each other, and pip cannot be linked first.
+            for needed in sorted(set(dependencies_of(packages[name])) - ({"pip"} if name == "python" else set())):
+                visit(needed)
+            ordered.append(packages[name])
+
+    for name in sorted(packages):
+        visit(name)
+    return ordered
+
+
+def dependencies_of(package: Package) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for spec in package.depends:
+        if match := re.match(r"([\w.+-]+)\s*([^\s\[]*)", spec):
+            found.setdefault(match[1].lower(), match[2] or "*")
+    return dict(sorted(found.items()))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,13 +7,13 @@ from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from provisioner.errors import BadInput
-from provisioner.pixi.files import ENVIRONMENT
+from provisioner.pixi.text import ENVIRONMENT
 from provisioner.project.project import Project, subtable
 from provisioner.project.settings import Settings, read_settings
 from provisioner.redact import refuse_credentials
 from provisioner.resolve.catalog import channel_name
+from provisioner.resolve.constraints import Constraint
 from provisioner.resolve.specs import Spec, parse_spec
-from provisioner.resolve.wants import Want
 from provisioner.rules.versions import version
 
 FEATURE = "provision"
@@ -136,7 +136,7 @@ class Manifest:
         """The user's conda dependencies in the default environment."""
         return list(self._specs(self.user_features(), platform, _KINDS))
 
-    def user_wants(self, platforms: tuple[str, ...]) -> list[Want]:
+    def user_wants(self, platforms: tuple[str, ...]) -> list[Constraint]:
         """The user's dependencies and constraints, each once where all platforms share it."""
         where: dict[tuple[Spec, bool], list[str]] = {}
         python = subtable(self.data, "project").get("requires-python") if self.pixi != self.data else None
@@ -146,7 +146,7 @@ class Manifest:
             for key in (*((spec, True) for spec in specs), *((spec, False) for spec in limits)):
                 where.setdefault(key, []).append(platform)
         return [
-            Want(
+            Constraint(
                 kind="package",
                 label=f'"{spec}" in {self.project.manifest.name}',
                 origin="manifest",

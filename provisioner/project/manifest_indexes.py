@@ -10,12 +10,12 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from provisioner.errors import BadInput
-from provisioner.pixi.files import ENVIRONMENT
+from provisioner.pixi.text import ENVIRONMENT
 from provisioner.project.manifest import FEATURE, Manifest, for_platform
 from provisioner.project.project import subtable
 from provisioner.redact import redact
+from provisioner.resolve.constraints import Constraint
 from provisioner.resolve.specs import parse_spec
-from provisioner.resolve.wants import Want
 from provisioner.sources.index import Indexes, Source, default_index, local_path, pytorch_index
 from provisioner.sources.settings import Role, Setting, combine, gather
 
@@ -132,14 +132,16 @@ def names_pytorch_index(manifest: Manifest) -> bool:
     )
 
 
-def torch_limits(manifest: Manifest, platforms: Sequence[str]) -> Iterator[Want]:
+def torch_limits(manifest: Manifest, platforms: Sequence[str]) -> Iterator[Constraint]:
     """The user's version of torch holds for either source, since conda's pytorch meets a PyPI dependency on it."""
     for name, platform, entry in _entries(manifest, manifest.user_features(), platforms):
         text = re.sub(r"\+[\w.]+|\s", "", str(entry.get("version", "*")))
         if name == "torch" and text != "*":
             label = f'"torch {text}" in {manifest.project.manifest.name}'
             spec = parse_spec(f"pytorch {text}")
-            yield Want(kind="package", label=label, origin="manifest", spec=spec, installs=False, platform=platform)
+            yield Constraint(
+                kind="package", label=label, origin="manifest", spec=spec, installs=False, platform=platform
+            )
 
 
 def _entries(

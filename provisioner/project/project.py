@@ -8,7 +8,7 @@ from typing import Any
 
 from provisioner import toml
 from provisioner.errors import BadInput
-from provisioner.pixi.files import LOCK, read_text, refuse_merge_markers
+from provisioner.pixi.text import LOCK, read_text, refuse_merge_markers
 
 MAX_MANIFEST_BYTES = 1_000_000
 

@@ -1,6 +1,8 @@
-"""The lock's PyPI packages, in pip's terms."""
+"""The lock's PyPI packages in pip's terms, and the map of conda names to PyPI names."""
 
+import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -8,15 +10,42 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from packaging.utils import canonicalize_name
 
 from provisioner.errors import BadInput
-from provisioner.pixi.files import LOCK, read_text
 from provisioner.pixi.lock import MAX_LOCK_BYTES, Wheel
+from provisioner.pixi.text import LOCK, read_text
+from provisioner.project.activation import FOLDER
 from provisioner.project.locked import Locked
-from provisioner.project.manifest import for_platform
+from provisioner.project.manifest import Manifest, for_platform
 from provisioner.project.project import subtable
 from provisioner.redact import redact
+from provisioner.resolve.tables import table
 
+NAME_MAP = f"{FOLDER}/pypi-names.json"
+MAP_KEY = "conda-pypi-map"
 _INDEX_OPTIONS = {"index-url", "extra-index-urls", "find-links"}
 _REMOTE = re.compile(r"(direct\+|git\+)?(https?|ssh|git)://")
+
+
+def name_map_files(manifest: Manifest) -> dict[str, str]:
+    """The map's text by its path, where the manifest refers to it."""
+    if NAME_MAP not in _maps(manifest.workspace).values():
+        return {}
+    names = table("pypi_names")
+    mapping = dict.fromkeys(names["not_python"]) | names["renamed"]
+    return {NAME_MAP: json.dumps(mapping, sort_keys=True) + "\n"}
+
+
+def wanted_maps(manifest: Manifest) -> dict[str, object]:
+    """What conda-pypi-map should be: the user's own entries, and ours for each other channel.
+
+    pixi asks its online service about a channel that has no entry, and refuses an entry for one that is not in use.
+    """
+    own = {channel: path for channel, path in _maps(manifest.workspace).items() if path != NAME_MAP}
+    channels = manifest.all_channels if manifest.has_pypi else ()
+    return own | {channel: NAME_MAP for channel in channels if channel not in own}
+
+
+def _maps(workspace: Mapping[str, object]) -> dict[str, object]:
+    return subtable(workspace, MAP_KEY) if isinstance(workspace.get(MAP_KEY), dict) else {}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,22 +9,22 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from provisioner.errors import BadInput
-from provisioner.extensions import Folder
 from provisioner.findings import Finding
-from provisioner.pixi.files import read_text
+from provisioner.pixi.text import read_text
 from provisioner.project.activation import FOLDER
 from provisioner.project.locked import Locked
 from provisioner.project.project import Project
+from provisioner.sources.extension import Folder
 
 if TYPE_CHECKING:
-    from provisioner.scan.repo.entry import Entry
+    from provisioner.scan.pip_file import Entry
 
 REPOSITORY_FILE = f"{FOLDER}/repository.json"
 _MAX_BYTES = 10_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Taken:
+class FittedRequirement:
     """One requirement on one platform."""
 
     name: str
@@ -56,7 +56,7 @@ class RepositoryRecord:
     """The name of the extension that each requirement has become."""
     fitted_to: str = ""
     """A digest of all that `taken` was decided from."""
-    taken: Sequence[Taken] = ()
+    taken: Sequence[FittedRequirement] = ()
     channels: Sequence[str] = ()
     pypi_options: Mapping[str, Any] = field(default_factory=dict)
     computed: bool = False
@@ -79,7 +79,7 @@ def read_repository_record(project: Project) -> RepositoryRecord:
     """An empty one where it is missing or damaged."""
     try:
         stored = json.loads(read_text(project.root / REPOSITORY_FILE, _MAX_BYTES))
-        record = RepositoryRecord(**{**stored, "taken": [Taken(**row) for row in stored["taken"]]})
+        record = RepositoryRecord(**{**stored, "taken": [FittedRequirement(**row) for row in stored["taken"]]})
         texts = [*record.inputs.values(), *record.found, *record.fetched.values(), *record.channels]
         texts += [text for taken in record.taken for text in (taken.name, taken.version, *taken.source.values())]
         return record if all(isinstance(text, str) for text in texts) else RepositoryRecord()
@@ -119,7 +119,7 @@ def repository_findings(locked: Locked) -> list[Finding]:
     ]
     if not settings.requirements:
         return found
-    from provisioner.scan.repo.requirements import read_requirements
+    from provisioner.scan.requirements import read_requirements
     from provisioner.scan.tree import Tree
 
     record = read_repository_record(locked.project)

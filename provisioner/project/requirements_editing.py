@@ -11,8 +11,7 @@ from packaging.utils import canonicalize_name
 from provisioner import toml
 from provisioner.project.manifest import FEATURE, Manifest, for_platform
 from provisioner.project.project import subtable
-from provisioner.project.settings import Settings
-from provisioner.project.settings_text import inline_text
+from provisioner.project.settings import Settings, inline_text
 from provisioner.resolve.specs import parse_spec
 
 Kind = Literal["conda", "pypi"]

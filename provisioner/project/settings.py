@@ -1,17 +1,35 @@
-"""[tool.provision]: the stored request."""
+"""Read and write [tool.provision], the stored request, with its extensions."""
 
-from collections.abc import Callable, Mapping
+import posixpath
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
+import tomlkit
+from packaging.utils import canonicalize_name
+from tomlkit.items import Array
+
+from provisioner import toml
 from provisioner.errors import BadInput
-from provisioner.extensions import Extension
-from provisioner.project.extensions import extension_table, read_extensions, refuse_credential
+from provisioner.project.project import subtable
+from provisioner.redact import redact
 from provisioner.resolve import request as asked
 from provisioner.resolve.request import Request
 from provisioner.rules.versions import Version, dotted
+from provisioner.sources.extension import Archive, Extension, Folder, Git
 
+MAX_EXTENSIONS = 200
+_EXTENSION_TYPES: dict[str, type] = {
+    **dict.fromkeys(("name", "path", "git", "rev", "subdirectory", "archive", "sha256"), str),
+    "editable": bool,
+    "settings": list,
+    "variables": dict,
+    "patches": list,
+}
+_EXTENSION_EXAMPLES = {str: '"text", in quotes', bool: "true or false", list: '["a", "b"]', dict: '{ NAME = "value" }'}
+_BELONGS_TO = {"rev": "git", "subdirectory": "git", "sha256": "archive"}
 FORMAT = 2
 """The newest. A project that uses none of its keys is written as format 1, which earlier releases read."""
 EXPORTS = ("conda", "docker", "github")
@@ -23,6 +41,108 @@ _TYPES: dict[str, type] = {
 }
 _EXAMPLES = {int: "1", str: '"12.9", in quotes', list: '["a", "b"], a list of quoted values', bool: "true or false"}
 KEYS = tuple(_TYPES)
+
+
+def read_extensions(entries: Sequence[Any]) -> tuple[Extension, ...]:
+    if len(entries) > MAX_EXTENSIONS:
+        raise BadInput(f"there are {len(entries)} extensions; the limit is {MAX_EXTENSIONS}")
+    extensions = tuple(map(_extension, entries))
+    names = [canonicalize_name(extension.name) for extension in extensions if extension.name]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise BadInput(f"two extensions are named {twice}", evidence="an environment holds one package of a name")
+    return extensions
+
+
+def extension_table(extension: Extension) -> dict[str, Any]:
+    """The keys that differ from their defaults."""
+    source = extension.source
+    if isinstance(source, Folder):
+        where = {"path": source.path}
+    elif isinstance(source, Git):
+        where = {"git": source.url, "rev": source.revision, "subdirectory": source.subdirectory}
+    else:
+        where = {"archive": source.requirement, "sha256": source.sha256}
+    table = {
+        "name": extension.name,
+        **where,
+        "settings": list(extension.settings),
+        "variables": dict(extension.variables),
+        "patches": list(extension.patches),
+    }
+    return {key: value for key, value in table.items() if value} | ({} if extension.editable else {"editable": False})
+
+
+def refuse_credential(url: str) -> None:
+    if redact(url) != url and not re.match(r"(git\+)?ssh://[^/:@]+@", url):
+        raise BadInput(
+            f"a URL holds a credential: {redact(url)}",
+            cause="credential-in-url",
+            evidence="it would be written to the manifest, which is committed",
+            fix="take it out of the URL, and keep it in git's credential helper or in .netrc",
+        )
+
+
+def _extension(entry: Any) -> Extension:
+    _check_extension_shape(entry)
+    source: Folder | Git | Archive
+    if "path" in entry:
+        source = Folder(_inside(entry["path"]))
+    elif "git" in entry:
+        refuse_credential(entry["git"])
+        if entry["git"].startswith("-") or entry.get("rev", "").startswith("-"):
+            raise BadInput(f"{entry['git']!r} at {entry.get('rev', '')!r} is not a git URL and a revision")
+        below = _inside(entry.get("subdirectory", ""))
+        source = Git(entry["git"].removeprefix("git+"), entry.get("rev", ""), "" if below == "." else below)
+    else:
+        refuse_credential(entry["archive"])
+        if not re.fullmatch(r"(?:https?|file)://\S+|[A-Za-z0-9][\w.\- <>=!~,*+\[\]]*", entry["archive"]):
+            raise BadInput(f"{redact(entry['archive'])!r} is not an archive", evidence='write it like "NAME==1.2"')
+        source = Archive(entry["archive"], entry.get("sha256", "").lower())
+    if bad := next((setting for setting in entry.get("settings", ()) if "=" not in setting), None):
+        raise BadInput(f"the setting {bad!r} is not KEY=VALUE")
+    if bad := next((name for name in entry.get("variables", ()) if not re.fullmatch(r"[A-Za-z_]\w*", name)), None):
+        raise BadInput(f"{bad!r} is not the name of a variable")
+    return Extension(
+        name=entry.get("name", ""),
+        source=source,
+        editable=entry.get("editable", True),
+        settings=tuple(entry.get("settings", ())),
+        variables=dict(entry.get("variables", {})),
+        patches=tuple(map(_inside, entry.get("patches", ()))),
+    )
+
+
+def _check_extension_shape(entry: Any) -> None:
+    if not isinstance(entry, Mapping) or sum(key in entry for key in ("path", "git", "archive")) != 1:
+        raise BadInput(
+            f"an extension needs one of path, git and archive: {redact(repr(entry))[:200]}",
+            evidence='write it like { name = "ops", path = "models/ops" }',
+        )
+    for key, value in entry.items():
+        if key not in _EXTENSION_TYPES:
+            near = get_close_matches(key.lower(), _EXTENSION_TYPES, 1)
+            raise BadInput(
+                f"an extension has the unknown key {key!r}",
+                cause="unknown-key",
+                evidence=f"did you mean {near[0]!r}?" if near else f"the keys are {', '.join(_EXTENSION_TYPES)}",
+            )
+        parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        if type(value) is not _EXTENSION_TYPES[key] or not all(isinstance(part, str) for part in parts):
+            raise BadInput(
+                f"an extension's {key} cannot be {value!r}",
+                evidence=f"write it like {_EXTENSION_EXAMPLES[_EXTENSION_TYPES[key]]}",
+            )
+        if any("\0" in text for text in (value, *parts) if isinstance(text, str)):
+            raise BadInput(f"an extension's {key} holds a control character")
+        if _BELONGS_TO.get(key, key) not in entry:
+            raise BadInput(f"an extension has {key}, which goes only with {_BELONGS_TO[key]}")
+
+
+def _inside(path: str) -> str:
+    plain = posixpath.normpath(path.replace("\\", "/"))
+    if re.match(r"/|\.\.(/|$)|[A-Za-z]:", plain):
+        raise BadInput(f"{path!r} is outside the project", evidence="a teammate's clone would not have it")
+    return plain
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,3 +261,60 @@ def _one_of(text: str, choices: tuple[str, ...]) -> str:
     if text.lower() not in choices:
         raise BadInput(f"{text!r} is not one of {', '.join(choices)}")
     return text.lower()
+
+
+def with_settings(text: str, settings: Settings) -> str:
+    wanted = settings_table(settings)
+    stored = subtable(toml.loads(text), "tool").get("provision")
+    if stored is None:
+        lines = "".join(f"{key} = {_item(value).as_string()}\n" for key, value in wanted.items())
+        return f"{text.rstrip()}\n\n[tool.provision]\n{lines}"
+    document: Any = tomlkit.parse(text)
+    table = document["tool"]["provision"]
+    for key in KEYS:
+        if key not in wanted:
+            table.pop(key, None)
+        elif stored.get(key) == wanted[key]:
+            continue
+        elif isinstance(table.get(key), Array):
+            _edit_list(table[key], stored[key], wanted[key])
+        else:
+            if isinstance(stored.get(key), list):
+                del table[key]  # It was written as [[tables]].
+            table[key] = _item(wanted[key])
+    return tomlkit.dumps(document)
+
+
+def _edit_list(array: Array, old: Sequence[Any], new: Sequence[Any]) -> None:
+    """Entries that stay keep their lines, and so their comments."""
+    present = list(old)
+    for at in reversed(range(len(present))):
+        if present[at] not in new:
+            del array[at], present[at]
+    for at, value in enumerate(new):
+        if present[at : at + 1] != [value]:
+            array.insert(at, _inline(value))
+            present.insert(at, value)
+    for at in reversed(range(len(new), len(present))):
+        del array[at]
+
+
+def _item(value: Any) -> Any:
+    """A list of tables gets a line for each."""
+    if isinstance(value, list) and any(isinstance(entry, dict) for entry in value):
+        return tomlkit.array("[\n" + "".join(f"    {inline_text(entry)},\n" for entry in value) + "]")
+    return tomlkit.item(value)
+
+
+def _inline(value: Any) -> Any:
+    return tomlkit.value(inline_text(value))
+
+
+def inline_text(value: Any) -> str:
+    """A value as TOML on one line."""
+    if isinstance(value, dict):
+        pairs = (f"{tomlkit.key(key).as_string()} = {inline_text(part)}" for key, part in value.items())
+        return "{ " + ", ".join(pairs) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(inline_text, value))}]"
+    return str(tomlkit.item(value).as_string())

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from provisioner.errors import CheckFailed
-from provisioner.pixi.files import LOCK
+from provisioner.pixi.text import LOCK
 from provisioner.project.project import Project
 from provisioner.project.trust import identity, is_inside, refuse_outside
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from provisioner.errors import BadInput
 from provisioner.folders import environments_are_detached
-from provisioner.pixi.files import ENVIRONMENT
+from provisioner.pixi.text import ENVIRONMENT
 from provisioner.portable.plan import read_cache, toolkit_choice_file
 from provisioner.project.project import Project
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from provisioner.findings import Finding, errors
+from provisioner.resolve.constraints import Wants
 from provisioner.resolve.metadata import Catalog
-from provisioner.resolve.toolkits.source import ToolkitSource
-from provisioner.resolve.torch.source import TorchBuild, TorchSource
-from provisioner.resolve.wants import Wants
+from provisioner.resolve.toolkits import ToolkitSource
+from provisioner.resolve.torch_sources import TorchBuild, TorchSource
 from provisioner.rules import architectures
 from provisioner.rules.cuda import releases
 from provisioner.rules.judge import judge

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from provisioner.resolve.catalog import CONDA_FORGE
-from provisioner.resolve.toolkits.nvidia import label_version
+from provisioner.resolve.toolkits import label_version
 
 PYTORCH = "pytorch"
 NVIDIA = "nvidia"

@@ -1,22 +1,26 @@
-"""What every search of one resolve shares: the catalog, the consent given so far, and why candidates failed."""
+"""What the searches of one resolve share: the catalog, consent, and the errors for a blocked source."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from provisioner.errors import Unreachable
+from provisioner.errors import MachineLacks, NetworkOrDisk, ProvisionError, Unreachable
 from provisioner.findings import Finding
-from provisioner.resolve.channels import Channels
+from provisioner.resolve.channels import PYTORCH, Channels
+from provisioner.resolve.constraints import Constraint, Wants
 from provisioner.resolve.metadata import Catalog, NoSuchChannel
 from provisioner.resolve.request import Request
 from provisioner.resolve.search import Distance, Resolution, search
-from provisioner.resolve.toolkits.conda_forge import CondaForge
-from provisioner.resolve.toolkits.nvidia import NvidiaLabel, label_version, labels_for
-from provisioner.resolve.toolkits.source import ToolkitSource
-from provisioner.resolve.toolkits.system import SystemToolkit
-from provisioner.resolve.torch.source import TorchSource
+from provisioner.resolve.toolkits import (
+    CondaForge,
+    NvidiaLabel,
+    SystemToolkit,
+    ToolkitSource,
+    label_version,
+    labels_for,
+)
+from provisioner.resolve.torch_sources import TorchSource
 from provisioner.resolve.trial import Failures, Trial
-from provisioner.resolve.wants import Want, Wants
-from provisioner.rules.versions import Version
+from provisioner.rules.versions import Version, dotted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +80,7 @@ class Finder:
     channels: Channels
     installed: Callable[[], Sequence[Version]] = tuple
     """The CUDA minors of this machine's toolkits."""
-    extras: Sequence[Want] = ()
+    extras: Sequence[Constraint] = ()
     distance: Distance = lambda stack: 0
     python: Version = ()
     driver_cuda: Version = ()
@@ -164,3 +168,39 @@ class Finder:
     def labels(self, wants: Wants, cuda: Version) -> list[str]:
         named = [label for label in self.named_labels(wants) if label_version(label)[:2] == cuda]
         return named or labels_for(self.request.cuda if self.request.cuda[:2] == cuda else cuda)
+
+
+def blocked_error(
+    block: Blocked, wants: Wants, with_consent: str, with_toolkit: str, nearest: str = ""
+) -> ProvisionError:
+    """The last three are commands, each a way forward or empty."""
+    extra, cuda = block.extra, dotted(block.extra.cuda)
+    ways = [f"{with_consent}    # use {listed(extra.sources)}"] if with_consent else []
+    if extra.toolkit_is_enough:
+        how = "use the one that is installed" if extra.installed else f"after installing NVIDIA's CUDA Toolkit {cuda}"
+        ways.append(f"{with_toolkit}    # {how}")
+    if nearest:
+        ways.append(f"{nearest}    # the nearest stack that needs no consent")
+    fix = "\nor: ".join(ways)
+    if block.failure:
+        first = block.failure.findings[0]
+        evidence = f"{first.evidence}\nCUDA {cuda} needs it; pixi's mirrors, proxy and credentials apply".strip()
+        return NetworkOrDisk(first.summary, evidence=evidence, fix=fix or first.fix, detail=block.failure.detail)
+    platforms = listed(wants.platforms)
+    if extra.index:
+        evidence = f"no other source has such a build of torch for {platforms}; the index is {extra.index}"
+    else:
+        lacks = "no such build of torch" if PYTORCH in extra.channels else f"no nvcc {cuda}"
+        evidence = f"conda-forge has {lacks} for {platforms}"
+        evidence += "" if extra.installed else f", and no CUDA {cuda} toolkit is installed here"
+    channels = f"the channel{'s' * (len(extra.channels) > 1)} " if extra.channels else ""
+    return MachineLacks(
+        f"CUDA {cuda} needs {channels}{listed(extra.sources)}, and that needs your consent",
+        cause="consent-needed",
+        evidence=evidence,
+        fix=fix,
+    )
+
+
+def listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))

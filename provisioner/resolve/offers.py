@@ -6,16 +6,11 @@ from dataclasses import dataclass, replace
 from provisioner.findings import errors
 from provisioner.resolve.candidates import candidates
 from provisioner.resolve.channels import Channels
+from provisioner.resolve.constraints import Wants
 from provisioner.resolve.metadata import Catalog
-from provisioner.resolve.toolkits.conda_forge import CondaForge
-from provisioner.resolve.toolkits.source import ToolkitSource
-from provisioner.resolve.toolkits.system import SystemToolkit
-from provisioner.resolve.torch.conda import CondaTorch
-from provisioner.resolve.torch.expected import ExpectedWheels
-from provisioner.resolve.torch.source import TorchFrom, TorchSource
-from provisioner.resolve.torch.wheels import Wheels
+from provisioner.resolve.toolkits import CondaForge, SystemToolkit, ToolkitSource
+from provisioner.resolve.torch_sources import CondaTorch, ExpectedWheels, TorchFrom, TorchSource, Wheels
 from provisioner.resolve.trial import Trial
-from provisioner.resolve.wants import Wants
 from provisioner.rules.stack import Stack
 from provisioner.rules.torch import pytorch_channel_builds
 from provisioner.rules.versions import Version

@@ -7,13 +7,12 @@ from provisioner.resolve.candidates import BEST_GCC, BEST_PYTHON
 from provisioner.resolve.catalog import channel_name
 from provisioner.resolve.request import Request
 from provisioner.resolve.search import Resolution
-from provisioner.resolve.torch.source import WheelPin
+from provisioner.resolve.torch_sources import WheelPin
 from provisioner.resolve.trial import Choice
 from provisioner.rules.architectures import architecture_entries
 from provisioner.rules.cuda import nearest_release, newest_cudnn
 from provisioner.rules.msvc import toolset_range
-from provisioner.rules.needs import COMPANIONS
-from provisioner.rules.stack import Stack
+from provisioner.rules.stack import COMPANIONS, Stack
 from provisioner.rules.tables import span
 from provisioner.rules.versions import Version, dotted
 

@@ -1,20 +1,91 @@
-"""The whole of a resolve: the request first, then as much as fits of what the project's sources need."""
+"""Resolve a request, then fit as much as possible of what the sources need, and warn of the rest."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from provisioner.findings import Finding
-from provisioner.resolve import why_not
-from provisioner.resolve.find import find
-from provisioner.resolve.find_conda import find_conda
-from provisioner.resolve.finder import Ask, Blocked, Finder
+from provisioner.resolve import conflicts
+from provisioner.resolve.conflicts import Command
+from provisioner.resolve.constraints import Constraint, Wants, want_of_need
+from provisioner.resolve.find import find, find_conda
+from provisioner.resolve.finder import Ask, Blocked, Finder, listed
+from provisioner.resolve.request import Request
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import Spec
 from provisioner.resolve.trial import CCACHE
-from provisioner.resolve.unmet import Unmet, once_each, unmet_findings
-from provisioner.resolve.wants import Want, Wants, want_of_need
-from provisioner.rules.needs import COMPANIONS, Need
+from provisioner.rules.stack import COMPANIONS, Need
+from provisioner.rules.versions import dotted
+
+
+@dataclass(frozen=True)
+class Unmet:
+    need: Need
+    block: Blocked | None = None
+    """Where consent would meet it."""
+    rivals: tuple[Need, ...] = ()
+    """The needs that were met, and rule this one out."""
+    wheels_would_do: bool = False
+
+
+def unmet_findings(unmet: Sequence[Unmet], found: Resolution, request: Request, command: Command) -> list[Finding]:
+    """One for each part that the code needs otherwise, then one for all the versions that are only declared."""
+    groups: dict[str, list[Unmet]] = {}
+    for miss in sorted(unmet, key=lambda miss: (_only_declared(miss.need), bool(miss.need.package))):
+        part = "" if _only_declared(miss.need) else miss.need.package or miss.need.subject
+        groups.setdefault(part, []).append(miss)
+    findings = [_finding(group, found, request, command) for group in groups.values()]
+    fixes = [finding.fix for finding in findings]
+    return [replace(finding, fix="") if finding.fix in fixes[:at] else finding for at, finding in enumerate(findings)]
+
+
+def once_each(needs: Sequence[Need]) -> list[Need]:
+    """One line can declare both a minor and its patch release, and several places can set the same limit."""
+    distinct: dict[object, Need] = {}
+    for need in needs:
+        place = (need.path, need.line) if need.declared else need.allowed
+        distinct.setdefault((need.subject, need.package, place), need)
+    return list(distinct.values())
+
+
+def _finding(group: Sequence[Unmet], found: Resolution, request: Request, command: Command) -> Finding:
+    first, *others = once_each([miss.need for miss in group])
+    lines = [*map(str, others), *(_instead(miss, found) for miss in group)]
+    lines += [f"it is ruled out because {rival}" for miss in group for rival in miss.rivals]
+    fixes = []
+    if all(miss.need.liftable for miss in group):
+        fixes.append(f"{command(request, '--port')}    # builds a ported copy; `provision port` shows the edits")
+    if block := next((miss.block for miss in group if miss.block), None):
+        lines.append(f"meeting it needs {listed(block.extra.sources)}")
+        if block.failure:
+            lines.append(block.failure.findings[0].summary)
+        else:
+            fixes.append(command(replace(request, cuda=block.extra.cuda), "--yes"))
+    if any(miss.wheels_would_do for miss in group):
+        fixes.append(command(replace(request, torch_from="wheels")))
+    return Finding(
+        cause="source-need-unmet",
+        severity="warning",
+        summary=str(first),
+        evidence="\n".join(dict.fromkeys(lines)),
+        fix="\nor: ".join(fixes),
+    )
+
+
+def _instead(miss: Unmet, found: Resolution) -> str:
+    need = miss.need
+    if need.package:
+        lacking = [name for name, choice in found.choices.items() if need.package not in choice.packages]
+        return (
+            f"no build of it fits the stack on {listed(list(filter(need.applies_to, lacking)) or list(found.choices))}"
+        )
+    chosen = sorted({dotted(getattr(choice.stack, need.subject)[:3]) for choice in found.choices.values()} - {""})
+    name = {"cuda": "CUDA", "python": "Python"}.get(need.subject, need.subject)
+    return f"the stack has {name} {' and '.join(chosen)}"
+
+
+def _only_declared(need: Need) -> bool:
+    return need.declared and not need.package
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,14 +102,14 @@ class Resolved:
     """The limits that the stack only comes as near to as it can."""
 
 
-def resolve(finder: Finder, wants: Wants, needs: Sequence[Need], ask: Ask, command: why_not.Command) -> Resolved:
+def resolve(finder: Finder, wants: Wants, needs: Sequence[Need], ask: Ask, command: conflicts.Command) -> Resolved:
     linux = [platform for platform in wants.platforms if platform != "win-64"]
     needs = [need for need in needs if any(map(need.applies_to, wants.platforms))]
     optional = [need for need in needs if need.package and need.package not in COMPANIONS]
     extras = [(Spec(need.package), list(filter(need.applies_to, wants.platforms))) for need in optional]
     extras += [(CCACHE, linux)] if finder.request.ccache else []
     finder.extras = [
-        Want(kind="package", label=spec.name, spec=spec, platform=platform)
+        Constraint(kind="package", label=spec.name, spec=spec, platform=platform)
         for spec, where in extras
         for platform in where
     ]
@@ -71,7 +142,7 @@ def _importance(need: Need) -> tuple[bool, int]:
 
 
 def _fit(
-    finder: Finder, wants: Wants, needs: Sequence[Need], ask: Ask, command: why_not.Command
+    finder: Finder, wants: Wants, needs: Sequence[Need], ask: Ask, command: conflicts.Command
 ) -> tuple[Resolution, list[Need], list[Unmet]]:
     def attempt(*some: Need, using: Finder = finder) -> Resolution | Blocked | None:
         try:
@@ -84,9 +155,9 @@ def _fit(
         return whole, list(needs), []
     found = attempt() if needs else whole
     if isinstance(found, Blocked):
-        raise why_not.blocked(finder, wants, found, command)
+        raise conflicts.blocked(finder, wants, found, command)
     if not found:
-        raise why_not.no_stack(finder, wants, command)
+        raise conflicts.no_stack(finder, wants, command)
 
     met: list[Need] = []
     unmet: list[Unmet] = []
@@ -103,14 +174,14 @@ def _fit(
             possible = bool(met) and attempt(need, using=quietly)
             rivals = [other for other in met if possible and not attempt(other, need, using=quietly)]
             wheels = replace(finder, request=replace(finder.request, torch_from="wheels"))
-            on_wheels = finder.request.torch_from == "conda" and why_not.solves(
+            on_wheels = finder.request.torch_from == "conda" and conflicts.solves(
                 wheels, wants.plus(*map(want_of_need, [*met, need]))
             )
             unmet.append(Unmet(need, rivals=tuple(rivals), wheels_would_do=on_wheels))
 
     missed = [want_of_need(miss.need) for miss in unmet if not miss.need.package]
     if missed:
-        nearest = replace(finder, distance=lambda stack: why_not.distance(stack, missed))
+        nearest = replace(finder, distance=lambda stack: conflicts.distance(stack, missed))
         with suppress(Blocked):
             found = find(nearest, wants.plus(*map(want_of_need, met))) or found
     return found, met, unmet

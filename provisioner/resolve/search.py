@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from provisioner.findings import errors
 from provisioner.resolve.candidates import Candidate, candidates
-from provisioner.resolve.torch.source import TorchFrom
+from provisioner.resolve.torch_sources import TorchFrom
 from provisioner.resolve.trial import Choice, Trial
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import Version

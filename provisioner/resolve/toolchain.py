@@ -3,16 +3,15 @@
 from collections.abc import Callable, Sequence
 
 from provisioner.errors import NoStack
-from provisioner.resolve.blocked import blocked_error
 from provisioner.resolve.channels import Channels
-from provisioner.resolve.find_toolkit import find_toolkit
-from provisioner.resolve.finder import Ask, Blocked, Finder
+from provisioner.resolve.constraints import Constraint, constraints_of
+from provisioner.resolve.find import find_toolkit
+from provisioner.resolve.finder import Ask, Blocked, Finder, blocked_error
 from provisioner.resolve.metadata import Catalog
 from provisioner.resolve.request import Request
 from provisioner.resolve.search import Resolution
-from provisioner.resolve.torch.installed import InstalledTorch
+from provisioner.resolve.torch_sources import InstalledTorch
 from provisioner.resolve.trial import CCACHE
-from provisioner.resolve.wants import Want, wants_of
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import Version, dotted
 
@@ -26,13 +25,13 @@ def resolve_toolchain(
     ask: Ask,
     installed: Callable[[], Sequence[Version]],
     command: Callable[..., str],
-    limits: Sequence[Want] = (),
+    limits: Sequence[Constraint] = (),
 ) -> Resolution:
     """`stack` holds the platform, torch, Python and GPUs. `command` writes the user's command with more flags."""
     request = Request(toolkit=toolkit, platforms=(stack.platform,), gpus=stack.gpus)
-    extras = [] if stack.windows else [Want(kind="package", label=CCACHE.name, spec=CCACHE)]
+    extras = [] if stack.windows else [Constraint(kind="package", label=CCACHE.name, spec=CCACHE)]
     finder = Finder(catalog=catalog, request=request, channels=Channels(), installed=installed, extras=extras)
-    wants = wants_of(request, limits, (), installed() if toolkit == "system" else ())
+    wants = constraints_of(request, limits, (), installed() if toolkit == "system" else ())
     try:
         found = find_toolkit(finder, wants, InstalledTorch(stack, dev_packages), ask)
     except Blocked as block:

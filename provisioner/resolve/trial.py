@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from provisioner.findings import Finding, errors
 from provisioner.resolve.candidates import Candidate, gcc_choices
 from provisioner.resolve.catalog import CONDA_FORGE, channel_url
+from provisioner.resolve.constraints import Constraint, Wants
 from provisioner.resolve.metadata import Catalog, Unsolvable
 from provisioner.resolve.specs import Spec, merge_specs, parse_spec, series
-from provisioner.resolve.toolkits.source import ToolkitSource
-from provisioner.resolve.torch.source import Pins, TorchBuild, TorchSource, WheelPin
-from provisioner.resolve.wants import Want, Wants
+from provisioner.resolve.toolkits import ToolkitSource
+from provisioner.resolve.torch_sources import Pins, TorchBuild, TorchSource, WheelPin
 from provisioner.rules.cuda import newest_cudnn
 from provisioner.rules.packages import Package, judge_packages, stack_of
 from provisioner.rules.stack import Stack
@@ -59,7 +59,7 @@ class Trial:
     torch: TorchSource
     channels: Sequence[str]
     wants: Wants
-    extras: Sequence[Want] = ()
+    extras: Sequence[Constraint] = ()
     """Added where they fit, like the toolkit's conveniences."""
     python: Version = ()
     """Tried before the usual favourite."""

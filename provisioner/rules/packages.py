@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 from provisioner.findings import Finding, errors_first
 from provisioner.rules.judge import judge
-from provisioner.rules.needs import COMPANIONS
-from provisioner.rules.stack import Stack, TorchOrigin
+from provisioner.rules.stack import COMPANIONS, Stack, TorchOrigin
 from provisioner.rules.versions import Version, dotted, undotted, version
 
 # The parts of a toolkit whose version is the toolkit's. Libraries such as cuBLAS have their own numbers.

@@ -1,8 +1,10 @@
-"""The TOML tables in data/."""
+"""Read the TOML tables in data/."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from provisioner import toml
 from provisioner.findings import Severity
@@ -33,3 +35,23 @@ def span(text: str) -> Span:
 def severity(guessed: object) -> Severity:
     """A limit that no source states may warn, but not refuse."""
     return "warning" if guessed else "error"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cause:
+    id: str
+    platform: Literal["linux", "windows", "both"]
+    summary: str
+    sign: str
+    """What a person sees when it happens."""
+    fix: str
+    """The direct fix, in the user's present environment."""
+    when: Mapping[str, str] = field(default_factory=dict)
+    """Wordings of the fix for particular situations."""
+    mended_by: Literal["", "toolchain", "port", "stack"] = ""
+
+
+@cache
+def causes() -> Mapping[str, Cause]:
+    """By id, the most common first."""
+    return {name: Cause(id=name, **row) for name, row in table("causes").items()}

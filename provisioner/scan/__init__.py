@@ -1,1 +1,1 @@
-"""Reading a repository's sources. None of them is run."""
+"""Read a repository: its files, requirements, imports and extensions. None of its code runs."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from provisioner.scan.common import EVERYWHERE, NOWHERE, OTHER_TARGET, SourceFile, Systems, Truth, branches, truth
+from provisioner.scan.source import EVERYWHERE, NOWHERE, OTHER_TARGET, SourceFile, Systems, Truth, branches, truth
 
 _MESSAGES_AND_EDITS = re.compile(
     r"print|warn(?:ing)?|info|debug|error|exit|remove|discard|replace|sub|index|(?:starts|ends)with"

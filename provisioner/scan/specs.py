@@ -6,9 +6,9 @@ from urllib.parse import unquote
 
 from packaging.markers import InvalidMarker, Marker, UndefinedComparison, UndefinedEnvironmentName
 
-from provisioner.rules.needs import Subject
+from provisioner.rules.stack import Subject
 from provisioner.rules.versions import Span, Version, dotted, undotted, version
-from provisioner.scan.common import EVERYWHERE, NOWHERE, Systems
+from provisioner.scan.source import EVERYWHERE, NOWHERE, Systems
 
 Limit = tuple[Subject, Span, str]
 """With the words that state it. These are never a URL, which may hold a credential."""

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from provisioner import toml
-from provisioner.rules.needs import Subject
-from provisioner.rules.stack import Stack
+from provisioner.rules.stack import Stack, Subject
 from provisioner.rules.versions import Span
 
 DATA = Path(__file__).parent / "data"

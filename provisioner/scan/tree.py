@@ -1,13 +1,15 @@
-"""Which files of a project are its own, and reading them."""
+"""Walk a project's own files, and read them."""
 
 import logging
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache, cached_property
+from itertools import islice
 from pathlib import Path
 
-from provisioner.scan.common import OTHER_TARGET, SourceFile
+from provisioner.scan.source import OTHER_TARGET, SourceFile
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,8 @@ _NOT_BUILT = re.compile(r"docs?|examples?|samples?|tests?|benchmarks?", re.I)
 # A folder that holds one of these is an environment, a cache or a build's output, whatever its name.
 MARKERS = {"pyvenv.cfg", "conda-meta", "CMakeCache.txt", "CACHEDIR.TAG", ".ninja_log"}
 _GENERATED = re.compile(r"(?:#![^\n]*\n)?\s*(?:#|//|/\*)[^\n]*Written by provision")
+_ASIDE = re.compile(r"docs?|examples?|samples?|tutorials?|notebooks?|(?:unit_?)?tests?|testing|benchmarks?", re.I)
+_NOT_RUN = re.compile(r"setup\.py|conftest\.py|test_.*|.*_test\.py")
 
 
 def is_product(folder: Path) -> bool:
@@ -162,3 +166,38 @@ class Tree:
     def _builds_extension(self, folder: str) -> bool:
         setup = self.read(f"{folder}setup.py")
         return bool(setup and "cpp_extension" in setup.text)
+
+
+def walk(tree: Tree, endings: tuple[str, ...], *, most: int | None = None) -> Iterator[str]:
+    """`most` limits the files and folders that are looked at."""
+    pending, seen = deque([""]), 0
+    while pending:
+        folder = pending.popleft()
+        try:
+            with os.scandir(os.path.join(tree.root, folder)) as listing:
+                entries = {entry.name: entry.is_dir(follow_symlinks=False) for entry in islice(listing, most)}
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError):
+                tree.name_unread(folder or ".", str(error.strerror))
+            continue
+        if folder and not MARKERS.isdisjoint(entries):
+            continue
+        for name in sorted(entries):
+            if not entries[name] and name.endswith(endings):
+                yield folder + name
+            elif entries[name] and not (PRODUCTS.fullmatch(name) or _ASIDE.fullmatch(name)):
+                pending.append(f"{folder}{name}/")
+        seen += len(entries)
+        if most and seen >= most:
+            tree.name_unread(f"what follows {folder or './'}", f"imports are checked in the shallowest {most:,} files")
+            return
+
+
+def own_code(paths: Iterable[str]) -> list[str]:
+    """List the Python files that are neither vendored, tests nor build scripts."""
+
+    def is_own(path: str) -> bool:
+        *folders, name = path.split("/")
+        return name.endswith(".py") and not _NOT_RUN.fullmatch(name) and not any(map(VENDORED.fullmatch, folders))
+
+    return list(filter(is_own, paths))

@@ -12,9 +12,9 @@ from unearth.errors import UnpackError
 from unearth.preparer import unpack_archive
 
 from provisioner.errors import BadInput
-from provisioner.extensions import Archive
 from provisioner.rules.versions import Version, dotted
 from provisioner.sources.client import IndexClient, stated_hashes
+from provisioner.sources.extension import Archive
 from provisioner.sources.index import File, choose_file
 from provisioner.sources.logins import split_login
 

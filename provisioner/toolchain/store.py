@@ -1,5 +1,6 @@
-"""The toolchains in the user's cache. Each is a small pixi workspace, with a record that is written last."""
+"""The toolchains in the user's cache, each a small pixi workspace, and pairing one with a Python."""
 
+import hashlib
 import json
 import os
 from collections.abc import Collection, Iterator
@@ -9,10 +10,14 @@ from pathlib import Path
 
 from provisioner.findings import errors
 from provisioner.folders import user_cache
+from provisioner.machine.python import Python
+from provisioner.portable.activation import system
+from provisioner.portable.plan import WINDOWS, Plan, Target, read_cache, write_cache, write_if_changed
 from provisioner.rules.architectures import default_gpus
 from provisioner.rules.judge import judge
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import version
+from provisioner.toolchain.variables import PIP_HOST, PIP_TARGET, Pairing
 
 RECORD = "toolchain.json"
 
@@ -84,3 +89,57 @@ def fitting(torch: Stack, packages: Collection[str], source: str) -> Iterator[To
             and not errors(judge(toolchain.with_torch(torch)))
         ):
             yield toolchain
+
+
+def torch_site(python: Python) -> Path:
+    """In a venv that sees the system's packages, this need not be where pip installs."""
+    return python.torch.folder.parent if python.torch else Path(python.site)
+
+
+def pair(python: Python, toolchain: Toolchain, plan: Plan, borrowed: str) -> Pairing:
+    identity = ascii([python.prefix, python.version[:2], str(toolchain.folder)])
+    # It holds the links, pip's constraints and the JIT builds.
+    state = user_cache().resolve() / "pythons" / hashlib.sha256(identity.encode()).hexdigest()[:12]
+    # On Windows, a conda environment's DLLs are found through PATH.
+    of_conda = system.path_folders(python.prefix) if python.kind == "conda" else []
+    return Pairing(
+        target=Target(plan, str(toolchain.prefix), chosen_toolkit(toolchain), str(torch_site(python)), str(state)),
+        python=str(python.executable),
+        programs=list(dict.fromkeys([str(python.executable.parent), python.scripts, *of_conda, _spare_pip(state)])),
+        venv=python.prefix if python.kind == "venv" else "",
+        include=python.include,
+        borrowed=borrowed,
+    )
+
+
+def _spare_pip(state: Path) -> str:
+    """A folder with a `pip` for a Python that has none, as in uv's venvs. The next on PATH would change another."""
+    if WINDOWS:
+        script, text = "pip.cmd", f'@"%{PIP_HOST}%" -m pip --python "%{PIP_TARGET}%" %*\n'
+    else:
+        script, text = "pip", f'#!/bin/sh\nexec "${PIP_HOST}" -m pip --python "${PIP_TARGET}" "$@"\n'
+    for name in (script, script.replace("pip", "pip3")):
+        write_if_changed(str(state / "pip" / name), text)
+        with suppress(OSError):
+            (state / "pip" / name).chmod(0o755)
+    return str(state / "pip")
+
+
+def watched_files(python: Python, toolchain: Toolchain, borrowed: str) -> list[str]:
+    """A change to any of these may change the pairing."""
+    of_python = [python.executable, *python.path, torch_site(python) / "torch" / "version.py", python.include, borrowed]
+    programs = [toolchain.prefix / name for name in toolchain.programs]
+    return [*map(str, of_python), *map(str, programs), str(toolchain.folder / RECORD), _choice_file(toolchain)]
+
+
+def choose_toolkit(toolchain: Toolchain, nvcc: str) -> None:
+    """Remember --toolkit FOLDER, so that it has to be given only once."""
+    write_cache(_choice_file(toolchain), nvcc)
+
+
+def chosen_toolkit(toolchain: Toolchain) -> str:
+    return os.environ.get("PROVISION_TOOLKIT") or read_cache(_choice_file(toolchain)) or ""
+
+
+def _choice_file(toolchain: Toolchain) -> str:
+    return str(toolchain.folder / "toolkit-choice.json")

@@ -1,19 +1,31 @@
-"""The variables that join a cached toolchain to a Python. `run --python` loads this, so it imports little."""
+"""The variables that join a cached toolchain to a Python, and the pairing that it last got.
+
+`run --python` loads this, so it imports little.
+"""
 
 import json
 import os
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from provisioner import __version__
+from provisioner.folders import user_cache
 from provisioner.portable.activation import system, with_changes
 from provisioner.portable.changes import Changes, difference
-from provisioner.portable.plan import Plan, Problem, Target
+from provisioner.portable.plan import Plan, Problem, Target, read_cache, short_hash, write_cache
 
 PAIRING = "_PROVISION_PAIRING"
 PIP_HOST, PIP_TARGET = "_PROVISION_PIP_HOST", "_PROVISION_PIP_TARGET"
 """For the spare `pip`: the Python that has pip, and the one that it installs into."""
+# A GPU can be swapped, and no file tells.
+_SECONDS = 3600
+_VARIABLES = (
+    *("PATH", "PYTHONHOME", "PYTHONNOUSERSITE", "PYTHONPATH", "PYTHONUSERBASE"),
+    *("PROVISION_LIBRARIES", "PROVISION_TOOLKIT"),
+)
 
 
 class Pairing(NamedTuple):
@@ -82,3 +94,31 @@ def _add_linux_python(changes: Changes, pairing: Pairing) -> None:
 def activate_again(shell: str) -> None:
     """Print the commands that restore the variables after a shell's start-up file has run."""
     system.tell_shell(shell, difference(os.environ, variables_for(Pairing.parse(os.environ[PAIRING]), os.environ)))
+
+
+def recall(python: str) -> Pairing | None:
+    """`python` is as the user typed it."""
+    note = read_cache(_note(python))
+    if note and note["key"] == _key(python) and 0 <= time.time() - note["time"] < _SECONDS:
+        return Pairing.parse(note["pairing"]) if _times(note["files"]) == note["files"] else None
+    return None
+
+
+def remember(python: str, pairing: Pairing, watched: Iterable[str]) -> None:
+    """Until one of the `watched` files or folders changes."""
+    files = _times([os.path.abspath(python), *watched])
+    write_cache(_note(python), {"key": _key(python), "time": time.time(), "files": files, "pairing": pairing.text()})
+
+
+def _note(python: str) -> str:
+    return str(user_cache() / "pythons" / f"{short_hash(os.path.abspath(python))}.json")
+
+
+def _key(python: str) -> list[str | None]:
+    """Machines with different GPUs may share a home folder."""
+    host = os.environ.get("COMPUTERNAME") if sys.platform == "win32" else os.uname().nodename
+    return [__version__, os.path.abspath(python), host, *(short_hash(os.environ.get(name)) for name in _VARIABLES)]
+
+
+def _times(paths: Iterable[str]) -> dict[str, int | None]:
+    return {path: os.stat(path).st_mtime_ns if os.path.exists(path) else None for path in paths}

@@ -1,17 +1,19 @@
-"""The folder in which the stages work, and their log."""
+"""The folder in which the stages work, their log, and how a stage ends."""
 
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from provisioner import process
 from provisioner.errors import CheckFailed
-from provisioner.machine.environment import Environment
+from provisioner.findings import Finding, errors, errors_first
+from provisioner.machine.environment import Environment, RunLog
 from provisioner.machine.python import Python
-from provisioner.machine.run_log import RunLog
 from provisioner.rendering import template_path
 
 Command = Sequence[str | Path]
@@ -24,6 +26,36 @@ ANSWER_SECONDS = 120
 _UNCACHED = {"CCACHE_DISABLE": "1", "SCCACHE_RECACHE": "1", "TORCH_NO_COMPILER_WRAPPER": "1"}
 # "error:" from a compiler, or an exception; not the exceptions that only say that ninja failed.
 _TELLING = re.compile(r"(?i:\berror(?: \w+)?:)|^\w+Error: (?!Error (?:compiling|building))|^CMake Error")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageResult:
+    status: Literal["passed", "failed", "skipped"]
+    detail: str
+    findings: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    name: str
+    outcome: StageResult
+    seconds: float = 0.0
+
+
+def passed(detail: str, findings: Iterable[Finding] = ()) -> StageResult:
+    """A pass with its warnings, unless there is an error among the findings."""
+    return StageResult(status="passed", detail=detail, findings=raise_on_errors(findings))
+
+
+def skipped(reason: str, findings: Iterable[Finding] = ()) -> StageResult:
+    return StageResult(status="skipped", detail=reason, findings=tuple(findings))
+
+
+def raise_on_errors(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    ordered = errors_first(findings)
+    if errors(ordered):
+        raise CheckFailed.of(ordered)
+    return tuple(ordered)
 
 
 class CommandFailed(CheckFailed):

@@ -5,13 +5,12 @@ import sys
 from pathlib import Path
 
 from provisioner.errors import CheckFailed
-from provisioner.machine.cudnn import Cudnn, find_cudnn
+from provisioner.machine.cuda import Cudnn, find_cudnn
 from provisioner.machine.environment import Environment
 from provisioner.rules.torch import floors
-from provisioner.verify.bench import ANSWER_SECONDS, Bench, Command, failure
+from provisioner.verify.bench import ANSWER_SECONDS, Bench, Command, StageResult, failure, passed, skipped
 from provisioner.verify.gpu import NOT_RUN, check_sums
-from provisioner.verify.outcome import StageResult, passed, skipped
-from provisioner.verify.stamps import describe, mismatches, read_stamps
+from provisioner.verify.ownership import describe, mismatches, read_stamps
 from provisioner.verify.tools import PROGRAM, CheckedTools
 
 _WINDOWS = sys.platform == "win32"

@@ -11,8 +11,7 @@ from provisioner.machine.gpus import Driver, probe_driver
 from provisioner.rules.cuda import driver_runs_cuda
 from provisioner.rules.stack import Gpu
 from provisioner.rules.versions import dotted
-from provisioner.verify.bench import ANSWER_SECONDS, Bench
-from provisioner.verify.outcome import StageResult, passed, raise_on_errors, skipped
+from provisioner.verify.bench import ANSWER_SECONDS, Bench, StageResult, passed, raise_on_errors, skipped
 from provisioner.verify.tools import PROGRAM, CheckedTools
 
 NOT_RUN = "compiled, not run"

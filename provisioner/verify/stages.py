@@ -10,13 +10,12 @@ from functools import partial
 import psutil
 
 from provisioner import process
-from provisioner.checks.offer import with_toolchain_offer
+from provisioner.checks.python import with_toolchain_offer
 from provisioner.errors import BadInput, CheckFailed
 from provisioner.findings import Finding, errors
 from provisioner.machine.environment import Environment
 from provisioner.verify import builds, gpu
-from provisioner.verify.bench import UNEXPLAINED, Bench, CommandFailed
-from provisioner.verify.outcome import Stage, StageResult, skipped
+from provisioner.verify.bench import UNEXPLAINED, Bench, CommandFailed, Stage, StageResult, skipped
 from provisioner.verify.tools import CheckedTools, check_tools
 
 _BUILDS = {"kernel": builds.kernel, "extension": builds.extension, "cmake": builds.cmake, "jit": builds.jit}

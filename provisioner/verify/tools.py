@@ -1,30 +1,67 @@
-"""The first stage: find the tools that a build will use, and judge them before anything is compiled."""
+"""The first stage: find and judge the tools that a build will use, and choose the architectures."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from provisioner.checks import builds, gcc, windows
-from provisioner.checks.activation import activation_findings
-from provisioner.checks.python import import_failures
-from provisioner.checks.torch import torch_findings
+from provisioner.checks.builds import activation_findings
+from provisioner.checks.python import import_failures, torch_findings
 from provisioner.errors import BadInput, CheckFailed
 from provisioner.machine.compilers import HostCompiler
 from provisioner.machine.cuda import Cuda, Nvcc, identity, root_at
 from provisioner.machine.gpus import probe_driver
 from provisioner.machine.python import Python, probe_python, read_python
 from provisioner.machine.survey import Machine, probe_tools
-from provisioner.machine.torch_build import Torch
+from provisioner.machine.torch import Torch
+from provisioner.portable.common import parse_architectures
 from provisioner.portable.toolkits import NVCC
+from provisioner.rules import architectures
+from provisioner.rules.architectures import Architecture
 from provisioner.rules.judge import judge
-from provisioner.rules.stack import Stack
+from provisioner.rules.stack import Gpu, Stack
 from provisioner.rules.versions import dotted
-from provisioner.verify import ownership, targets
-from provisioner.verify.bench import Bench
-from provisioner.verify.outcome import StageResult, passed, raise_on_errors
+from provisioner.verify import ownership
+from provisioner.verify.bench import Bench, StageResult, passed, raise_on_errors
 
 PROGRAM = "kernel.exe" if sys.platform == "win32" else "kernel"
 """The bare kernel, once it is built."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Targets:
+    listed: tuple[Architecture, ...]
+    """For the bare kernel."""
+    one: Architecture | None
+    """For the costly stages. None where the list is left for torch to read or to make."""
+    device: int | None
+    """The GPU on which the costly stages run."""
+    supplied: bool = False
+    """Whether the environment names no architecture and shows no GPU, so that we have to choose."""
+
+    def __str__(self) -> str:
+        return ";".join(map(str, self.listed))
+
+
+def choose(text: str, stack: Stack, gpus: Sequence[Gpu]) -> Targets:
+    """`text` is the environment's TORCH_CUDA_ARCH_LIST."""
+    try:
+        listed = tuple(map(Architecture.parse, parse_architectures(text)))
+    except ValueError:
+        listed = ()  # "Ampere", "native" or a mistake: only torch can tell.
+    if listed:
+        for fits in (Architecture.has_code_for, Architecture.serves):
+            for device, gpu in enumerate(gpus):
+                if fitting := [entry for entry in listed if fits(entry, gpu)]:
+                    return Targets(listed=listed, one=max(fitting), device=device)
+        return Targets(listed=listed, one=max(listed), device=None)
+    if gpus:
+        best = [Architecture(architectures.target(stack, gpu) or gpu.capability) for gpu in gpus]
+        return Targets(listed=tuple(dict.fromkeys(best)), one=None, device=0)
+    common = architectures.architecture_list(replace(stack, gpus=architectures.default_gpus(stack)))
+    listed = tuple(map(Architecture, common))
+    return Targets(listed=listed, one=None if text else max(listed, default=None), device=None, supplied=not text)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +74,7 @@ class CheckedTools:
     """The one that nvcc calls in torch's builds."""
     stack: Stack
     """What the binaries have to show."""
-    targets: targets.Targets
+    targets: Targets
 
 
 def check_tools(bench: Bench) -> tuple[CheckedTools, StageResult]:
@@ -66,7 +103,7 @@ def check_tools(bench: Bench) -> tuple[CheckedTools, StageResult]:
         findings += ownership.unlike_lock(stack, environment.expected)
     findings += judge(stack)
 
-    chosen = targets.choose(bench.variables.get("TORCH_CUDA_ARCH_LIST", ""), stack, python.devices.gpus)
+    chosen = choose(bench.variables.get("TORCH_CUDA_ARCH_LIST", ""), stack, python.devices.gpus)
     said = {"Python": stack.python, "torch": stack.torch, "nvcc": stack.cuda, "gcc": stack.gcc, "MSVC": stack.msvc}
     detail = ", ".join(f"{name} {dotted(value)}" for name, value in said.items() if value)
     if chosen.supplied:

@@ -1,6 +1,7 @@
-"""provision build: which extensions, for which Python."""
+"""provision build and provision wheel: choose the extensions and the Python, and build."""
 
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,20 +10,24 @@ from typing import TYPE_CHECKING
 from packaging.utils import canonicalize_name
 
 from provisioner import process
-from provisioner.build import fetch
-from provisioner.build.files import digest
-from provisioner.build.request import Options, folder_of, log_path
-from provisioner.build.several import build_all
-from provisioner.build.sources import find_source, is_buildable
-from provisioner.build.targets import Source, describe, parse_target
 from provisioner.errors import BadInput, ProvisionError
-from provisioner.extensions import Archive, Extension, Folder, Git
+from provisioner.extensions import fetch
+from provisioner.extensions.binaries import shared_architectures
+from provisioner.extensions.builder import build_all
+from provisioner.extensions.request import Options, WheelDir, architectures, folder_of, log_path
+from provisioner.extensions.source_folder import find_source, is_buildable
+from provisioner.extensions.targets import Source, describe, parse_target
+from provisioner.extensions.wheels import LabelledWheel, label_wheel
 from provisioner.folders import user_cache
 from provisioner.install import installed
 from provisioner.machine.environment import Environment
+from provisioner.portable.common import architecture_variables
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest
 from provisioner.project.project import Project, find_project
+from provisioner.rules.versions import version
+from provisioner.sources.extension import Archive, Extension, Folder, Git
+from provisioner.state import digest
 from provisioner.workflows.extensions import build_options, build_recorded
 from provisioner.workflows.indexes import python_indexes, read_indexes
 from provisioner.workflows.reporter import Reporter
@@ -199,3 +204,39 @@ def _for_python(
         options, root=Path.cwd(), logs=logs, prefix=prefix, indexes=partial(python_indexes, prefix, built)
     )
     return Prepared(environment=environment, extensions=extensions, options=options, names_gpus=bool(request.gpus))
+
+
+def check_out_folder(out: Path) -> None:
+    """Before the build, which takes minutes."""
+    existing = next(path for path in (out, *out.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise BadInput(f"--out needs a folder, and {existing} is a file")
+
+
+def make_wheels(
+    prepared: Prepared, out: Path, reporter: Reporter
+) -> Iterator[tuple[Extension, LabelledWheel | ProvisionError]]:
+    """Build each wheel and label it. One that fails does not stop the others."""
+    environment = prepared.environment
+    assert environment and environment.expected
+    stack = environment.expected
+    if not (prepared.names_gpus or environment.variables.get("PROVISION_ARCHS")):
+        environment = replace(environment, variables=_with_ptx(environment.variables))
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="pv") as scratch:
+        to = WheelDir(Path(scratch))
+        for extension, built in build_all(environment, prepared.extensions, prepared.options, reporter.findings, to):
+            try:
+                if isinstance(built, ProvisionError):
+                    raise built
+                assert built.wheel
+                yield extension, label_wheel(built.wheel, stack, out, shared_architectures(built.binaries))
+            except ProvisionError as error:
+                yield extension, error
+
+
+def _with_ptx(variables: Mapping[str, str]) -> dict[str, str]:
+    """Add PTX to the newest architecture, so that the wheel also runs on later GPUs."""
+    listed = sorted(architectures(variables), key=version)
+    newest = [entry.removesuffix("+PTX") + "+PTX" for entry in listed[-1:]]
+    return {**variables, **(architecture_variables([*listed[:-1], *newest]) if listed else {})}

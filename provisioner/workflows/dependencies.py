@@ -1,33 +1,218 @@
-"""provision add and provision remove: an edit of the manifest, then an update that keeps the stack."""
+"""provision add and provision remove: edit the manifest, then update with the same stack."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from provisioner.build.targets import describe, label, parse_target
-from provisioner.errors import BadInput
-from provisioner.extensions import Extension, Folder
-from provisioner.project.extensions import refuse_credential
+from provisioner import process
+from provisioner.errors import BadInput, NoStack
+from provisioner.extensions.targets import describe, label, parse_target
+from provisioner.pixi.lock import Lock
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest
 from provisioner.project.project import Project
-from provisioner.project.requirements import read_repository_record
-from provisioner.project.requirements_editing import Kind, without_dependency
-from provisioner.project.settings import Settings
-from provisioner.resolve.catalog import ChannelCatalog
-from provisioner.resolve.request import parse_each, parse_package
-from provisioner.resolve.specs import parse_spec
-from provisioner.scan.repo.reading import folder_of
-from provisioner.workflows.adding import Adding, in_project, with_extension
+from provisioner.project.requirements import FittedRequirement, read_repository_record
+from provisioner.project.requirements_editing import Kind, with_dependency, without_dependency
+from provisioner.project.settings import Settings, extension_table, read_extensions, refuse_credential
+from provisioner.resolve.catalog import CONDA_FORGE, ChannelCatalog
+from provisioner.resolve.request import parse_channel, parse_each, parse_package
+from provisioner.resolve.specs import Spec, parse_spec
+from provisioner.rules.stack import COMPANIONS
+from provisioner.rules.versions import version
+from provisioner.scan.metadata import METADATA, read_folder
+from provisioner.scan.repository import folder_of
+from provisioner.scan.requirements import package_name
+from provisioner.scan.tree import Tree
+from provisioner.sources.archives import url_hashes
+from provisioner.sources.extension import Archive, Extension, Folder
+from provisioner.sources.index import is_public
 from provisioner.workflows.change import Changed, apply
 from provisioner.workflows.change_options import Change, ChangeOptions, DependencyEdit
 from provisioner.workflows.planning import open_catalog
+from provisioner.workflows.project_lock import working_in
 from provisioner.workflows.reporter import Reporter
+from provisioner.workflows.requirements.conda import CondaSide, no_second_torch, spec_of
 from provisioner.workflows.requirements.consent import SourceConsent
 from provisioner.workflows.requirements.fetched import pinned
-from provisioner.workflows.working import working_in
+from provisioner.workflows.requirements.index import IndexSide
+from provisioner.workflows.requirements.names import pypi_name
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(kw_only=True)
+class Adding:
+    locked: Locked
+    manifest: Manifest
+    settings: Settings
+    catalog: ChannelCatalog
+    unlimited: list[tuple[Kind, str]] = field(default_factory=list)
+
+    def package(self, text: str, kind: Kind | None) -> None:
+        if "://" in text or text.startswith((".", "git@")) or os.path.isabs(text):
+            self._located(text)
+            return
+        on_pypi = _requirement(text) if kind != "conda" else None
+        if kind == "pypi" and not on_pypi:
+            raise BadInput(f"{text!r} is not a PyPI requirement", evidence='write it like tqdm or "tqdm>=4.66"')
+        spec = spec_of(on_pypi.name.lower(), str(on_pypi.specifier)) if on_pypi else parse_spec(text)
+        if spec.name in ("torch", "pytorch", "python"):
+            flag = f"--{spec.name.removeprefix('py') if spec.name != 'python' else 'python'}"
+            number = spec.version.lstrip("=<>~").partition(",")[0].removesuffix(".*")
+            fix = f"provision update {flag} {number if version(number) else 'any'}"
+            raise BadInput(f"{spec.name} is part of the stack, which provision chooses", fix=fix)
+        if spec.name in COMPANIONS:
+            log.info("adding %s to the stack, since it has to match torch", spec.name)
+            others = (other for other in self.settings.request.packages if parse_spec(other).name != spec.name)
+            self.settings = replace(
+                self.settings, request=replace(self.settings.request, packages=(*others, str(spec)))
+            )
+        elif on_pypi and (kind == "pypi" or on_pypi.extras or self._belongs_to_pypi(spec)):
+            self._from_pypi(on_pypi)
+        elif not (spec.channel or self._conda_has(spec)):
+            raise self._not_in_conda(spec, tried_pypi=bool(on_pypi))
+        else:
+            fields = {"version": spec.version, "build": spec.build, "channel": spec.channel}
+            table = {key: value for key, value in fields.items() if value}
+            self._put("conda", spec.name, table)
+            request = self.settings.request
+            if spec.channel and parse_channel(spec.channel) not in (*request.channels, CONDA_FORGE):
+                channels = (*request.channels, parse_channel(spec.channel))
+                self.settings = replace(self.settings, request=replace(request, channels=channels))
+
+    def with_versions(self, manifest: Manifest, lock: Lock) -> Manifest:
+        for kind, name in self.unlimited:
+            listed = (lock.packages if kind == "conda" else lock.wheels).values()
+            versions = [packages[name].version.partition("+")[0] for packages in listed if name in packages]
+            if len(versions) == len(listed):
+                manifest = with_dependency(manifest, kind, name, f">={min(versions, key=version)}")
+        return manifest
+
+    def _put(self, kind: Kind, name: str, table: Mapping[str, object]) -> None:
+        value = str(table["version"]) if list(table) == ["version"] else table
+        self.manifest = with_dependency(self.manifest, kind, name, value)
+        self.unlimited += [(kind, name)] if value == "*" else []
+        log.info("adding %s from %s", name, "conda" if kind == "conda" else "PyPI")
+
+    def _sides(self, without: str) -> list[CondaSide]:
+        channels = [*self.manifest.our_channels, *self.manifest.user_channels]
+        return [
+            CondaSide(
+                catalog=self.catalog,
+                channels=list(dict.fromkeys(channels)),
+                stack=self.locked.stack(platform),
+                pins=[
+                    spec
+                    for spec in (*self.manifest.our_specs(platform), *self.manifest.user_specs(platform))
+                    if spec.name != without
+                ],
+                limits=no_second_torch(self.locked.lock.packages[platform]),
+            )
+            for platform in self.locked.plans
+        ]
+
+    def _belongs_to_pypi(self, spec: Spec) -> bool:
+        """A package of conda's must not stand in for a private one of its name."""
+        index, name = self.catalog.index, canonicalize_name(spec.name)
+        return (not is_public(name) and index.is_private(name)) or (not self._conda_has(spec) and index.has(name))
+
+    def _not_in_conda(self, spec: Spec, *, tried_pypi: bool) -> NoStack:
+        sides = self._sides(spec.name)
+        builds = [[build for build in side.builds(spec.name) if spec.is_met_by(build)] for side in sides]
+        if not all(builds):
+            where = ", ".join(sides[0].channels) + " or the Python index" * tried_pypi
+            platform = sides[builds.index([])].stack.platform
+            return NoStack(f"no package matches {spec} for {platform} on {where}", cause="package-not-found")
+        if sides[0].limits and any(needed.split()[0] == "pytorch" for needed in builds[0][-1].depends):
+            fix = process.quote(["provision", "add", "--pypi", pypi_name(spec.name) or spec.name])
+            return NoStack(f"conda's {spec.name} would bring a second torch beside this project's wheel", fix=fix)
+        return NoStack(
+            f"{spec} conflicts with the locked stack, or with another of the project's packages",
+            fix=process.quote(["provision", "update", "--with", str(spec)]) + "    # may move the stack",
+        )
+
+    def _conda_has(self, spec: Spec) -> bool:
+        return all(side.builds(spec.name) and side.solve([spec]) for side in self._sides(spec.name))
+
+    def _from_pypi(self, wanted: Requirement) -> None:
+        name, limits, platform = canonicalize_name(wanted.name), str(wanted.specifier), next(iter(self.locked.plans))
+        if wanted.marker:
+            raise BadInput(f"{wanted} has a marker", evidence="in the manifest, put it under [target.PLATFORM] instead")
+        in_conda = {pypi_name(conda): package for conda, package in self.locked.lock.packages[platform].items()}
+        if (package := in_conda.get(name)) and not (spec := spec_of(package.name, limits)).allows(package.version):
+            # pixi holds PyPI to what conda has chosen.
+            if self._conda_has(spec):
+                self._put("conda", package.name, {"version": spec.version})
+                return
+        elif not package:
+            index = IndexSide.of(self.manifest, self.catalog.index)
+            if not index.has(name):
+                raise NoStack(
+                    f"the Python index has no package {name}", cause="package-not-found", fix="check its name"
+                )
+            taken = FittedRequirement(name=name, kind="pypi", platform=platform, place="", version=limits)
+            if isinstance(archive := index.fit(taken, self.locked.stack(platform).python), Archive):
+                log.info("%s has to be compiled, so it is recorded as an extension", name)
+                self.settings = with_extension(self.settings, Extension(name=name, source=archive))
+                return
+        self._put(
+            "pypi", name, {"version": limits or "*"} | ({"extras": sorted(wanted.extras)} if wanted.extras else {})
+        )
+
+    def _located(self, text: str) -> None:
+        """A wheel is pixi's to lock. Sources are an extension, whether or not they compile."""
+        address = text.rpartition(" ")[2].strip()
+        refuse_credential(address)
+        if not address.partition("#")[0].endswith(".whl"):
+            extension = Extension(source=parse_target(text))
+            if isinstance(extension.source, Folder):
+                extension = in_project(extension, extension.source, self.locked.project)
+            self.settings = with_extension(self.settings, pinned(extension, self.catalog.index))
+            return
+        name = canonicalize_name(address.replace("\\", "/").rpartition("/")[2].partition("-")[0])
+        if "://" in address and (hashes := url_hashes(address)):
+            self.catalog.index.transport.copy(address.partition("#")[0], hashes)
+        where = {"url": address} if "://" in address else {"path": _relative(Path(address), self.locked.project)}
+        self._put("pypi", name, where)
+
+
+def _requirement(text: str) -> Requirement | None:
+    try:
+        return Requirement(text)
+    except InvalidRequirement:
+        return None
+
+
+def in_project(extension: Extension, folder: Folder, project: Project) -> Extension:
+    path = _relative(Path(folder.path), project)
+    return replace(extension, source=Folder(path), name=package_name(read_folder(Tree(project.root), path, METADATA)))
+
+
+def _relative(path: Path, project: Project) -> str:
+    if not path.resolve().is_relative_to(project.root):
+        raise BadInput(
+            f"{path} is outside the project, so a teammate's clone would not have it",
+            fix=f"record its git URL, or build it here alone: {process.quote(['provision', 'build', path])}",
+        )
+    return path.resolve().relative_to(project.root).as_posix()
+
+
+def with_extension(settings: Settings, new: Extension) -> Settings:
+    """It takes the place of one of the same name or source, and keeps that one's other keys."""
+    extensions = list(settings.extensions)
+    for at, old in enumerate(extensions):
+        if old.source == new.source or (new.name and canonicalize_name(old.name) == new.name):
+            extensions[at] = replace(old, name=new.name, source=new.source, settings=new.settings or old.settings)
+            break
+    else:
+        extensions.append(new)
+    # What the manifest could not be read back with is refused now.
+    return replace(settings, extensions=read_extensions(list(map(extension_table, extensions))))
 
 
 def add(

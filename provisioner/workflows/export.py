@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from provisioner.errors import BadInput
-from provisioner.exports.files import write_export
+from provisioner.exports.kinds import write_export
 from provisioner.project.locked import Locked
 from provisioner.project.project import find_project
 from provisioner.project.settings import EXPORTS
-from provisioner.workflows.working import working_in
+from provisioner.workflows.project_lock import working_in
 
 log = logging.getLogger(__name__)
 

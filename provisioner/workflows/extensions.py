@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from provisioner import process
-from provisioner.build.current import current
-from provisioner.build.request import Built, Options, log_path
-from provisioner.build.sources import empty_submodule_paths, empty_submodules, repository_of
-from provisioner.build.targets import label
 from provisioner.errors import CheckFailed, NetworkOrDisk, ProvisionError
-from provisioner.extensions import Extension, Folder
+from provisioner.extensions.cache.freshness import current
+from provisioner.extensions.request import Built, Options, log_path
+from provisioner.extensions.source_folder import empty_submodule_paths, empty_submodules, repository_of
+from provisioner.extensions.targets import label
 from provisioner.findings import Finding
 from provisioner.install import installed
 from provisioner.portable.plan import WINDOWS, host_platform
@@ -23,6 +22,7 @@ from provisioner.project.manifest import for_platform
 from provisioner.project.project import subtable
 from provisioner.project.requirements import RepositoryRecord, digest_of, read_repository_record
 from provisioner.project.settings import Settings
+from provisioner.sources.extension import Extension, Folder
 from provisioner.workflows.indexes import read_indexes
 from provisioner.workflows.reporter import Reporter
 
@@ -78,8 +78,8 @@ def build_in(
     pending = [extension for extension in extensions if not any(extension is other for other, _ in known)]
     if not pending:
         return
-    from provisioner.build.several import build_all
-    from provisioner.scan.repo.extensions import in_build_order, required_names
+    from provisioner.extensions.builder import build_all
+    from provisioner.scan.repository import in_build_order, required_names
     from provisioner.scan.tree import Tree
 
     offer_submodules(root, reporter, yes=False)

@@ -6,22 +6,21 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from provisioner.build.fetch import sources_of, top_of
-from provisioner.build.variables import package_variables
 from provisioner.errors import ProvisionError
-from provisioner.extensions import Archive, Extension, Folder
+from provisioner.extensions.fetch import sources_of, top_of
+from provisioner.extensions.request import package_variables
 from provisioner.port import copy
-from provisioner.port.patches import apply_patch
+from provisioner.port.copy import apply_patch
 from provisioner.port.plan import plan_port
 from provisioner.project.activation import FOLDER
-from provisioner.project.extensions import extension_table
 from provisioner.project.locked import Locked
 from provisioner.project.manifest_indexes import location_of
 from provisioner.project.pypi import pypi_options
-from provisioner.project.settings import Settings
+from provisioner.project.settings import Settings, extension_table
 from provisioner.rendering import template_path
 from provisioner.sources.archives import find_archive
 from provisioner.sources.client import IndexClient
+from provisioner.sources.extension import Archive, Extension, Folder
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,8 @@ from provisioner.portable.plan import read_cache, write_cache
 from provisioner.project.locked import Locked
 from provisioner.rules.modules import package_of
 from provisioner.rules.tables import table
-from provisioner.scan.repo.extensions import provided_modules
-from provisioner.scan.repo.imports import outside_imports
-from provisioner.scan.repo.reading import folder_of
+from provisioner.scan.imports import outside_imports
+from provisioner.scan.repository import folder_of, provided_modules
 from provisioner.scan.tree import Tree
 
 log = logging.getLogger(__name__)

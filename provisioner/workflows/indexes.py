@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from provisioner.extensions import Folder
 from provisioner.project.manifest import Manifest
 from provisioner.project.manifest_indexes import declared_indexes, read_options, recorded_indexes
 from provisioner.project.project import Project
 from provisioner.project.requirements import read_repository_record
-from provisioner.scan.repo.entry import Entry
-from provisioner.scan.repo.requirements import indexes_in_files, read_requirements
+from provisioner.scan.pip_file import Entry
+from provisioner.scan.requirements import indexes_in_files, read_requirements
 from provisioner.scan.tree import Tree
+from provisioner.sources.extension import Folder
 from provisioner.sources.index import Indexes, Source, default_index
 from provisioner.sources.settings import combine, user_indexes
 

@@ -1,4 +1,4 @@
-"""From a locked project to a verified environment. create and update end with the same steps."""
+"""provision install and provision verify: from a locked project to a verified environment."""
 
 import os
 from collections.abc import Callable
@@ -10,26 +10,53 @@ from provisioner import process
 from provisioner.checks.preflight import check_machine
 from provisioner.errors import BadInput, CheckFailed
 from provisioner.findings import errors
-from provisioner.install import verified, with_pixi
-from provisioner.install.conda import find_conda
+from provisioner.install import installed, verified, with_pixi
 from provisioner.install.installed import conda_environment, conda_unfinished, dirty_marker, environment_of, python_in
 from provisioner.install.placement import ignore_state, place_environment
 from provisioner.install.strays import find_strays, note_exact, remove_strays
-from provisioner.install.with_conda import install_with_conda
+from provisioner.install.with_conda import find_conda, install_with_conda
 from provisioner.locks import exclusive
-from provisioner.machine.environment import Environment
+from provisioner.machine.environment import Environment, foreign
+from provisioner.machine.python import find_python
 from provisioner.pixi.bootstrap import get_pixi
 from provisioner.portable.plan import WINDOWS, host_platform, read_cache, toolkit_choice_file, write_cache
 from provisioner.project.checking import drift, lock_findings
 from provisioner.project.locked import Locked, host_plan
-from provisioner.project.project import Project
+from provisioner.project.project import Project, find_project
 from provisioner.rules.path_lengths import path_findings
 from provisioner.rules.versions import version
+from provisioner.verify.stages import stage_names, verify_environment
 from provisioner.workflows.msvc import ensure_msvc
 from provisioner.workflows.planning import named_toolkit
+from provisioner.workflows.project_lock import working_in
 from provisioner.workflows.reporter import Reporter
-from provisioner.workflows.verify import UNCHANGED, skip_stages, verify_once
-from provisioner.workflows.working import working_in
+
+UNCHANGED = "nothing has changed since it passed"
+
+
+def verify(python: str | None, reporter: Reporter, *, full: bool) -> None:
+    """The project's environment, or a Python as it is. A failed stage raises CheckFailed."""
+    environment = installed.environment(find_project()) if python is None else foreign(find_python(python), os.environ)
+    run_stages(environment, reporter, full=full)
+
+
+def verify_once(project: Project, environment: Environment, reporter: Reporter, *, again: bool) -> None:
+    if not again and verified.is_verified(project, environment):
+        skip_stages(reporter, UNCHANGED)
+        return
+    verified.forget_verified(environment)
+    run_stages(environment, reporter, full=False)
+    verified.note_verified(project, environment)
+
+
+def skip_stages(reporter: Reporter, reason: str) -> None:
+    reporter.verify_skipped(stage_names(full=False), reason)
+
+
+def run_stages(environment: Environment, reporter: Reporter, *, full: bool) -> None:
+    names = stage_names(full=full)
+    reporter.verifying(names)
+    verify_environment(environment, names, reporter.stage)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,7 +197,7 @@ def _remove_unlisted(locked: Locked, prefix: Path) -> None:
     listed, before = sorted(extension.name for extension in locked.settings.extensions), read_cache(note) or []
     if listed == before:
         return
-    from provisioner.build.pip import uninstall
+    from provisioner.extensions.pip import uninstall
 
     host = host_platform()
     for name in set(before) - {"", *listed, *locked.lock.packages[host], *locked.lock.wheels.get(host, ())}:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from provisioner import process
+from provisioner.checks.phrases import lines
 from provisioner.checks.visual_studio import msvc_findings, needed_installation
-from provisioner.checks.words import lines
 from provisioner.errors import MachineLacks, NetworkOrDisk
 from provisioner.findings import Finding, errors
 from provisioner.machine.msvc_installer import installer_command, run_installer
-from provisioner.rules.msvc_installer import Installation, exit_code
+from provisioner.rules.msvc import Installation, exit_code
 from provisioner.rules.stack import Stack
 from provisioner.workflows.reporter import Reporter
 

@@ -16,20 +16,19 @@ from provisioner.project.manifest import Manifest
 from provisioner.project.manifest_indexes import names_pytorch_index, torch_limits
 from provisioner.resolve.catalog import ChannelCatalog, channel_name
 from provisioner.resolve.channels import Channels
+from provisioner.resolve.conflicts import Command
+from provisioner.resolve.constraints import constraints_of
 from provisioner.resolve.finder import Ask, Finder
 from provisioner.resolve.metadata import Catalog
 from provisioner.resolve.offers import offers
 from provisioner.resolve.request import Request, parse_channel
 from provisioner.resolve.resolver import Resolved, resolve
 from provisioner.resolve.specs import parse_spec
-from provisioner.resolve.wants import wants_of
-from provisioner.resolve.why_not import Command
 from provisioner.rules.cuda import oldest_driver
 from provisioner.rules.judge import judge
-from provisioner.rules.needs import Need
-from provisioner.rules.stack import PLATFORMS, Stack
+from provisioner.rules.stack import PLATFORMS, Need, Stack
 from provisioner.rules.versions import Span, Version, dotted, version
-from provisioner.scan.repo.entry import Entry
+from provisioner.scan.pip_file import Entry
 from provisioner.sources.index import Source
 from provisioner.workflows.indexes import project_indexes
 
@@ -122,7 +121,7 @@ def plan(
     scanned = _needs(manifest, request, folders)
     more = [need for need in needs if not any(need.package and need.package == found.package for found in scanned)]
     needs = [need for need in (*scanned, *more) if not (port and need.liftable)]
-    outcome = resolve(finder, wants_of(request, pins, driver_cuda, installed), needs, ask, as_typed)
+    outcome = resolve(finder, constraints_of(request, pins, driver_cuda, installed), needs, ask, as_typed)
     request = replace(request, torch_from="wheels" if outcome.resolution.torch_from == "wheels" else "")
     if outcome.resolution.toolkit == "system":
         minors = {choice.stack.cuda[:2] for choice in outcome.resolution.choices.values()}
@@ -183,7 +182,7 @@ def _driver_cuda() -> Version:
 def _needs(manifest: Manifest, request: Request, folders: Sequence[str]) -> list[Need]:
     if not (request.scan and manifest.project.root.is_dir()):
         return []
-    from provisioner.scan.needs import scan
+    from provisioner.port.needs import scan
 
     return scan(manifest.project.root, read_record(manifest.project).files, folders)
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Protocol
 from provisioner.findings import Finding
 
 if TYPE_CHECKING:
-    from provisioner.build.request import Built
     from provisioner.errors import ProvisionError
-    from provisioner.extensions import Extension
+    from provisioner.extensions.request import Built
     from provisioner.project.moves import Move
-    from provisioner.project.requirements import Taken
+    from provisioner.project.requirements import FittedRequirement
     from provisioner.resolve.search import Resolution
-    from provisioner.verify.outcome import Stage
+    from provisioner.sources.extension import Extension
+    from provisioner.verify.bench import Stage
     from provisioner.workflows.planning import Planned
 
 
@@ -32,7 +32,7 @@ class Reporter(Protocol):
 
     def stack(self, planned: "Planned", resolution: "Resolution") -> None: ...
 
-    def repository(self, requirements: Sequence["Taken"], extensions: Sequence["Extension"]) -> None: ...
+    def repository(self, requirements: Sequence["FittedRequirement"], extensions: Sequence["Extension"]) -> None: ...
 
     def built(self, extension: "Extension", outcome: "Built | ProvisionError", log: Path) -> None: ...
 

@@ -36,8 +36,7 @@ def run(command: Sequence[str], *, offline: bool = False) -> Launch:
 
 def run_as_before(python: str, command: Sequence[str]) -> Launch | None:
     """With the toolchain that this Python last had, if nothing has changed since."""
-    from provisioner.toolchain.recent import recall
-    from provisioner.toolchain.variables import variables_for
+    from provisioner.toolchain.variables import recall, variables_for
 
     pairing = recall(python)
     return launch(command, variables_for(pairing, os.environ)) if pairing else None

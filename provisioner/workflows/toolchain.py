@@ -23,12 +23,17 @@ from provisioner.rules.architectures import architecture_entries
 from provisioner.rules.judge import judge
 from provisioner.rules.stack import PLATFORMS, Gpu, Stack
 from provisioner.rules.versions import dotted, version
-from provisioner.toolchain import recent
-from provisioner.toolchain.needs import dev_packages, named_libraries
-from provisioner.toolchain.pairing import choose_toolkit, chosen_toolkit, pair, torch_site, watched_files
-from provisioner.toolchain.store import Toolchain, fitting
-from provisioner.toolchain.suitable import driver_warnings, refusals
-from provisioner.toolchain.variables import PAIRING, variables_for
+from provisioner.toolchain.needs import dev_packages, driver_warnings, named_libraries, refusals
+from provisioner.toolchain.store import (
+    Toolchain,
+    choose_toolkit,
+    chosen_toolkit,
+    fitting,
+    pair,
+    torch_site,
+    watched_files,
+)
+from provisioner.toolchain.variables import PAIRING, remember, variables_for
 from provisioner.workflows.planning import installed_toolkits, named_toolkit
 from provisioner.workflows.reporter import Reporter
 
@@ -102,7 +107,7 @@ def environment_for(
         choose_toolkit(toolchain, named)
     pairing = pair(found, toolchain, plan, borrowed)
     if not (gpus or toolkit or libraries):
-        recent.remember(python, pairing, watched_files(found, toolchain, borrowed))
+        remember(python, pairing, watched_files(found, toolchain, borrowed))
     return Environment(
         python=found.executable,
         variables=variables_for(pairing, os.environ) | {PAIRING: pairing.text()},
@@ -238,7 +243,7 @@ def _borrow_headers(python: Python, job: _Search) -> str:
     if python.has_headers and python.has_library:
         return ""
     from provisioner.resolve.catalog import ChannelCatalog
-    from provisioner.toolchain.python_headers import fetch_headers, headers_folder, headers_package
+    from provisioner.toolchain.installing import fetch_headers, headers_folder, headers_package
 
     if not headers_folder(python).exists():
         catalog = ChannelCatalog(None, offline=job.offline)

@@ -4,17 +4,17 @@ import logging
 from dataclasses import dataclass, replace
 
 from provisioner.errors import NetworkOrDisk, NoStack
-from provisioner.exports.files import export_files
+from provisioner.exports.kinds import export_files
 from provisioner.findings import errors
-from provisioner.pixi.files import LOCK
 from provisioner.pixi.lock import lock_text, read_lock
 from provisioner.pixi.runner import Pixi
+from provisioner.pixi.text import LOCK
 from provisioner.project import generated
 from provisioner.project.activation import activation_files, plan_for
 from provisioner.project.editing import Additions, with_stack
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest
-from provisioner.project.manifest_names import name_map_files
+from provisioner.project.pypi import name_map_files
 from provisioner.project.requirements import REPOSITORY_FILE, read_repository_record
 from provisioner.project.settings import Settings
 from provisioner.project.transaction import Transaction

@@ -1,7 +1,7 @@
 """Record what a build's Python code asks of the machine: files, folders, variables, modules and programs on PATH.
 
 Each event is [kind, subject, asker, detail...]. The asker is "script" for the package's own code, "library" for an
-installed package that it called, and "packaging" for setuptools. provisioner/build/inputs.py reads the events.
+installed package that it called, and "packaging" for setuptools. provisioner/extensions/cache/inputs.py reads them.
 """
 
 import contextlib

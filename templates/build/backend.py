@@ -2,8 +2,8 @@
 
     python backend.py PLAN HOOK_SCRIPT ARGUMENT...
 
-PLAN is a JSON file written by provisioner/build/backend.py, and the rest is pyproject-hooks' command line. PLAN names
-the folders to put first on sys.path, since an embedded Python ignores PYTHONPATH.
+PLAN is a JSON file from provisioner/extensions/backend.py, and the rest is pyproject-hooks' command line. It
+names the folders to put first on sys.path, since an embedded Python ignores PYTHONPATH.
 """
 
 import json

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from provisioner.build import current
-from provisioner.build.request import Copy, Editable, WheelDir
-from provisioner.build.targets import parse_target
-from provisioner.extensions import Extension, Folder
+from provisioner.extensions.cache import freshness
+from provisioner.extensions.request import Copy, Editable, WheelDir
+from provisioner.extensions.targets import parse_target
+from provisioner.sources.extension import Extension, Folder
 from tests.support.building import Lab, package, repository
 from tests.support.cli import linux_only
 from tests.support.every_input import ANSWER, CHANGES, UNRELATED, EveryInput
@@ -29,7 +29,7 @@ def every(lab, monkeypatch):
 
 def is_current(lab, folder, root, *, editable=False):
     extension = Extension(source=Folder(str(folder)), editable=editable)
-    return bool(current.current(lab.prefix, extension, lab.options(root)))
+    return bool(freshness.current(lab.prefix, extension, lab.options(root)))
 
 
 def test_each_kind_of_input_outdates_a_build_and_nothing_else_does(lab, every, monkeypatch):

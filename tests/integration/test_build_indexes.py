@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from provisioner.errors import CheckFailed, NetworkOrDisk
-from provisioner.extensions import Archive
+from provisioner.sources.extension import Archive
 from provisioner.workflows.indexes import python_indexes
 from tests.support.building import Lab, package
 from tests.support.mirror import Mirror

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import pytest
 
-from provisioner.build.current import current
-from provisioner.build.request import Copy, Editable, WheelDir
-from provisioner.build.several import build_all
-from provisioner.build.targets import parse_target
 from provisioner.errors import CheckFailed
-from provisioner.extensions import Extension, Folder
+from provisioner.extensions.builder import build_all
+from provisioner.extensions.cache.freshness import current
+from provisioner.extensions.request import Copy, Editable, WheelDir
+from provisioner.extensions.targets import parse_target
+from provisioner.sources.extension import Extension, Folder
 from tests.support.building import Lab, package
 from tests.support.cli import linux_only
 from tests.support.trees import write_tree

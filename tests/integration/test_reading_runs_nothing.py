@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from provisioner import process
-from provisioner.build.git import remote_commit
 from provisioner.errors import ProvisionError
-from provisioner.extensions import Git
+from provisioner.extensions.fetch import remote_commit
+from provisioner.sources.extension import Git
 from tests.support.building import git, repository
 from tests.support.cli import linux_only
 from tests.support.packages_wheels import publish_archive

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from provisioner.rendering import template_path
-from provisioner.verify.stamps import read_stamps
+from provisioner.verify.ownership import read_stamps
 from tests.support.cli import linux_only, provision
 from tests.support.verifying import script, toolkit
 

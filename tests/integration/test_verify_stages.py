@@ -10,7 +10,7 @@ from provisioner.cli import output
 from provisioner.cli.terminal import Terminal
 from provisioner.machine.gpus import Driver
 from provisioner.verify import gpu, stages
-from provisioner.workflows.verify import run_stages, skip_stages
+from provisioner.workflows.install import run_stages, skip_stages
 from tests.support.cli import linux_only
 from tests.support.verifying import H100, LOCKED, RTX_3060, SUMS, StandIn, script, toolkit
 

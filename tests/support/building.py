@@ -6,10 +6,10 @@ import venv
 import zipfile
 from importlib import metadata
 
-from provisioner.build.builder import build
-from provisioner.build.request import Options, destination
-from provisioner.extensions import Extension, Folder
+from provisioner.extensions.builder import build
+from provisioner.extensions.request import Options, destination
 from provisioner.machine.environment import Environment
+from provisioner.sources.extension import Extension, Folder
 from tests.support.trees import write_tree
 
 MODULE = """#include <Python.h>

@@ -1,6 +1,6 @@
 """The source scan's results, in a form that is short to write."""
 
-from provisioner.scan.needs import scan
+from provisioner.port.needs import scan
 from tests.support.trees import write_tree
 
 EXTENSION = "from torch.utils.cpp_extension import CUDAExtension\n"

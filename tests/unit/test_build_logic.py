@@ -4,13 +4,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from provisioner.build.binaries import listed_architectures, missing_gpu_findings, module_name, shared_architectures
-from provisioner.build.progress import Progress
-from provisioner.build.request import Binary
-from provisioner.build.requirements import Installed, constraints, sort_requirements
-from provisioner.build.sources import empty_submodules, find_source
-from provisioner.build.tools import needs_only_tools
 from provisioner.errors import BadInput
+from provisioner.extensions.backend import Progress
+from provisioner.extensions.binaries import (
+    listed_architectures,
+    missing_gpu_findings,
+    module_name,
+    shared_architectures,
+)
+from provisioner.extensions.request import Binary
+from provisioner.extensions.requirements import Installed, constraints, sort_requirements
+from provisioner.extensions.source_folder import empty_submodules, find_source
+from provisioner.extensions.tools import needs_only_tools
 from provisioner.machine.room import measure_room
 from provisioner.rules.jobs import BYTES_PER_JOB, Room, choose_jobs
 from provisioner.rules.stack import Gpu

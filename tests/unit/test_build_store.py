@@ -8,12 +8,12 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from provisioner.build import store
-from provisioner.build.editable import find_layout
-from provisioner.build.files import file_digest
-from provisioner.build.key import Locations, Recipe, store_key, variables_digest
-from provisioner.build.record import Inputs, WheelRecord
 from provisioner.errors import BadInput
+from provisioner.extensions.cache import store
+from provisioner.extensions.cache.key import Locations, Recipe, store_key, variables_digest
+from provisioner.extensions.cache.record import Inputs, WheelRecord
+from provisioner.extensions.editable import find_layout
+from provisioner.state import file_digest
 from tests.support.cli import linux_only
 from tests.support.trees import write_tree
 

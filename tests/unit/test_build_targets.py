@@ -8,19 +8,19 @@ from dataclasses import replace
 
 import pytest
 
-from provisioner.build import fetch
-from provisioner.build.git import without_password
-from provisioner.build.requirements import Installed, sort_requirements, with_extras
-from provisioner.build.session import scratch_parent
-from provisioner.build.sources import find_source
-from provisioner.build.targets import describe, parse_target
-from provisioner.build.tools import lacking_tools, needs_only_tools
-from provisioner.build.turns import SharedJobs
-from provisioner.build.variables import build_variables
 from provisioner.errors import BadInput, CheckFailed, NetworkOrDisk
-from provisioner.extensions import Archive, Extension, Folder, Git
+from provisioner.extensions import fetch
+from provisioner.extensions.fetch import without_password
+from provisioner.extensions.jobs import SharedJobs
+from provisioner.extensions.request import build_variables
+from provisioner.extensions.requirements import Installed, sort_requirements, with_extras
+from provisioner.extensions.session import scratch_parent
+from provisioner.extensions.source_folder import find_source
+from provisioner.extensions.targets import describe, parse_target
+from provisioner.extensions.tools import lacking_tools, needs_only_tools
 from provisioner.rendering import template_path
 from provisioner.sources.client import IndexClient
+from provisioner.sources.extension import Archive, Extension, Folder, Git
 from provisioner.sources.settings import user_indexes
 from tests.support.building import git, repository
 from tests.support.trees import write_tree

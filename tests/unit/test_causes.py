@@ -3,7 +3,7 @@
 import re
 
 from provisioner.explain.signatures import pattern, reading, signatures
-from provisioner.rules.causes import causes
+from provisioner.rules.tables import causes
 from tests.support.cli import REPOSITORY, SHARED, needs_shared
 from tests.support.logs import LOGS, WORDINGS, cause_of
 

@@ -97,7 +97,7 @@ def test_the_users_own_pixi_folder_is_not_cleaned(cache, own):
 @linux_only
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 def test_all_that_a_build_keeps_is_known_to_clean(tmp_path, monkeypatch):
-    from provisioner.extensions import Git
+    from provisioner.sources.extension import Git
 
     lab = Lab(tmp_path, monkeypatch, own=True)
     (tmp_path / "cache/bytecode").unlink()

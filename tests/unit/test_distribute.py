@@ -6,8 +6,8 @@ from email import message_from_bytes
 import pytest
 from wheel.wheelfile import WheelFile
 
-from provisioner.build.distribute import glibc_floor, label_wheel
 from provisioner.errors import BadInput
+from provisioner.extensions.wheels import glibc_floor, label_wheel
 from provisioner.rules.stack import Stack
 
 STACK = Stack(torch=(2, 11, 0), torch_cuda=(13, 0))

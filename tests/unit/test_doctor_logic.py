@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from provisioner.checks.gcc import check as check_gcc
 from provisioner.checks.gpus import parse_list
 from provisioner.checks.windows import check as check_windows
-from provisioner.doctor.privacy import anonymous
+from provisioner.doctor.report import anonymous
 from provisioner.machine.compilers import HostCompiler
-from provisioner.machine.files import Located, newest_glibcxx
-from provisioner.machine.nvcc import parse_limits
+from provisioner.machine.cuda import parse_limits
+from provisioner.machine.headers import Located, newest_glibcxx
 from provisioner.machine.python import Python
 from provisioner.machine.survey import BuildTools, Machine
-from provisioner.machine.torch_build import Torch
+from provisioner.machine.torch import Torch
 from provisioner.portable.visual_studio import Instance, Sdk, Toolset
 from provisioner.rules.stack import NvccLimits, Stack
 from provisioner.rules.versions import Span, dotted

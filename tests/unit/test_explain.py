@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from provisioner.errors import BadInput
-from provisioner.explain.causes import examine, explain
-from provisioner.explain.imports import import_failure
+from provisioner.explain.causes import examine, explain, import_failure
 from provisioner.explain.log import MAX_BYTES
 from provisioner.findings import errors
 from tests.support.cli import SHARED, needs_shared

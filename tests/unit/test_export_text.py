@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from provisioner.errors import BadInput
 from provisioner.exports.conda import scalar
-from provisioner.install.sources import mirrored
+from provisioner.install.downloads import mirrored
 from provisioner.pixi.lock import Wheel
-from provisioner.project.install_order import in_install_order
+from provisioner.project.locked import in_install_order
 from provisioner.project.pypi import public_url, requirements
 from provisioner.rules.packages import Package
 

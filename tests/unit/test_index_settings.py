@@ -13,7 +13,7 @@ from packaging.version import Version
 
 from provisioner.errors import BadInput
 from provisioner.project.manifest_indexes import read_options, write_options
-from provisioner.scan.repo.requirements import indexes_in_files, read_requirements
+from provisioner.scan.requirements import indexes_in_files, read_requirements
 from provisioner.scan.tree import Tree
 from provisioner.sources.client import IndexClient
 from provisioner.sources.index import File, Indexes, Source, choose_file, default_index

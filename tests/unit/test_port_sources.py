@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
+from provisioner.port.needs import scan
 from provisioner.port.plan import plan_port
-from provisioner.scan.needs import scan
 from provisioner.scan.table import rules
 from tests.support import old_sources
 from tests.support.porting import LINUX, WINDOWS, ported, ported_tree

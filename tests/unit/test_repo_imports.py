@@ -9,7 +9,7 @@ import pytest
 
 from provisioner.rules.modules import is_standard
 from provisioner.rules.tables import table
-from provisioner.scan.repo.imports import outside_imports
+from provisioner.scan.imports import outside_imports
 from provisioner.scan.tree import Tree
 from provisioner.workflows.imports import advice, missing_imports
 from provisioner.workflows.requirements.names import is_part_of_python
@@ -66,7 +66,7 @@ def test_an_import_is_missing_exactly_where_python_fails(tmp_path, files):
 def test_every_file_is_read_up_to_a_limit_that_is_named(tmp_path, monkeypatch, caplog):
     write_tree(tmp_path, {f"a/{number}.py": "" for number in range(2000)} | {"a/deep/last.py": "import lpips"})
     assert [found.module for found in outside_imports(Tree(tmp_path), {})] == ["lpips"]
-    monkeypatch.setattr("provisioner.scan.repo.imports.MAX_ENTRIES", 5)
+    monkeypatch.setattr("provisioner.scan.imports.MAX_ENTRIES", 5)
     assert not outside_imports(Tree(tmp_path), {})
     assert "the shallowest 5 files" in caplog.text
 

@@ -4,13 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from provisioner.extensions import Extension, Folder
 from provisioner.project.requirements import input_digests
-from provisioner.scan.repo.entry import Entry
-from provisioner.scan.repo.extensions import in_build_order, required_names
-from provisioner.scan.repo.reading import read_repo
-from provisioner.scan.repo.requirements import classify
+from provisioner.scan.pip_file import Entry
+from provisioner.scan.repository import in_build_order, read_repo, required_names
+from provisioner.scan.requirements import classify
 from provisioner.scan.tree import MAX_BYTES, Tree
+from provisioner.sources.extension import Extension, Folder
 from tests.support.trees import write_tree
 
 

@@ -6,8 +6,7 @@ from packaging.specifiers import SpecifierSet
 from provisioner.rules.versions import dotted
 from provisioner.workflows.requirements.conda import conda_version, pip_version, spec_of
 from provisioner.workflows.requirements.consent import address_of
-from provisioner.workflows.requirements.names import is_ours
-from provisioner.workflows.requirements.relaxing import looser
+from provisioner.workflows.requirements.names import is_ours, looser
 
 
 @pytest.mark.parametrize(

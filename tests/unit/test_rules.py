@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from provisioner.findings import errors
 from provisioner.rules import architectures
-from provisioner.rules.architecture import Architecture
+from provisioner.rules.architectures import Architecture
 from provisioner.rules.cuda import releases
 from provisioner.rules.gpu_names import parse_gpu
 from provisioner.rules.judge import judge

@@ -1,6 +1,6 @@
 import pytest
 
-from provisioner.scan.needs import scan
+from provisioner.port.needs import scan
 from tests.support.scanning import EXTENSION, needs_of
 from tests.support.trees import write_tree
 

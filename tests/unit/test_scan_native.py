@@ -2,13 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from provisioner.rules.causes import causes
+from provisioner.port.cpp.preprocessor import Branches
+from provisioner.port.cpp.tokens import END, Tokens
+from provisioner.port.needs import scan
 from provisioner.rules.stack import Stack
-from provisioner.scan.common import EVERYWHERE, NOWHERE
-from provisioner.scan.needs import scan
-from provisioner.scan.preprocessor import Branches
+from provisioner.rules.tables import causes
+from provisioner.scan.source import EVERYWHERE, NOWHERE
 from provisioner.scan.table import rules
-from provisioner.scan.tokens import END, Tokens
 from tests.support.scanning import EXTENSION, needs_of
 from tests.support.trees import write_tree
 

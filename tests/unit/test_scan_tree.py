@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from provisioner.scan.needs import scan
+from provisioner.port.needs import scan
 from provisioner.scan.tree import MAX_BYTES
 from tests.support.cli import linux_only
 from tests.support.scanning import EXTENSION, brief, needs_of

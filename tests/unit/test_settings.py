@@ -4,8 +4,7 @@ from hypothesis import strategies as st
 
 from provisioner import toml
 from provisioner.errors import BadInput
-from provisioner.project.settings import KEYS, read_settings, settings_table
-from provisioner.project.settings_text import with_settings
+from provisioner.project.settings import KEYS, read_settings, settings_table, with_settings
 
 
 def some(*values):

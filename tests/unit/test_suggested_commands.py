@@ -9,8 +9,7 @@ from provisioner.cli.changing import change_options
 from provisioner.cli.stack_options import StackOptions, with_stack_options
 from provisioner.project.settings import Settings
 from provisioner.resolve.request import Request
-from provisioner.workflows.change_options import Change
-from provisioner.workflows.request_changes import merged
+from provisioner.workflows.change_options import Change, merged
 
 STORED = Settings(request=Request(cuda=(12, 9), torch=(2, 10), platforms=("linux-64",), packages=("glm",)))
 FLAGS = [

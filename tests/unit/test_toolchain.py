@@ -10,11 +10,9 @@ from provisioner.errors import BadInput
 from provisioner.machine.gpus import Driver
 from provisioner.machine.python import Python, read_python
 from provisioner.rules.stack import Gpu, Stack
-from provisioner.toolchain.installing import _drop_run_path
-from provisioner.toolchain.needs import dev_packages, libraries_in, named_libraries
-from provisioner.toolchain.python_headers import keep_headers
+from provisioner.toolchain.installing import _drop_run_path, keep_headers
+from provisioner.toolchain.needs import dev_packages, libraries_in, named_libraries, refusals
 from provisioner.toolchain.store import Toolchain, fitting, toolchains_folder
-from provisioner.toolchain.suitable import refusals
 from provisioner.workflows import clean, toolchain
 from tests.support.cli import linux_only
 from tests.support.existing_python import make_venv, torch_files

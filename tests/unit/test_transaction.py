@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from provisioner.errors import BadInput
-from provisioner.pixi.files import LOCK
+from provisioner.pixi.text import LOCK
 from provisioner.project.project import Project
 from provisioner.project.transaction import Transaction
 from tests.support.cli import linux_only

@@ -6,19 +6,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from provisioner.errors import CheckFailed
-from provisioner.machine.cudnn import find_cudnn
+from provisioner.machine.cuda import find_cudnn
 from provisioner.machine.environment import Environment, foreign
 from provisioner.machine.gpus import Driver
 from provisioner.machine.python import Python
-from provisioner.rules.architecture import Architecture
-from provisioner.rules.architectures import known_capabilities
+from provisioner.rules.architectures import Architecture, known_capabilities
 from provisioner.rules.stack import Gpu, Stack
 from provisioner.rules.versions import dotted
-from provisioner.verify import targets
+from provisioner.verify import tools
 from provisioner.verify.builds import cudnn_options
 from provisioner.verify.gpu import without_gpu
+from provisioner.verify.ownership import Stamp, mismatches, read_stamps
 from provisioner.verify.stages import stage_names
-from provisioner.verify.stamps import Stamp, mismatches, read_stamps
 from tests.support.cli import linux_only
 
 STACK = Stack(cuda=(12, 9, 86), torch=(2, 10, 0), gcc=(12, 4, 0), cudnn=(9, 10, 2))
@@ -47,21 +46,21 @@ def test_windows_compiles_extension_h_by_default():
     ],
 )
 def test_the_costly_stages_get_one_architecture_that_a_gpu_runs(text, gpus, one, device):
-    chosen = targets.choose(text, STACK, [Gpu(capability=each) for each in gpus])
+    chosen = tools.choose(text, STACK, [Gpu(capability=each) for each in gpus])
     assert (str(chosen.one or ""), chosen.device, chosen.supplied) == (one, device, False)
 
 
 def test_an_architecture_is_supplied_only_with_no_list_and_no_gpu():
-    chosen = targets.choose("", STACK, [])
+    chosen = tools.choose("", STACK, [])
     assert (str(chosen), str(chosen.one), chosen.device, chosen.supplied) == ("7.5;8.0;9.0", "9.0", None, True)
-    assert str(targets.choose("", Stack(cuda=(10, 2), torch=(1, 12)), [])) == "7.5"
+    assert str(tools.choose("", Stack(cuda=(10, 2), torch=(1, 12)), [])) == "7.5"
 
 
 @given(st.lists(st.tuples(capabilities, st.booleans()), min_size=1), st.lists(capabilities, max_size=4))
 def test_a_device_is_chosen_exactly_when_the_list_serves_one(entries, present):
     listed = [dotted(capability) + "+PTX" * ptx for capability, ptx in entries]
     gpus = [Gpu(capability=each) for each in present]
-    chosen = targets.choose(";".join(listed), STACK, gpus)
+    chosen = tools.choose(";".join(listed), STACK, gpus)
     assert str(chosen.one) in listed
     if chosen.device is None:
         assert not any(entry.serves(gpu) for entry in chosen.listed for gpu in gpus)

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from provisioner.checks.visual_studio import chosen_toolset, msvc_findings
-from provisioner.exports.visual_studio import vsconfig
+from provisioner.exports.kinds import vsconfig
 from provisioner.findings import errors
 from provisioner.portable import vcvars, visual_studio
 from provisioner.portable.cmd import Effect

@@ -53,9 +53,9 @@ def command(
 ) -> None:
     """Build and install extensions, in a project or for a Python that you already have."""
     output.start(as_json, verbose)
-    from provisioner.build.request import Options
     from provisioner.cli.consent import Consent
     from provisioner.cli.terminal import Terminal
+    from provisioner.extensions.request import Options
     from provisioner.workflows import build
 
     options = Options(

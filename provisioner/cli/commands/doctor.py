@@ -57,7 +57,7 @@ def _show(diagnosis: "Diagnosis") -> None:
 
 def _publish(diagnosis: "Diagnosis") -> None:
     from provisioner.doctor import report
-    from provisioner.doctor.privacy import anonymous, own_names
+    from provisioner.doctor.report import anonymous, own_names
 
     environ, names = {**os.environ, **diagnosis.machine.environ}, own_names()
 

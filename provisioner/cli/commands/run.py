@@ -31,7 +31,7 @@ def command(
     verbose: Verbose = False,
 ) -> None:
     """Run a command in the project's environment, or with a toolchain for --python."""
-    from provisioner.cli.becoming import become
+    from provisioner.cli.exec import become
     from provisioner.workflows.run import launch, run
 
     output.start(verbose=verbose)

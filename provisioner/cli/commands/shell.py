@@ -23,7 +23,7 @@ def command(
     verbose: Verbose = False,
 ) -> None:
     """Start your shell in the project's environment, or with a toolchain for --python. `exit` leaves it."""
-    from provisioner.cli.becoming import become
+    from provisioner.cli.exec import become
     from provisioner.workflows.shell import shell, shell_for
 
     output.start(verbose=verbose)

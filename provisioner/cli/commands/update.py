@@ -14,7 +14,7 @@ def command(*, options: StackOptions) -> None:
     from provisioner.cli.changing import change_options, show_end
     from provisioner.cli.terminal import Terminal
     from provisioner.project.project import find_project
-    from provisioner.workflows.update import update
+    from provisioner.workflows.create import update
 
     output.start(options.as_json, options.verbose)
     show_end(update(find_project(), change_options(options), Terminal()))

@@ -22,7 +22,7 @@ def command(
     """Verify that the environment builds CUDA extensions, and that they run."""
     output.start(as_json, verbose)
     from provisioner.cli.terminal import Terminal
-    from provisioner.workflows.verify import verify
+    from provisioner.workflows.install import verify
 
     # Verifying uses no network, so --offline has nothing to change.
     verify(python, Terminal(), full=full)

@@ -12,7 +12,7 @@ from provisioner.cli.options import InstallMsvc, Json, Offline, Verbose
 from provisioner.errors import ProvisionError
 
 if TYPE_CHECKING:
-    from provisioner.build.distribute import LabelledWheel
+    from provisioner.extensions.wheels import LabelledWheel
 
 
 def command(
@@ -33,12 +33,11 @@ def command(
 ) -> None:
     """Build wheels to hand to others. Each names the torch, CUDA and glibc that it needs."""
     output.start(as_json, verbose)
-    from provisioner.build.request import Options, log_path
-    from provisioner.build.targets import describe
     from provisioner.cli.consent import Consent
     from provisioner.cli.terminal import Terminal
-    from provisioner.workflows.build import BuildRequest, prepare
-    from provisioner.workflows.wheel import check_out_folder, make_wheels
+    from provisioner.extensions.request import Options, log_path
+    from provisioner.extensions.targets import describe
+    from provisioner.workflows.build import BuildRequest, check_out_folder, make_wheels, prepare
 
     out = out.expanduser().absolute()
     check_out_folder(out)

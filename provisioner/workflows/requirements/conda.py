@@ -1,18 +1,30 @@
-"""The conda side: an environment.yml's packages, and those that conda installs and a PyPI requirement names too."""
+"""Fit the requirements that conda provides: their channels, their versions, and those that PyPI must supply."""
 
+import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from provisioner.errors import BadInput, NetworkOrDisk
-from provisioner.project.requirements import Taken
+from provisioner.project.requirements import FittedRequirement
+from provisioner.resolve.catalog import CONDA_FORGE, channel_name
+from provisioner.resolve.channels import vendor
 from provisioner.resolve.metadata import Catalog, Solved
 from provisioner.resolve.specs import Spec, match_spec, parse_spec
 from provisioner.rules.packages import Package
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import dotted
-from provisioner.workflows.requirements.names import pypi_name
-from provisioner.workflows.requirements.relaxing import left_out, looser, relaxed
+from provisioner.scan.pip_file import Entry
+from provisioner.scan.requirements import Requirement
+from provisioner.workflows.requirements.consent import NO_CONSENT, address_of
+from provisioner.workflows.requirements.names import left_out, looser, pypi_name, relaxed
+
+log = logging.getLogger(__name__)
+
+# Names in an environment.yml that are no channel for pixi.
+_NO_CHANNEL = ("", "defaults", "nodefaults", "default", "main", "pkgs/main", "anaconda")
+_FEWEST_EXPORTED = 10
+_CONDA_BUILD = re.compile(r"[\w*][= ](?!pypi_0$)\w[\w.*]*$")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +61,7 @@ class CondaSide:
         answer = self.catalog.solve(self.channels, stack.platform, [*self.pins, *more], self.limits, stack.cuda)
         return dict(answer.packages) if isinstance(answer, Solved) else None
 
-    def fit(self, wanted: Sequence[Taken], beside: Sequence[Spec] = ()) -> list[Taken]:
+    def fit(self, wanted: Sequence[FittedRequirement], beside: Sequence[Spec] = ()) -> list[FittedRequirement]:
         """Each as near to what it asks as solves with the stack and with those before it."""
         if not wanted or self.solve([*beside, *specs_of(wanted)]):
             return list(wanted)
@@ -59,7 +71,7 @@ class CondaSide:
         name, why = wanted[0].name, "it conflicts with the stack or with the other conda packages"
         return [relaxed(wanted[0], why, lambda limits: bool(self.solve([*beside, spec_of(name, limits)])))]
 
-    def for_this_python(self, taken: Taken) -> Taken:
+    def for_this_python(self, taken: FittedRequirement) -> FittedRequirement:
         """Relaxed where no build could do, which is much quicker to tell than by solving."""
         python = self.stack.python[:2]
         suitable = [build for build in self.builds(taken.name) if _python_of(build) in ("", dotted(python))]
@@ -70,7 +82,7 @@ class CondaSide:
         why = f"the channels have no such build for Python {dotted(python)}"
         return taken if fits(taken.version) else relaxed(taken, why, fits)
 
-    def share(self, taken: Sequence[Taken]) -> tuple[list[Taken], list[Spec]]:
+    def share(self, taken: Sequence[FittedRequirement]) -> tuple[list[FittedRequirement], list[Spec]]:
         """The requirements, and all the conda specs for them.
 
         pixi solves conda first, and then holds PyPI to its versions. So conda has to know PyPI's limits beforehand.
@@ -111,7 +123,7 @@ def spec_of(name: str, limits: str) -> Spec:
     return spec
 
 
-def specs_of(taken: Sequence[Taken]) -> list[Spec]:
+def specs_of(taken: Sequence[FittedRequirement]) -> list[Spec]:
     return [spec_of(wanted.name, wanted.version) for wanted in taken if wanted.status == "locked"]
 
 
@@ -131,3 +143,83 @@ def _python_of(build: Package) -> str:
     """Empty for one that any Python can use."""
     match = re.search(r"^python(?:_abi | >=)(3\.[0-9]+)(?:\.\* |[\d.]*,<3\.\d+\.0a0)", "\n".join(build.depends), re.M)
     return match[1] if match else ""
+
+
+@dataclass(frozen=True)
+class CondaRequirements:
+    wanted: Mapping[str, Sequence[Requirement]]
+    """By platform."""
+
+    def channels_to_try(self, places: Sequence[Entry], sides: Mapping[str, CondaSide]) -> dict[str, str]:
+        """The repository's other channels, each with its place, where it needs a package that ours do not have."""
+        named = {entry.text: entry.place for entry in places if entry.kind == "channel"}
+        named |= {wanted.location: wanted.place for some in self.wanted.values() for wanted in some if wanted.location}
+        known = {CONDA_FORGE, *_NO_CHANNEL, *(channel for side in sides.values() for channel in side.channels)}
+        others = {_channel(text): place for text, place in named.items() if _channel(text) not in known}
+        if others and (self._exported or not self._missing(sides)):
+            log.info("the repository's channels are not needed: %s", ", ".join(others))
+            return {}
+        return others
+
+    def useful(self, channels: Sequence[str], sides: Mapping[str, CondaSide]) -> list[str]:
+        """For each package that ours lack, the first of these channels that has it."""
+        missing = self._missing(sides) if channels else []
+        firsts = (next((channel for channel in channels if side.has(channel, name)), "") for side, name in missing)
+        return list(dict.fromkeys(filter(None, firsts)))
+
+    def came_along(self, side: CondaSide) -> list[str]:
+        """What an exported environment lists that is no Python package on the channels."""
+        names = [wanted.name for wanted in self.wanted[side.stack.platform] if self._exported]
+        return [name for name in names if not side.is_python_package(name)]
+
+    def fit(self, side: CondaSide, others: Collection[str], refused: Collection[str]) -> list[FittedRequirement]:
+        """`others` are the repository's channels. One of kind "pypi" has yet to be fitted to the index."""
+        platform, skipped, asked, unread = side.stack.platform, self.came_along(side), [], []
+        for name, wanted in {wanted.name: wanted for wanted in self.wanted[platform]}.items():
+            taken = FittedRequirement(name=name, kind="conda", platform=platform, place=wanted.place)
+            try:
+                limits = conda_version(name, wanted.version)
+            except BadInput:
+                unread.append(left_out(taken, f"conda would not understand {wanted.version}"))
+                continue
+            if name not in skipped:
+                asked.append(side.for_this_python(replace(taken, asked=limits, version=limits)))
+        private = [channel for channel in others if not vendor(channel)]
+        # A build string of conda's own says that the package did not come from PyPI.
+        built = {wanted.name for wanted in self.wanted[platform] if _CONDA_BUILD.search(wanted.version)}
+        return unread + [
+            _instead(taken, side, private, refused, taken.name in built) if taken.status == "left-out" else taken
+            for taken in side.fit(asked)
+        ]
+
+    def _missing(self, sides: Mapping[str, CondaSide]) -> list[tuple[CondaSide, str]]:
+        pairs = ((sides[platform], wanted.name) for platform, some in self.wanted.items() for wanted in some)
+        return [(side, name) for side, name in pairs if not side.builds(name)]
+
+    @property
+    def _exported(self) -> bool:
+        """`conda env export` lists every library of one machine, each as NAME=VERSION=BUILD."""
+        some = next(iter(self.wanted.values()))
+        return sum(bool(re.fullmatch(r"=[^=]+=[^=]+", wanted.version)) for wanted in some) >= _FEWEST_EXPORTED
+
+
+def _instead(
+    taken: FittedRequirement, side: CondaSide, private: Sequence[str], refused: Collection[str], built: bool
+) -> FittedRequirement:
+    """A stranger's package on PyPI must not stand in for one of the same name on a private channel."""
+    known = bool(side.builds(taken.name))
+    if not known:
+        unasked = " or ".join(channel for channel in private if channel in refused)
+        taken = left_out(taken, NO_CONSENT.format(unasked) if unasked else "no channel has it")
+    name = pypi_name(taken.name)
+    if not (name and (side.is_python_package(taken.name) if known else not (private or built))):
+        return taken
+    why = f"taken from PyPI, since {'conda has no build that fits' if known else taken.why}"
+    return replace(taken, name=name, kind="pypi", version=pip_version(taken.asked), status="locked", why=why)
+
+
+def _channel(text: str) -> str:
+    try:
+        return channel_name(address_of(text) if "://" in text else text.strip().lower())
+    except BadInput:
+        return ""

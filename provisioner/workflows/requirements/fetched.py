@@ -7,20 +7,20 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from provisioner.build.fetch import pin, sources_of
-from provisioner.build.targets import describe, label, parse_target
 from provisioner.errors import ProvisionError
-from provisioner.extensions import Archive, Extension, Folder, Git
-from provisioner.project.requirements import Taken
+from provisioner.extensions.fetch import pin, sources_of
+from provisioner.extensions.targets import describe, label, parse_target
+from provisioner.project.requirements import FittedRequirement
 from provisioner.rules.versions import Version
-from provisioner.scan.repo.extensions import builds_with_torch, compiles
-from provisioner.scan.repo.files import METADATA, read_folder
-from provisioner.scan.repo.requirements import Requirement, Requirements, classify, package_name
+from provisioner.scan.metadata import METADATA, read_folder
+from provisioner.scan.repository import builds_with_torch, compiles
+from provisioner.scan.requirements import Requirement, Requirements, classify, package_name
 from provisioner.scan.tree import Tree
 from provisioner.sources.archives import url_hashes
 from provisioner.sources.client import IndexClient
+from provisioner.sources.extension import Archive, Extension, Folder, Git
 from provisioner.workflows.requirements.consent import address_of
-from provisioner.workflows.requirements.relaxing import left_out
+from provisioner.workflows.requirements.names import left_out
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Fetched:
         """One that is on the list needs no consent: the manifest names it."""
         return _key(wanted) in self.before
 
-    def add_url(self, wanted: Requirement, taken: Taken) -> Taken | None:
+    def add_url(self, wanted: Requirement, taken: FittedRequirement) -> FittedRequirement | None:
         """None where it is an extension. Anything else is for pixi to lock."""
         key, address = _key(wanted), url_address(wanted)
         sha256 = self._checked_hash(wanted, address)
@@ -81,7 +81,7 @@ class Fetched:
             where = {"git": source.url, "rev": source.revision, "subdirectory": source.subdirectory}
         return replace(taken, name=name, source={key: value for key, value in where.items() if value})
 
-    def add_archive(self, taken: Taken, archive: Archive, settings: tuple[str, ...]) -> str:
+    def add_archive(self, taken: FittedRequirement, archive: Archive, settings: tuple[str, ...]) -> str:
         """Gives the reason where it is not to be built."""
         key = taken.name + taken.asked
         if key in self.before or key in self.now:

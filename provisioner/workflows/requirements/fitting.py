@@ -10,24 +10,22 @@ from packaging.requirements import InvalidRequirement
 from packaging.requirements import Requirement as Pep508
 from packaging.specifiers import SpecifierSet
 
-from provisioner.extensions import Archive
-from provisioner.project.requirements import Taken
-from provisioner.rules.needs import COMPANIONS
-from provisioner.scan.repo.entry import Entry
-from provisioner.scan.repo.requirements import Requirement, Requirements
+from provisioner.project.requirements import FittedRequirement
+from provisioner.rules.stack import COMPANIONS
+from provisioner.scan.pip_file import Entry
+from provisioner.scan.requirements import Requirement, Requirements
+from provisioner.sources.extension import Archive
 from provisioner.sources.index import applying
 from provisioner.sources.transport import hash_mismatch
-from provisioner.workflows.requirements.conda import CondaSide, specs_of
+from provisioner.workflows.requirements.conda import CondaRequirements, CondaSide, specs_of
 from provisioner.workflows.requirements.consent import (
     NO_CONSENT,
     SourceConsent,
     address_of,
 )
-from provisioner.workflows.requirements.environment import CondaRequirements
 from provisioner.workflows.requirements.fetched import Fetched, url_address
 from provisioner.workflows.requirements.index import IndexSide
-from provisioner.workflows.requirements.names import MISNAMED, is_ours, is_part_of_python, pypi_name
-from provisioner.workflows.requirements.relaxing import left_out
+from provisioner.workflows.requirements.names import MISNAMED, is_ours, is_part_of_python, left_out, pypi_name
 
 log = logging.getLogger(__name__)
 
@@ -45,13 +43,13 @@ class Fitting:
     taken_off: Mapping[str, str]
     """The repository's own packages that are not built, each with its folder."""
     offline: bool
-    taken: list[Taken] = field(default_factory=list)
+    taken: list[FittedRequirement] = field(default_factory=list)
     channels: list[str] = field(default_factory=list)
     ours: dict[str, None] = field(default_factory=dict)
     overruled: dict[str, None] = field(default_factory=dict)
     came_along: dict[str, None] = field(default_factory=dict)
     """What an exported environment lists that is not a Python package on the channels."""
-    constraints: list[Taken] = field(default_factory=list)
+    constraints: list[FittedRequirement] = field(default_factory=list)
     unread: list[Entry] = field(default_factory=list)
 
     def fit(self, stated: Requirements) -> None:
@@ -122,8 +120,10 @@ class Fitting:
             self.unread.append(Entry(path, int(line), "unread", f"pip would not understand {wanted.marker}"))
             return False
 
-    def _fit_pypi(self, stated: Sequence[Requirement], moved: list[Taken], limits: Sequence[Requirement]) -> None:
-        merged: dict[tuple[str, str], Taken] = {}
+    def _fit_pypi(
+        self, stated: Sequence[Requirement], moved: list[FittedRequirement], limits: Sequence[Requirement]
+    ) -> None:
+        merged: dict[tuple[str, str], FittedRequirement] = {}
         for platform in self.sides:
             wanted_here = self._wanted(stated, platform)
             names = {wanted.name for wanted in wanted_here}
@@ -155,7 +155,7 @@ class Fitting:
             else:
                 self.taken.append(fitted)
 
-    def _with_earlier(self, taken: Taken) -> Taken | None:
+    def _with_earlier(self, taken: FittedRequirement) -> FittedRequirement | None:
         """A fetched extension may ask for a package that has been fitted. One that had to give way stays as it is."""
         key = (taken.kind, taken.platform, taken.name)
         earlier = next((other for other in self.taken if (other.kind, other.platform, other.name) == key), None)
@@ -166,10 +166,10 @@ class Fitting:
         self.taken.remove(earlier)
         return _both(earlier, taken)
 
-    def _taken(self, wanted: Requirement, platform: str) -> Taken | None:
+    def _taken(self, wanted: Requirement, platform: str) -> FittedRequirement | None:
         """None for one that has become an extension."""
         name = MISNAMED.get(wanted.name, wanted.name)
-        taken = Taken(name=name, kind="pypi", platform=platform, place=wanted.place, extras=wanted.extras)
+        taken = FittedRequirement(name=name, kind="pypi", platform=platform, place=wanted.place, extras=wanted.extras)
         if wanted.kind == "url":
             address = url_address(wanted)
             if "://" in address and not (self.consent.allows(address) or self.fetched.is_known(wanted)):
@@ -188,7 +188,7 @@ class Fitting:
         python = self.sides[platform].stack.python
         return left_out(taken, "it is part of Python") if is_part_of_python(name, python) else taken
 
-    def _on_index(self, taken: Taken) -> Taken | Archive:
+    def _on_index(self, taken: FittedRequirement) -> FittedRequirement | Archive:
         in_conda = any(
             pypi_name(other.name) == taken.name and other.kind == "conda" and other.status == "locked"
             for other in self.taken
@@ -197,7 +197,7 @@ class Fitting:
             return taken
         side = self.sides[taken.platform]
         fitted = self.index.fit(taken, side.stack.python)
-        lacking = isinstance(fitted, Taken) and fitted.status == "left-out" and not taken.hashes
+        lacking = isinstance(fitted, FittedRequirement) and fitted.status == "left-out" and not taken.hashes
         if lacking and side.is_python_package(taken.name) and not self.index.index.is_private(taken.name):
             others = [other for other in self.taken if (other.kind, other.platform) == ("conda", taken.platform)]
             [other] = side.fit([replace(taken, kind="conda", extras=())], specs_of(others))
@@ -206,7 +206,7 @@ class Fitting:
         return fitted
 
 
-def _both(first: Taken | None, second: Taken) -> Taken:
+def _both(first: FittedRequirement | None, second: FittedRequirement) -> FittedRequirement:
     if not first or second.source:
         return second
     if first.source:

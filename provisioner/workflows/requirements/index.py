@@ -8,20 +8,19 @@ from pathlib import Path
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
-from provisioner.build.fetch import pin, sources_of
 from provisioner.errors import BadInput, CheckFailed, ProvisionError
-from provisioner.extensions import Archive
+from provisioner.extensions.fetch import pin, sources_of
 from provisioner.project.manifest import Manifest
 from provisioner.project.manifest_indexes import location_of
-from provisioner.project.requirements import Taken
+from provisioner.project.requirements import FittedRequirement
 from provisioner.rules.versions import Version, dotted, version
-from provisioner.scan.repo.extensions import builds_with_torch, compiles
+from provisioner.scan.repository import builds_with_torch, compiles
 from provisioner.scan.tree import Tree
 from provisioner.sources.client import IndexClient
+from provisioner.sources.extension import Archive
 from provisioner.sources.index import File, applying
 from provisioner.sources.transport import hash_mismatch
-from provisioner.workflows.requirements.names import is_ours
-from provisioner.workflows.requirements.relaxing import left_out, looser, relaxed
+from provisioner.workflows.requirements.names import is_ours, left_out, looser, relaxed
 
 _DEPTH = 2
 
@@ -37,7 +36,7 @@ class IndexSide:
     def of(cls, manifest: Manifest, index: IndexClient) -> "IndexSide":
         return cls(index, manifest.project.root, version(manifest.system().get("__glibc", "")))
 
-    def _no_wheel(self, taken: Taken, python: Version) -> str:
+    def _no_wheel(self, taken: FittedRequirement, python: Version) -> str:
         wheels = [wheel for wheel in self.index.wheels(taken.name) if wheel.suits(python)]
         floor = min(filter(None, (wheel.oldest_glibc(taken.platform) for wheel in wheels)), default=())
         if floor and not any(wheel.runs_on(taken.platform, self.glibc) for wheel in wheels):
@@ -66,7 +65,7 @@ class IndexSide:
         wanted, released = _specifier(limits), set(self.index.wheels(name))
         return [file for file in self.usable(name, platform, python) if file in released and file.release in wanted]
 
-    def leads_to_archive(self, taken: Taken, python: Version, present: Collection[str]) -> bool:
+    def leads_to_archive(self, taken: FittedRequirement, python: Version, present: Collection[str]) -> bool:
         """Whether it, or a package a few steps below it, has no wheel. It is a guess: only pixi resolves."""
         level, seen = {taken.name: taken.version}, {*present}
         for _ in range(_DEPTH):
@@ -98,7 +97,7 @@ class IndexSide:
         wanted, wheels = _specifier(limits), self.index.wheels(name)
         return any(wheel.release in wanted and all(tag.platform != "any" for tag in wheel.tags) for wheel in wheels)
 
-    def fit(self, taken: Taken, python: Version) -> Taken | Archive:
+    def fit(self, taken: FittedRequirement, python: Version) -> FittedRequirement | Archive:
         """An archive is for provision to build, since pixi would build it with no torch and stop if that failed."""
         name = taken.name
 
@@ -132,7 +131,7 @@ class IndexSide:
         # Only pixi may know the mirror that has its archive.
         return left_out(taken, no_wheel) if self.has_compiled_wheels(name) else taken
 
-    def _fit_hashed(self, taken: Taken, python: Version) -> Taken | Archive:
+    def _fit_hashed(self, taken: FittedRequirement, python: Version) -> FittedRequirement | Archive:
         """Take one of the files that the requirement's hashes allow, and never another."""
         limits = _specifier(taken.version)
         usable = [

@@ -10,7 +10,6 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from provisioner.errors import BadInput, NoStack
-from provisioner.extensions import Archive
 from provisioner.project.editing import Additions
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest
@@ -25,6 +24,7 @@ from provisioner.project.manifest_indexes import (
 from provisioner.project.settings import Settings
 from provisioner.resolve.search import Resolution
 from provisioner.sources.client import IndexClient, stated_hashes
+from provisioner.sources.extension import Archive
 from provisioner.sources.index import File, Source, applying, choose_file, local_path
 from provisioner.workflows.requirements.index import IndexSide
 from provisioner.workflows.requirements.names import pypi_name

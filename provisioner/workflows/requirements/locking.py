@@ -11,13 +11,12 @@ from packaging.utils import canonicalize_name
 from provisioner.errors import BadInput, CheckFailed, NoStack, ProvisionError
 from provisioner.project.editing import Additions
 from provisioner.project.locked import Locked
-from provisioner.project.requirements import RepositoryRecord, Taken
+from provisioner.project.requirements import FittedRequirement, RepositoryRecord
 from provisioner.project.requirements_editing import user_names
 from provisioner.rules.versions import version
 from provisioner.workflows.requirements.conda import CondaSide, spec_of
 from provisioner.workflows.requirements.index import IndexSide
-from provisioner.workflows.requirements.names import is_ours, pypi_name
-from provisioner.workflows.requirements.relaxing import is_capped, left_out, relaxed
+from provisioner.workflows.requirements.names import is_capped, is_ours, left_out, pypi_name, relaxed
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +37,7 @@ class Locking:
     index: IndexSide
     give_way: bool
     """Whether requirements are relaxed. Otherwise a conflict is the new package's fault, and an error."""
-    constraints: Sequence[Taken] = ()
+    constraints: Sequence[FittedRequirement] = ()
     _constrained: set[tuple[str, str]] = field(default_factory=set)
     _innocent: set[str] = field(default_factory=set)
     """Those that have locked together."""
@@ -76,7 +75,7 @@ class Locking:
         options = self.record.pypi_options if kept else {}
         return Additions(conda=conda, pypi=pypi, channels=self.record.channels, pypi_options=options)
 
-    def _pypi(self) -> list[Taken]:
+    def _pypi(self) -> list[FittedRequirement]:
         return [taken for taken in self.record.taken if taken.kind == "pypi" and taken.status == "locked"]
 
     def _mend(self, error: ProvisionError, attempt: Attempt) -> bool:
@@ -111,10 +110,10 @@ class Locking:
         self.record = replace(self.record, taken=mended)
         return True
 
-    def _need_building(self, candidates: Sequence[Taken]) -> list[Taken]:
+    def _need_building(self, candidates: Sequence[FittedRequirement]) -> list[FittedRequirement]:
         """pixi does not say which package it would have to build."""
 
-        def needs(taken: Taken) -> bool:
+        def needs(taken: FittedRequirement) -> bool:
             side = self.sides[taken.platform]
             if taken.source:
                 return not any(value.endswith(".whl") for value in taken.source.values())
@@ -122,7 +121,7 @@ class Locking:
 
         return list(filter(needs, candidates))
 
-    def _relaxed(self, taken: Taken, account: str) -> Taken:
+    def _relaxed(self, taken: FittedRequirement, account: str) -> FittedRequirement:
         python = self.sides[taken.platform].stack.python
         why = "it conflicts with the stack or with other requirements"
         if re.search(r"depends on torch[<>=~]", account):
@@ -137,7 +136,7 @@ class Locking:
 
     def _hold_conda_back(self, account: str, platforms: Sequence[str]) -> bool:
         """Where a PyPI package needs another version of one that conda installs, and conda has that version."""
-        held: list[Taken] = []
+        held: list[FittedRequirement] = []
         for platform in platforms:
             side = self.sides[platform]
             here = [taken for taken in self.record.taken if taken.platform == platform]
@@ -151,7 +150,9 @@ class Locking:
                 spec = spec_of(name, limits)
                 if not spec.allows(packages[name].version) and side.solve([*specs, spec]):
                     held.append(
-                        Taken(name=name, kind="conda", platform=platform, place=parent, asked=limits, version=limits)
+                        FittedRequirement(
+                            name=name, kind="conda", platform=platform, place=parent, asked=limits, version=limits
+                        )
                     )
                     break
         self.record = replace(self.record, taken=[*self.record.taken, *held])
@@ -220,12 +221,12 @@ def _locked_version(locked: Locked, platform: str, name: str) -> str:
     return package.version if package else ""
 
 
-def _unstated_limits(locked: Locked) -> Iterator[Taken]:
+def _unstated_limits(locked: Locked) -> Iterator[FittedRequirement]:
     for platform, wheels in locked.lock.wheels.items():
         for name, wheel in wheels.items():
             if name.startswith("opencv-") and version(wheel.version) < _OPENCV_FOR_NUMPY_2:
                 why = f"{name} {wheel.version} loads only beside NumPy 1"
-                yield Taken(name="numpy", kind="pypi", platform=platform, place=name, version="<2", why=why)
+                yield FittedRequirement(name="numpy", kind="pypi", platform=platform, place=name, version="<2", why=why)
 
 
 def _may_be_theirs(error: ProvisionError) -> bool:
@@ -235,7 +236,7 @@ def _may_be_theirs(error: ProvisionError) -> bool:
     return isinstance(error, NoStack | CheckFailed | BadInput) or bool(_BUILD_FAILED.search(error.detail))
 
 
-def _mentioned(candidates: Sequence[Taken], account: str) -> list[Taken]:
+def _mentioned(candidates: Sequence[FittedRequirement], account: str) -> list[FittedRequirement]:
     """In the order of their last mention. The resolver ends with the requirement that it could not meet."""
     words = {canonicalize_name(word.rstrip(".")): at for at, word in enumerate(re.findall(r"[\w.-]+", account))}
     return sorted(
@@ -243,7 +244,7 @@ def _mentioned(candidates: Sequence[Taken], account: str) -> list[Taken]:
     )
 
 
-def _entry(taken: Taken) -> Any:
+def _entry(taken: FittedRequirement) -> Any:
     table = {
         **(taken.source or {"version": taken.version or "*"}),
         **({"extras": list(taken.extras)} if taken.extras else {}),

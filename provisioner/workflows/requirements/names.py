@@ -1,10 +1,13 @@
-"""Which packages are provision's to choose, and what a package is called in conda and on PyPI."""
+"""Which packages provision chooses, their names in conda and on PyPI, and how a pin is relaxed."""
 
 import re
+from collections.abc import Callable
+from dataclasses import replace
 
+from provisioner.project.requirements import FittedRequirement
 from provisioner.resolve.tables import table
 from provisioner.rules.modules import is_standard
-from provisioner.rules.versions import Version
+from provisioner.rules.versions import Version, version
 
 _TORCH = r"torch|pytorch|torchvision|torchaudio|triton|pytorch-triton|python|pip|setuptools|wheel|ninja|cuda-toolkit"
 _CUDA_LIBRARIES = "cublas|cudnn|cufft|cufile|curand|cusolver|cusparse|cusparselt|nccl|nvjitlink|nvtx|nvshmem|nvvm"
@@ -21,6 +24,7 @@ _OURS = {
 # The index has these names only to tell people that they meant another.
 MISNAMED = {"sklearn": "scikit-learn", "skimage": "scikit-image", "cv2": "opencv-python", "pil": "pillow"}
 _ALSO_ON_PYPI = {"opencv": "opencv-python", "py-opencv": "opencv-python"}
+_CLAUSE = re.compile(r"(===?|~=|!=|<=?|>=?|=)?\s*([0-9][\w.!]*?)(?:\.?\*|\+[\w.]*)?(?=[,|\s]|$)")
 
 
 def is_ours(name: str, kind: str) -> bool:
@@ -37,3 +41,35 @@ def pypi_name(conda: str) -> str:
     names = table("pypi_names")
     renamed = _ALSO_ON_PYPI | names["renamed"]
     return "" if conda in names["not_python"] else re.sub(r"[_.]+", "-", renamed.get(conda, conda))
+
+
+def looser(limits: str) -> list[str]:
+    """Each allows more than the last: the same major version, anything newer, then anything.
+
+    Staying within a major version matters most for NumPy, which wheels that were built for 1 cannot load in 2.
+    """
+    clauses = _CLAUSE.findall(limits)
+    floors = [number for sign, number in clauses if sign not in ("<", "<=", "!=")]
+    if not floors:
+        return [""] if limits else []
+    floor = max(floors, key=version)
+    next_major = version(floor)[0] + 1
+    ceilings = [version(number)[:1] for sign, number in clauses if sign == "<"]
+    exact = any(sign not in ("<", ">", ">=", "!=") for sign, _ in clauses)
+    within_major = exact or any(ceiling < (next_major,) for ceiling in ceilings)
+    steps = [*([f">={floor},<{next_major}"] if within_major else []), *([f">={floor}"] if exact or ceilings else [])]
+    return [*steps, ""]
+
+
+def is_capped(taken: FittedRequirement) -> bool:
+    return any(sign not in (">", ">=", "!=") for sign, _ in _CLAUSE.findall(taken.version))
+
+
+def relaxed(taken: FittedRequirement, why: str, fits: Callable[[str], bool] = lambda limits: True) -> FittedRequirement:
+    """With the first looser limits that fit. It is left out where none do."""
+    limits = next(filter(fits, looser(taken.version)), None)
+    return left_out(taken, why) if limits is None else replace(taken, version=limits, why=taken.why or why)
+
+
+def left_out(taken: FittedRequirement, why: str) -> FittedRequirement:
+    return replace(taken, status="left-out", why=why)

@@ -7,11 +7,11 @@ from dataclasses import replace
 from provisioner import process
 from provisioner.findings import Finding
 from provisioner.port.plan import plan_port
-from provisioner.project.requirements import Taken
+from provisioner.project.requirements import FittedRequirement
 from provisioner.project.settings import Settings
 from provisioner.redact import redact
 from provisioner.resolve.search import Resolution
-from provisioner.scan.repo.entry import COMPUTED, INVALID
+from provisioner.scan.pip_file import COMPUTED, INVALID
 from provisioner.workflows.change_options import Change
 from provisioner.workflows.reporter import Reporter
 from provisioner.workflows.requirements.repository import Fitted, Repository
@@ -55,10 +55,12 @@ def _port_findings(repository: Repository, settings: Settings, resolution: Resol
     return port.advice(change.command(change.request, "--port"), limits=False)
 
 
-def requirement_findings(fitted: Fitted, earlier: Sequence[Taken], command: Callable[..., str]) -> list[Finding]:
+def requirement_findings(
+    fitted: Fitted, earlier: Sequence[FittedRequirement], command: Callable[..., str]
+) -> list[Finding]:
     """One line for each that is not as asked, the most serious first. What an earlier change said is not repeated."""
     record, said = fitted.locking.record, {_line(taken) for taken in earlier if taken.status != "waiting"}
-    platforms: dict[str, list[Taken]] = {}
+    platforms: dict[str, list[FittedRequirement]] = {}
     for taken in sorted(record.taken, key=lambda taken: taken.status == "locked"):
         if taken.why and _line(taken) not in said:
             platforms.setdefault(_line(taken), []).append(taken)
@@ -73,7 +75,7 @@ def requirement_findings(fitted: Fitted, earlier: Sequence[Taken], command: Call
     return found
 
 
-def _line(taken: Taken) -> str:
+def _line(taken: FittedRequirement) -> str:
     asked = taken.name + (f"={taken.asked}" if taken.asked[:1].isdigit() else taken.asked)
     if taken.status != "locked":
         return f"{asked} is {'not locked yet' if taken.status == 'waiting' else 'left out'}: {taken.why}"
@@ -82,7 +84,7 @@ def _line(taken: Taken) -> str:
     return f"{asked}{now}: {taken.why}"
 
 
-def _is_relaxed(taken: Taken) -> bool:
+def _is_relaxed(taken: FittedRequirement) -> bool:
     return taken.version.removeprefix("==") != taken.asked.removeprefix("==")
 
 

@@ -4,7 +4,6 @@ import logging
 from dataclasses import dataclass, replace
 
 from provisioner.errors import NetworkOrDisk
-from provisioner.extensions import Extension
 from provisioner.project.generated import read_record
 from provisioner.project.manifest import Manifest
 from provisioner.project.manifest_indexes import location_of
@@ -16,12 +15,12 @@ from provisioner.resolve.catalog import ChannelCatalog
 from provisioner.resolve.metadata import Catalog
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import parse_spec
-from provisioner.rules.needs import COMPANIONS, Need
-from provisioner.scan.repo.entry import COMPUTED
-from provisioner.scan.repo.extensions import in_build_order, required_names
-from provisioner.scan.repo.reading import Repo, folder_of, read_repo
-from provisioner.scan.repo.requirements import indexes_in_files, package_name
+from provisioner.rules.stack import COMPANIONS, Need
+from provisioner.scan.pip_file import COMPUTED
+from provisioner.scan.repository import Repo, folder_of, in_build_order, read_repo, required_names
+from provisioner.scan.requirements import indexes_in_files, package_name
 from provisioner.scan.tree import Tree
+from provisioner.sources.extension import Extension
 from provisioner.workflows.change_options import Change
 from provisioner.workflows.requirements.conda import CondaSide, no_second_torch, spec_of
 from provisioner.workflows.requirements.consent import SourceConsent

@@ -1,1 +1,0 @@
-"""Building and installing the user's own extension."""

@@ -1,0 +1,260 @@
+"""Call a package's build backend, with no isolation, and report what it did."""
+
+import configparser
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import pyproject_hooks
+
+from provisioner import toml
+from provisioner.errors import BadInput
+from provisioner.extensions.request import Options, Warn, architectures
+from provisioner.extensions.session import Session
+from provisioner.extensions.tools import lacking_tools, tools_folder
+from provisioner.findings import Finding
+from provisioner.rendering import template_path
+from provisioner.scan.tree import Tree
+
+_LONGEST_LINE = 100_000
+_COUNT = re.compile(r"\[(?:[0-9]+/[0-9]+| *[0-9]+%)\]")
+_EXTENSION = re.compile(r"building '([\w.]+)' extension")
+_WORD = re.compile(r"""'[^']*'|"[^"]*"|\S+""")
+_SOURCE = re.compile(r"(.+\.(?:cu|c|cc|cpp|cxx))(?:\.o|\.obj)?")
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Progress:
+    files: list[str] = field(default_factory=list)
+    _counted: bool = False
+
+    def read(self, line: str) -> str:
+        """What to show for one line of the backend's output, if anything."""
+        line = line[:_LONGEST_LINE].strip()
+        if extension := _EXTENSION.fullmatch(line):
+            self._counted = False
+            return f"compiling {extension[1]}"
+        count = _COUNT.match(line)
+        self._counted |= bool(count)
+        # ninja repeats a command that failed, without its count.
+        if not count and self._counted:
+            return ""
+        name = _compiled([word.strip("'\"") for word in _WORD.findall(line, count.end() if count else 0)])
+        if not name:
+            return ""
+        self.files.append(name)
+        return f"  {count[0] if count else f'[{len(self.files)}]'} {name}"
+
+
+def _compiled(words: list[str]) -> str:
+    """The file that a compiler's command line, or CMake's account of one, is about."""
+    if words[:1] == ["Building"] and "object" in words:
+        candidates = [" ".join(words[words.index("object") + 1 :])]
+    else:
+        after = [words[index + 1] for index, word in enumerate(words[:-1]) if word in ("-c", "/c")]
+        candidates = [*after, *(word[3:] for word in words if word.startswith(("/Tp", "/Tc")))]
+    source = next(filter(None, map(_SOURCE.fullmatch, candidates)), None)
+    return re.split(r"[/\\]", source[1])[-1] if source else ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Module:
+    """An extension module as setuptools was told of it."""
+
+    name: str
+    sources: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Event:
+    """One thing that the build's Python code did. templates/build/_provision_watch.py records them."""
+
+    kind: Literal["read", "stat", "probe", "list", "create", "write", "variable", "which", "module", "gpus", "run"]
+    subject: str
+    asker: str = "script"
+    details: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    """A run of a compiler or a linker."""
+
+    words: Sequence[str]
+    folder: str
+    search: Sequence[str] = ()
+    """The folders in its search path variables."""
+    read: Sequence[str] = ()
+    """The files that it says it read."""
+
+
+@dataclass(kw_only=True)
+class Observed:
+    """What the backend's hooks did, in order."""
+
+    events: list[Event] = field(default_factory=list)
+    commands: list[Command] = field(default_factory=list)
+    modules: list[Module] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)
+    """Why this may not be all that decided the result."""
+
+    def paths(self, *kinds: str) -> list[str]:
+        return [event.subject for event in self.events if event.kind in kinds]
+
+    @property
+    def created(self) -> list[str]:
+        """The files that it wrote whole, without reading them first."""
+        first: dict[str, str] = {}
+        for event in self.events:
+            if event.kind in ("read", "create", "write"):
+                first.setdefault(os.path.normpath(event.subject), event.kind)
+        return [path for path, kind in first.items() if kind == "create"]
+
+
+class BackendFailed(Exception):
+    def __init__(self, output: str) -> None:
+        self.output = output
+
+
+def build_wheel(
+    session: Session, folder: Path, settings: Sequence[str], options: Options, jobs: int, warn: Warn
+) -> tuple[Path, Observed]:
+    """Fetch the build tools that the Python lacks, and build a wheel in the session's folder."""
+    system, config = _build_system(folder), _settings(settings) or None
+    script = Tree(folder).read("setup.py")
+    runner = _HookRunner(session, system, _variables(session, options, jobs))
+    try:
+        hooks = pyproject_hooks.BuildBackendHookCaller(
+            str(folder), system["build-backend"], system["backend-path"], runner, str(session.environment.python)
+        )
+    except ValueError as error:
+        raise BadInput(f"backend-path in {folder / 'pyproject.toml'} is not valid", evidence=str(error)) from None
+
+    def fetch_tools(requires: Sequence[str]) -> list[Finding]:
+        lacking, unmet = lacking_tools(requires, script.text if script else "", session.installed())
+        runner.tools = [str(tools_folder(session, lacking, options.index))] if lacking else []
+        return unmet
+
+    out, records = session.scratch / "dist", set(_egg_infos(folder))
+    out.mkdir()
+    try:
+        warn(unmet := fetch_tools(system["requires"]))
+        if more := hooks.get_requires_for_build_wheel(config):
+            warn([finding for finding in fetch_tools([*system["requires"], *more]) if finding not in unmet])
+        return out / hooks.build_wheel(str(out), config), runner.observed
+    except (pyproject_hooks.BackendUnavailable, pyproject_hooks.HookMissing) as error:
+        raise BackendFailed(getattr(error, "traceback", "") or f"the build backend has no {error}") from None
+    finally:
+        # Left there, it would pass for an installed package whenever Python starts in that folder.
+        for record in set(_egg_infos(folder)) - records:
+            shutil.rmtree(record, ignore_errors=True)
+
+
+@dataclass
+class _HookRunner:
+    """Runs pyproject-hooks' commands under templates/build/backend.py, and collects its reports."""
+
+    session: Session
+    system: Mapping[str, Any]
+    variables: Mapping[str, str]
+    tools: Sequence[str] = ()
+    observed: Observed = field(default_factory=Observed)
+
+    def __call__(
+        self, cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None
+    ) -> None:
+        session, activated = self.session, self.session.environment.variables
+        plan, report = session.scratch / "plan.json", session.scratch / "observed.json"
+        details = {"backend": self.system["build-backend"], "tools": self.tools, "report": str(report)}
+        details |= {"architectures": architectures(activated), "scratch": str(session.scratch)}
+        plan.write_text(json.dumps(details), encoding="utf-8")
+        report.unlink(missing_ok=True)
+        variables = {**self.variables, **(extra_environ or {})}
+        if self.tools:
+            programs = [os.path.join(self.tools[0], name) for name in ("bin", "Scripts")]
+            variables["PYTHONPATH"] = _before(self.tools, activated, "PYTHONPATH")
+            variables["PATH"] = _before(list(filter(os.path.isdir, programs)), activated, "PATH")
+        progress = Progress()
+
+        def show(line: str) -> None:
+            if text := progress.read(line):
+                log.info("%s", text)
+
+        command: list[str | Path] = [cmd[0], template_path("build/backend.py"), plan, *cmd[1:]]
+        result = session.log.run(command, cwd=Path(cwd or "."), variables=variables, on_line=show)
+        if not (result.ok and report.exists()):
+            raise BackendFailed(result.output)
+        self._read(json.loads(report.read_bytes()))
+
+    def _read(self, report: Mapping[str, Any]) -> None:
+        observed = self.observed
+        observed.events += [Event(kind, subject, asker, details) for kind, subject, asker, *details in report["events"]]
+        observed.commands += [Command(**command) for command in report["commands"]]
+        observed.unknown += report["unknown"]
+        observed.modules = [Module(**module) for module in report["modules"]]
+        if report["dropped"] and report["commands"]:
+            log.info("left out fixed architectures that none of the GPUs uses: %s", ", ".join(report["dropped"]))
+
+
+def _build_system(folder: Path) -> dict[str, Any]:
+    file = Tree(folder).read("pyproject.toml")
+    try:
+        system = toml.loads(file.text if file else "").get("build-system", {})
+    except toml.TOMLDecodeError as error:
+        raise BadInput(f"{folder / 'pyproject.toml'} is not valid TOML", evidence=str(error)) from None
+    table: dict[str, Any] = {"requires": [], "build-backend": "setuptools.build_meta:__legacy__", "backend-path": []}
+    table.update(system if isinstance(system, dict) else {"requires": None})
+    lists = (table["requires"], table["backend-path"], [table["build-backend"]])
+    if not all(isinstance(texts, list) and all(isinstance(text, str) for text in texts) for texts in lists):
+        raise BadInput(f"[build-system] in {folder / 'pyproject.toml'} has a value of the wrong type")
+    return table
+
+
+def _settings(pairs: Sequence[str]) -> dict[str, str | list[str]]:
+    """As pip passes them: a key that is given twice has a list."""
+    values: dict[str, list[str]] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise BadInput(f"the setting {pair!r} is not KEY=VALUE")
+        values.setdefault(key, []).append(value)
+    return {key: given if given[1:] else given[0] for key, given in values.items()}
+
+
+def _egg_infos(folder: Path) -> list[Path]:
+    return [*folder.glob("*.egg-info"), *folder.glob("*/*.egg-info")]
+
+
+def _variables(session: Session, options: Options, jobs: int) -> dict[str, str]:
+    activated, scratch = session.environment.variables, session.scratch
+    # setuptools reuses a build/ folder without asking which torch or flags made it.
+    config, fresh = configparser.RawConfigParser(), scratch / "setuptools.cfg"
+    config.read(activated.get("DIST_EXTRA_CONFIG", []), encoding="utf-8")
+    # It is deep enough that the object of ../../x.cu stays inside the scratch folder.
+    config.read_dict({"build": {"build_base": str(scratch / "b" / "b").replace("%", "%%"), "force": "1"}})
+    with fresh.open("w", encoding="utf-8") as file:
+        config.write(file)
+    held = scratch / "torch.txt"
+    torch = session.installed().versions.get("torch")
+    held.write_text(f"torch=={torch}\n" if torch else "", encoding="utf-8")
+    return {
+        "DIST_EXTRA_CONFIG": str(fresh),
+        "MAX_JOBS": str(jobs),
+        "CMAKE_BUILD_PARALLEL_LEVEL": str(jobs),
+        "NINJA_STATUS": "[%f/%t] ",
+        # For a setup.py that runs pip itself. A URI has no spaces, which would split the list.
+        "PIP_CONSTRAINT": f"{activated.get('PIP_CONSTRAINT', '')} {held.as_uri()}".strip(),
+        "TORCH_EXTENSION_SKIP_NVCC_GEN_DEPENDENCIES": "0",
+        **({"CCACHE_RECACHE": "1"} if options.force else {}),
+        **session.bytecode_variables(),
+    }
+
+
+def _before(folders: Sequence[str], variables: Mapping[str, str], name: str) -> str:
+    return os.pathsep.join(filter(None, [*folders, variables.get(name)]))

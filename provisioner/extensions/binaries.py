@@ -1,0 +1,114 @@
+"""Examine what a build made: whether it loads, and which GPUs it has code for."""
+
+import mmap
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from provisioner.extensions.request import Binary, Loading
+from provisioner.extensions.session import Session
+from provisioner.findings import Finding
+from provisioner.portable.common import parse_architectures
+from provisioner.rules.architectures import Architecture
+from provisioner.rules.stack import Gpu
+from provisioner.rules.versions import dotted, version
+
+_FAT_BINARY = b"\x50\xed\x55\xba\x01\x00\x10\x00"
+_LISTED = re.compile(r"(?m)^(ELF|PTX) file .*\.sm_([0-9]{2,3}a?)f?\.(?:cubin|ptx)\s*$")
+_TIMEOUT = 600
+
+
+def examine(
+    session: Session, folder: Path, paths: Sequence[Path], modules: Sequence[str], libraries: Sequence[Path]
+) -> list[tuple[Binary, str]]:
+    """Load each binary of an unpacked wheel, and give it with what a failed load printed.
+
+    `modules` holds the import names that the build announced, and `libraries` what $ORIGIN resolves to once installed.
+    """
+    named = [(path, module_name(path, modules)) for path in paths]
+    inherited = os.environ.get("LD_LIBRARY_PATH", "")
+    variables = (
+        {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, [*map(str, libraries), inherited]))} if libraries else {}
+    )
+    loads: list[tuple[Loading, str]] = []
+    while pending := named[len(loads) :]:
+        # One process loads as many as it can, since importing torch is the slow part. A failure counts only for
+        # the first in its process: two modules that bind the same C++ type cannot share one.
+        answers, result = session.ask("load", variables, binaries=pending, folder=folder, stubs=driver_stubs(session))
+        ending = "did not end" if result.timed_out else f"ended with code {result.code}"
+        loads += [(loading, "") for loading in answers]
+        if not answers:
+            loads.append(("failed", result.output.strip() or f"Python {ending}"))
+    return [
+        (Binary(path=path, module=module, loading=loading, architectures=_architectures(session, path)), output)
+        for (path, module), (loading, output) in zip(named, loads, strict=True)
+    ]
+
+
+def driver_stubs(session: Session) -> list[str]:
+    folders = session.environment.variables.get("LIBRARY_PATH", "").split(os.pathsep)
+    return list(filter(os.path.isfile, (os.path.join(folder, "libcuda.so") for folder in folders if folder)))[:1]
+
+
+def module_name(path: Path, modules: Sequence[str]) -> str:
+    parts = [*path.parent.parts, path.name.partition(".")[0]]
+    announced = [name for name in modules if parts[-len(name.split(".")) :] == name.split(".")]
+    if announced:
+        return max(announced, key=len)
+    depth = next((index for index, folder in enumerate(path.parents) if not (folder / "__init__.py").is_file()), 0)
+    return ".".join(parts[-depth - 1 :])
+
+
+def _architectures(session: Session, path: Path) -> tuple[str, ...] | None:
+    if not path.stat().st_size:
+        return ()
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if data.find(_FAT_BINARY) < 0:
+            return ()
+    program = session.log.which("cuobjdump")
+    result = session.log.run([program, "--list-elf", "--list-ptx", path], timeout=_TIMEOUT) if program else None
+    if not (program and result and result.ok):
+        return None
+    if "ELF file" in result.output:
+        # nvcc makes an image for each architecture even of a file whose kernels are all under a false #ifdef.
+        kernels = session.log.run([program, "--list-text", path], timeout=_TIMEOUT)
+        if kernels.ok and "text section" not in kernels.output:
+            return ()
+    return listed_architectures(result.output) or None
+
+
+def listed_architectures(listing: str) -> tuple[str, ...]:
+    """From the output of cuobjdump --list-elf --list-ptx."""
+    found = parse_architectures(
+        " ".join(number + "+PTX" * (kind == "PTX") for kind, number in _LISTED.findall(listing))
+    )
+    distinct = (entry for entry in found if f"{entry}+PTX" not in found)
+    return tuple(sorted(distinct, key=lambda entry: (version(entry), entry)))
+
+
+def shared_architectures(binaries: Sequence[Binary]) -> list[str]:
+    """Return the architectures that every binary with device code has."""
+    lists = [binary.architectures for binary in binaries if binary.architectures]
+    entries = sorted({entry for listed in lists for entry in listed}, key=lambda entry: (version(entry), entry))
+    return [entry for entry in entries if all({entry, f"{entry}+PTX"} & set(listed) for listed in lists)]
+
+
+def missing_gpu_findings(binaries: Sequence[Binary], gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    """Warn of each GPU that a binary with device code cannot run on."""
+    for gpu in dict.fromkeys(gpus):
+        lacking = [
+            binary
+            for binary in binaries
+            if binary.architectures and not any(Architecture.parse(entry).serves(gpu) for entry in binary.architectures)
+        ]
+        if lacking:
+            yield Finding(
+                cause="binary-missing-gpu-arch",
+                severity="warning",
+                summary=f"{lacking[0].module} has no code for {gpu}"
+                + (f", nor have {len(lacking) - 1} more" if lacking[1:] else ""),
+                evidence=f"it is built for {', '.join(lacking[0].architectures or ())}",
+                fix=f"unset PROVISION_ARCHS, and remove any fixed -gencode or -arch from the build script\n"
+                f"or give --gpu {dotted(gpu.capability)} to `provision update`, or to `provision build --python`",
+            )

@@ -1,0 +1,1 @@
+"""Decide whether an installed or a stored build can be reused."""

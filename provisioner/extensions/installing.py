@@ -1,0 +1,178 @@
+"""Install a wheel and import it. A version that does not import never replaces one that does."""
+
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+
+from provisioner.errors import CheckFailed
+from provisioner.extensions import editable, fetch, pip, wheels
+from provisioner.extensions.binaries import driver_stubs
+from provisioner.extensions.cache.record import WheelRecord
+from provisioner.extensions.request import Binary, Options, folder_of
+from provisioner.extensions.session import Session
+from provisioner.extensions.targets import Source
+from provisioner.findings import Finding
+from provisioner.machine.gpus import probe_driver
+from provisioner.rules.modules import package_of
+from provisioner.sources.extension import Folder, Git
+
+_WANTS_GPU = re.compile(r"(?i)cuda|gpu|nvidia|driver|compute capability")
+
+
+class _Backup:
+    """Copies of a package's installed files, and of those among the sources that an editable install replaces."""
+
+    def __init__(self, session: Session, name: str, others: Iterable[Path]) -> None:
+        self._session, self._name, self._others = session, name, list(others)
+        self.has_package = bool(self._installed())
+        folder = Path(tempfile.mkdtemp(dir=session.scratch))
+        files = filter(Path.is_file, [*self._installed(), *self._others])
+        self._copies = {file: shutil.copy2(file, folder / str(number)) for number, file in enumerate(files)}
+
+    def restore(self) -> None:
+        added = [file for file in (*self._installed(), *self._others) if file not in self._copies]
+        for file in added:
+            for path in (file, *file.parent.glob(f"__pycache__/{file.stem}.*.pyc")):
+                path.unlink(missing_ok=True)
+        for file, copy in self._copies.items():
+            if not editable.is_same_file(Path(copy), file):
+                editable.replace_file(Path(copy), file)
+        # An empty folder would still import, as a namespace package.
+        for folder in {file.parent for file in added if self._session.site in file.parent.parents}:
+            for empty in (folder / "__pycache__", folder):
+                with suppress(OSError):
+                    os.removedirs(empty)
+
+    def _installed(self) -> list[Path]:
+        packages = metadata.distributions(name=self._name, path=[str(self._session.site)])
+        return [Path(os.path.normpath(str(file.locate()))) for package in packages for file in package.files or ()]
+
+
+def install(
+    session: Session, record: WheelRecord, wheel: Path, source: Source, options: Options, *, edit: bool
+) -> tuple[list[Binary], list[Finding]]:
+    """Return the binaries where they now are, and what is wrong with importing the package."""
+    unpacked = session.scratch / "install" / "wheel"
+    wheels.unpack(wheel, unpacked)
+    folder = folder_of(source, options) if edit and isinstance(source, Folder) else None
+    replaced = editable.targets(unpacked, folder, record.layout).values() if folder and record.layout else ()
+    packages = [name for name in record.packages if (unpacked / name / "__init__.py").is_file()]
+    old = _Backup(session, record.name, replaced)
+    try:
+        binaries = _install_unpacked(session, record, unpacked, source, options, folder)
+        required = _required_modules(record, binaries)
+        # A package under another name may be one that never imports by itself, so only a change for the worse counts.
+        others = [name for name in packages if old.has_package and name not in (*required, "test", "tests")]
+        faults = _import_faults(session, [*required, *others], binaries, options)
+    except BaseException:
+        old.restore()
+        raise
+    if faults and old.has_package:
+        new = _Backup(session, record.name, replaced)
+        old.restore()
+        still = _import_faults(session, list(faults), binaries, options, locate=False)
+        if worse := [fault for module, fault in faults.items() if module not in still]:
+            summary = f"the new {record.name} does not import, so the installed version stays"
+            raise CheckFailed.of([replace(worse[0], severity="error", summary=summary)])
+        new.restore()
+    return binaries, [fault for module, fault in faults.items() if module in required][:1]
+
+
+def _install_unpacked(
+    session: Session, record: WheelRecord, unpacked: Path, source: Source, options: Options, folder: Path | None
+) -> list[Binary]:
+    """`folder` holds the sources, for an editable install."""
+    places: dict[str, Path] = {}
+    locations: dict[str, Path] = {}
+    if folder and record.layout:
+        places = editable.place_files(unpacked, folder, session.site, record.layout)
+        locations = {name: Path(os.path.normpath(folder / place)) for name, place in record.layout.packages.items()}
+    binaries = [
+        replace(binary, path=places.get(binary.path.as_posix(), session.site / binary.path))
+        for binary in record.binaries
+    ]
+    for binary in binaries:
+        # A script in the top folder imports the package from there, which has none of the compiled modules.
+        package = options.root / binary.module.partition(".")[0]
+        if (
+            wheels.is_module(binary.path.name)
+            and "." in binary.module
+            and (package / "__init__.py").is_file()
+            and package not in binary.path.parents
+        ):
+            locations[binary.module] = binary.path
+    if locations:
+        editable.add_finder(unpacked, record.name, locations)
+    if origin := _origin(source, options, bool(folder)):
+        (wheels.info_folder(unpacked) / "direct_url.json").write_text(json.dumps(origin), encoding="utf-8")
+    final = unpacked.with_name("final") / record.wheel
+    wheels.pack(unpacked, final, compress=False)
+    pip.install_wheel(session, final, options.index)
+    return binaries
+
+
+def _origin(source: Source, options: Options, edit: bool) -> dict[str, object]:
+    """What `pip freeze` shows (PEP 610)."""
+    if isinstance(source, Folder):
+        return {"url": folder_of(source, options).as_uri(), "dir_info": {"editable": edit}}
+    if not isinstance(source, Git):
+        return {}
+    url = fetch.without_password(source.url)
+    below = {"subdirectory": source.subdirectory} if source.subdirectory else {}
+    return {"url": url, "vcs_info": {"vcs": "git", "commit_id": source.revision}, **below}
+
+
+def _required_modules(record: WheelRecord, binaries: Sequence[Binary]) -> list[str]:
+    """Return the compiled modules, and the package that has the distribution's name."""
+    loaded = [
+        binary for binary in binaries if binary.loading.startswith("loaded") and wheels.is_module(binary.path.name)
+    ]
+    own = [name for name in record.packages if name.lower() == re.sub(r"\W", "_", record.name.lower())]
+    return list(dict.fromkeys([*(binary.module for binary in loaded), *own]))
+
+
+def _import_faults(
+    session: Session, modules: Sequence[str], binaries: Sequence[Binary], options: Options, *, locate: bool = True
+) -> dict[str, Finding]:
+    """Import modules from the top folder. With `locate`, a compiled one has to be the very file that was installed."""
+    if not modules or any(binary.loading == "needs-driver" for binary in binaries):
+        return {}
+    expected = {binary.module: binary.path for binary in binaries if locate and wheels.is_module(binary.path.name)}
+    stubs = driver_stubs(session) if any(binary.loading == "loaded-with-stub" for binary in binaries) else []
+    answers, result = session.ask("imports", {}, modules=modules, folder=options.root, stubs=stubs)
+    crashed = {"error": result.output.strip()[-500:] or f"Python ended with code {result.code}"}
+    faults = {}
+    for module, answer in zip(modules, [*answers, crashed], strict=False):
+        if "error" in answer:
+            fault = _not_importable(session, module, answer["error"], answer.get("lacking") or "")
+            wants_gpu = not answer.get("of_import") and _WANTS_GPU.search(answer["error"]) and not probe_driver().gpus
+            faults[module] = replace(fault, severity="warning") if wants_gpu else fault
+        elif module in expected and not (
+            answer["origin"] and editable.is_same_file(expected[module], Path(answer["origin"]))
+        ):
+            raise CheckFailed(
+                f"in {options.root}, Python finds {answer['origin'] or 'nothing'} under the name {module}",
+                cause="import-failed",
+                evidence=f"it should find {expected[module]}, so the package was not installed",
+                fix="remove or rename what has the same name",
+            )
+    return faults
+
+
+def _not_importable(session: Session, module: str, error: str, lacking: str) -> Finding:
+    name = lacking.partition(".")[0]
+    package = package_of(name) if session.environment.prefix else ""
+    install = f"provision add {package}" if package else f"install the package that has {name}"
+    return Finding(
+        cause="import-failed",
+        summary=f"{module} is installed, but importing it fails",
+        evidence=error[:500],
+        fix=install if name and name != module.partition(".")[0] else "",
+    )

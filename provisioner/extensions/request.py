@@ -1,0 +1,143 @@
+"""The options and the result of a build, and the variables that it runs with."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from provisioner import toml
+from provisioner.extensions.targets import label
+from provisioner.findings import Finding
+from provisioner.portable.common import architecture_variables, parse_architectures
+from provisioner.sources.extension import Extension, Folder
+
+if TYPE_CHECKING:
+    from provisioner.sources.client import IndexClient
+    from provisioner.sources.index import Indexes
+
+Warn = Callable[[Iterable[Finding]], None]
+Status = Literal["built", "stored", "current"]
+Loading = Literal["loaded", "loaded-with-stub", "needs-driver", "failed"]
+_ARCHITECTURES = "TORCH_CUDA_ARCH_LIST"
+
+
+@dataclass(frozen=True)
+class Editable:
+    """Installed so that Python files are imported from the source folder."""
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Installed whole."""
+
+
+@dataclass(frozen=True)
+class WheelDir:
+    """Not installed: the wheel goes into a folder."""
+
+    folder: Path
+
+
+Destination = Editable | Copy | WheelDir
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    root: Path
+    """What folders and patches are relative to, and where the result has to import."""
+    logs: Path
+    port: bool = False
+    force: bool = False
+    """Compile, even where the installed or a stored build would do."""
+    dependencies: bool = True
+    recorded: bool = False
+    """Whether a project's manifest lists the extensions."""
+    jobs: int | None = None
+    offline: bool = False
+    stamp: str = ""
+    """Any text that changes with what activation starts from, for `current`."""
+    command: Callable[..., str] | None = None
+    """Gives the user's own command with more flags, for advice."""
+    indexes: Callable[[], "Indexes"] | None = None
+    """Reads where archives, requirements and build tools come from. By default, the user's own settings say."""
+    prefix: Path | None = None
+    """The user's own environment, whose pip.conf counts."""
+
+    @cached_property
+    def index(self) -> "IndexClient":
+        from provisioner.sources.client import IndexClient
+        from provisioner.sources.settings import user_indexes
+
+        return IndexClient(self.indexes or user_indexes, self.root, offline=self.offline, prefix=self.prefix)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Binary:
+    path: Path
+    module: str
+    loading: Loading
+    architectures: tuple[str, ...] | None
+    """In torch's spelling. None for device code that no cuobjdump was there to list."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Built:
+    name: str
+    version: str
+    status: Status
+    editable: bool
+    jobs: int
+    binaries: list[Binary]
+    log: Path
+    requires: tuple[str, ...] = ()
+    wheel: Path | None = None
+    """Where a WheelDir got it."""
+
+
+def destination(extension: Extension) -> Editable | Copy:
+    return Editable() if extension.editable and isinstance(extension.source, Folder) else Copy()
+
+
+def folder_of(source: Folder, options: Options) -> Path:
+    return Path(os.path.realpath(options.root / source.path))
+
+
+def log_path(extension: Extension, options: Options) -> Path:
+    name = label(extension.source)
+    if isinstance(extension.source, Folder):
+        folder = folder_of(extension.source, options)
+        # Several extensions of one repository may lie in folders of one name.
+        name = "-".join(folder.relative_to(options.root).parts) if options.root in folder.parents else folder.name
+    plain = re.sub(r"[^\w.-]", "_", name)[-60:]
+    return options.logs / f"build-{plain}.log"
+
+
+@cache
+def package_table() -> dict[str, Any]:
+    return toml.loads((Path(__file__).parent / "data" / "packages.toml").read_text(encoding="utf-8"))
+
+
+def package_variables(architectures: Sequence[str]) -> dict[str, str]:
+    numbers = architecture_variables(list(architectures))["CUDAARCHS"]
+    return {row["name"]: row["value"].format(architectures=numbers) for row in package_table()["variable"]}
+
+
+def build_variables(activated: Mapping[str, str], extension: Extension) -> dict[str, str]:
+    """An extension's own settings outrank the user's, and those ours, except that ours choose the architectures."""
+    listed = architectures({**activated, **extension.variables})
+    ours = package_variables(listed)
+    chosen = {row["name"] for row in package_table()["variable"] if "{" in row["value"]}
+    kept = {name: value for name, value in ours.items() if value and (name in chosen or name not in activated)}
+    own = architecture_variables(listed) if listed and _ARCHITECTURES in extension.variables else {}
+    return {**activated, **kept, **own, **extension.variables}
+
+
+def architectures(variables: Mapping[str, str]) -> list[str]:
+    """Empty where they are not given as numbers, as torch also takes names such as Ampere."""
+    try:
+        return parse_architectures(variables.get(_ARCHITECTURES, ""))
+    except ValueError:
+        return []

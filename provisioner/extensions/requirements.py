@@ -1,0 +1,136 @@
+"""Which of a package's requirements pip may install, so that it changes nothing that is to stay."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from provisioner import process
+from provisioner.findings import Finding
+from provisioner.rules.stack import COMPANIONS
+
+# Programs that conda installs with no record that pip could see.
+PROGRAMS = ("cmake", "ninja")
+# Its metadata says which torch it is for, so pip can choose. torchaudio's does not.
+_PINS_TORCH = ("torchvision",)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Installed:
+    """What an environment holds. Names are canonical."""
+
+    versions: Mapping[str, str]
+    locked: frozenset[str]
+    """What has to stay: in a project what pip did not install, and in the user's own Python everything."""
+    programs: frozenset[str]
+    markers: Mapping[str, str]
+    python: Path | None = None
+    """The user's own Python. None in a project."""
+
+    def without(self, name: str) -> "Installed":
+        """A build may replace the package of its own name."""
+        return replace(self, locked=self.locked - {canonicalize_name(name)})
+
+    def satisfies(self, requirement: Requirement) -> bool:
+        present = self.versions.get(canonicalize_name(requirement.name))
+        # Who installed a package into their own Python has chosen where it comes from.
+        return present is not None and (bool(self.python) if requirement.url else _allows(requirement, present))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sorted:
+    for_pip: list[str]
+    warnings: list[Finding]
+
+
+def sort_requirements(texts: Iterable[str], installed: Installed) -> Sorted:
+    for_pip, warnings = [], []
+    for requirement in applicable(texts, installed.markers):
+        name = canonicalize_name(requirement.name)
+        present = installed.versions.get(name)
+        satisfied = installed.satisfies(requirement)
+        ours = name == "torch" or name in installed.locked or name in _barred(installed)
+        provided = name in installed.programs and not installed.python
+        if (satisfied and (not requirement.extras or name == "torch")) or provided:
+            continue
+        if ours and not satisfied:
+            warnings.append(_left_alone(requirement, present, installed.python))
+        else:
+            requirement.marker = None
+            for_pip.append(str(requirement))
+    return Sorted(for_pip=for_pip, warnings=warnings)
+
+
+def constraints(installed: Installed) -> str:
+    """A constraints file that holds torch and all that has to stay."""
+    held = sorted({"torch", *installed.locked})
+    pins = [f"{name}=={installed.versions[name]}" for name in held if _parsed(installed.versions.get(name, ""))]
+    barred = [f"{name}<0" for name in _barred(installed)]
+    return "".join(f"{line}\n" for line in [*pins, *barred])
+
+
+def _barred(installed: Installed) -> list[str]:
+    """torchvision and torchaudio. Those on the index fit only the index's own torch, which has no label like +cu128."""
+    from_index = installed.python and "+" not in installed.versions.get("torch", "+") and "triton" in installed.versions
+    return [name for name in COMPANIONS if name not in installed.versions and not (from_index and name in _PINS_TORCH)]
+
+
+def with_extras(texts: Iterable[str], extras: Iterable[str]) -> list[str]:
+    """The requirements of these extras become plain ones."""
+    chosen = set(map(canonicalize_name, extras))
+    extra = re.compile(r"""extra *== *["']([^"']+)["']""")
+    return [
+        extra.sub(lambda match: 'extra == ""' if canonicalize_name(match[1]) in chosen else match[0], text)
+        for text in texts
+    ]
+
+
+def applicable(texts: Iterable[str], markers: Mapping[str, str]) -> Iterator[Requirement]:
+    for text in texts:
+        try:
+            requirement = Requirement(text)
+            if not requirement.marker or requirement.marker.evaluate({**markers, "extra": ""}):
+                yield requirement
+        except (InvalidRequirement, UndefinedComparison, UndefinedEnvironmentName):
+            continue  # pip refuses such a project itself, and names the requirement.
+
+
+def _allows(requirement: Requirement, present: str) -> bool:
+    """conda-forge's 2.5.1.post303 and a wheel's 2.5.1+cu118 are both the release 2.5.1."""
+    parsed = _parsed(present)
+    if not parsed:
+        return True
+    clauses = Requirement("x" + ",".join(str(clause).partition("+")[0] for clause in requirement.specifier)).specifier
+    return any(clauses.contains(text, prereleases=True) for text in (parsed.public, parsed.base_version))
+
+
+def _parsed(text: str) -> Version | None:
+    try:
+        return Version(text)
+    except InvalidVersion:
+        return None
+
+
+def _left_alone(requirement: Requirement, present: str | None, python: Path | None) -> Finding:
+    name = canonicalize_name(requirement.name)
+    clauses = ",".join(sorted(str(clause).partition("+")[0] for clause in requirement.specifier))
+    option = ["--torch", clauses.removeprefix("==") or "VERSION"] if name == "torch" else ["--with", name + clauses]
+    wanted = f"{name} from a URL" if requirement.url else name + clauses
+    if python:
+        why = "provision changes no package that is installed" if present else "it has to be the build for your torch"
+        fix = "if the package needs it, install it yourself" + ("" if present else ", from where your torch came")
+    else:
+        why = "the lock decides its version" if present else "it has to be the build for the locked torch"
+        fix = process.quote(["provision", "update", *option])
+    return Finding(
+        cause="requirement-unmet",
+        severity="warning",
+        summary=f"the package asks for {wanted}, and the environment has {f'{name} {present}' if present else 'none'}",
+        evidence=f"pip was not allowed to install it: {why}",
+        fix=fix,
+    )

@@ -1,0 +1,102 @@
+"""The Python that is built for, and the log of one build."""
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from packaging.utils import canonicalize_name
+
+from provisioner import process
+from provisioner.extensions.requirements import PROGRAMS, Installed
+from provisioner.folders import user_cache
+from provisioner.machine.environment import Environment, RunLog
+from provisioner.machine.python import Python
+from provisioner.portable.plan import WINDOWS
+from provisioner.rendering import template_path
+from provisioner.rules.versions import dotted
+
+_MARK = "provision-answer "
+
+
+@dataclass(frozen=True, kw_only=True)
+class Session:
+    environment: Environment
+    python: Python
+    scratch: Path
+    """A temporary folder, which is also where commands run unless they say otherwise."""
+    log: RunLog
+
+    @property
+    def site(self) -> Path:
+        return Path(self.python.site)
+
+    def ask(self, question: str, variables: Mapping[str, str], **details: object) -> tuple[list[Any], process.Result]:
+        """The answers of templates/build/inside.py, as far as it got. A Python of the user's gets no toolchain."""
+        plan = self.scratch / f"{question}.json"
+        plan.write_text(json.dumps(details, default=str), encoding="utf-8")
+        command: list[str | Path] = [self.environment.python, template_path("build/inside.py"), question, plan]
+        base = self.environment.variables if self.environment.prefix else os.environ
+        log = RunLog(self.log.path, {**base, **self.bytecode_variables(), **variables}, self.scratch)
+        result = log.run(command, timeout=600)
+        lines = (line.partition(_MARK)[2] for line in result.output.splitlines())
+        return [json.loads(line) for line in lines if line], result
+
+    def bytecode_variables(self) -> dict[str, str]:
+        """Nothing may be written into the environment, yet torch takes three times as long without its bytecode."""
+        torch = self.python.torch
+        if torch is None or (torch.folder / "nn" / "__pycache__").is_dir():
+            return {"PYTHONDONTWRITEBYTECODE": "1"}
+        return {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bytecode_folder())}
+
+    def installed(self) -> Installed:
+        versions: dict[str, str] = {}
+        locked = set()
+        for package in metadata.distributions(path=list(self.python.path)):
+            name = canonicalize_name(next(iter(package.metadata.get_all("Name") or ()), ""))
+            # The first of two packages with one name is the one that Python imports.
+            if name and name not in versions:
+                versions[name] = package.version
+                if not self.environment.prefix or _is_locked(package, self.environment.prefix):
+                    locked.add(name)
+        release = self.python.version
+        return Installed(
+            versions=versions,
+            locked=frozenset(locked),
+            programs=frozenset(filter(self.log.which, PROGRAMS)),
+            markers={"python_version": dotted(release[:2]), "python_full_version": dotted(release)},
+            python=None if self.environment.prefix else self.environment.python,
+        )
+
+
+def bytecode_folder() -> Path:
+    return user_cache() / "bytecode"
+
+
+def _is_locked(package: metadata.Distribution, prefix: Path) -> bool:
+    installer = (package.read_text("INSTALLER") or "").strip()
+    return installer not in ("pip", "uv") and Path(str(package.locate_file(""))).is_relative_to(prefix)
+
+
+@contextmanager
+def open_session(environment: Environment, python: Python, log: Path) -> Iterator[Session]:
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="pv", dir=scratch_parent(os.environ), ignore_cleanup_errors=True) as name:
+        scratch = Path(name).resolve()
+        yield Session(
+            environment=environment, python=python, scratch=scratch, log=RunLog(log, environment.variables, scratch)
+        )
+
+
+def scratch_parent(environ: Mapping[str, str], *, windows: bool = WINDOWS) -> str:
+    """torch writes build.ninja in Windows' code page, and ninja reads it as UTF-8. So the path should be ASCII."""
+    usual = tempfile.gettempdir()
+    others = [environ.get("PUBLIC", ""), environ.get("PROGRAMDATA", "")] if windows else ["/tmp"]
+    plain = (folder for folder in (usual, *others) if re.fullmatch(r"[ -~]+" if windows else r"[!-~]+", folder))
+    return next((folder for folder in plain if os.access(folder, os.W_OK)), usual)

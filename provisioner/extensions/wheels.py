@@ -1,0 +1,196 @@
+"""Unpack and pack wheels, and label one with the torch, CUDA and glibc that it needs."""
+
+import io
+import re
+import shutil
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from email import message_from_bytes, message_from_string
+from email.policy import EmailPolicy
+from importlib import metadata
+from pathlib import Path
+from zipfile import BadZipFile, ZipFile
+
+from elftools.common.exceptions import ELFError
+from elftools.elf.elffile import ELFFile
+from elftools.elf.gnuversions import GNUVerNeedSection
+from packaging.utils import canonicalize_name, parse_wheel_filename
+from wheel.wheelfile import WheelFile
+
+from provisioner.errors import BadInput
+from provisioner.rules.stack import Stack
+from provisioner.rules.versions import Version, dotted, version
+
+_HEADERS = EmailPolicy(utf8=True, max_line_length=0, refold_source="none")
+_ARCHITECTURES = "CUDA-Architectures"
+_OLDEST_GLIBC = (2, 17)
+# A manylinux tag promises a libstdc++ too. The oldest tag for a GLIBCXX version, from auditwheel's policies.
+_GLIBC_FOR_GLIBCXX = {(3, 4, 19): (2, 17), (3, 4, 22): (2, 24), (3, 4, 24): (2, 27), (3, 4, 28): (2, 31)}
+_GLIBC_FOR_GLIBCXX |= {(3, 4, 29): (2, 34), (3, 4, 30): (2, 35), (3, 4, 33): (2, 39)}
+_NEWEST_GLIBC = (2, 41)
+
+
+def unpack(wheel: Path, folder: Path) -> None:
+    """As it will lie in site-packages."""
+    with zipfile.ZipFile(wheel) as archive:
+        for member in archive.infolist():
+            file = Path(archive.extract(member, folder))
+            if member.external_attr >> 16 & 0o111:
+                file.chmod(0o755)
+    for library in [*folder.glob("*.data/purelib"), *folder.glob("*.data/platlib")]:
+        shutil.copytree(library, folder, dirs_exist_ok=True)
+        shutil.rmtree(library)
+
+
+def pack(folder: Path, wheel: Path, *, compress: bool) -> None:
+    wheel.parent.mkdir(parents=True, exist_ok=True)
+    with WheelFile(wheel, "w", zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED) as archive:
+        archive.write_files(str(folder))
+
+
+def info_folder(folder: Path) -> Path:
+    return next(folder.glob("*.dist-info"))
+
+
+def distribution(folder: Path) -> metadata.Distribution:
+    return metadata.Distribution.at(info_folder(folder))
+
+
+def members(folder: Path) -> list[str]:
+    """The files that are imported, or lie beside those that are."""
+    files = (file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
+    return sorted(file for file in files if not file.partition("/")[0].endswith((".dist-info", ".data")))
+
+
+def is_binary(name: str) -> bool:
+    return bool(re.search(r"\.(?:so(?:\.[0-9]+)*|pyd|dll)$", name))
+
+
+def is_module(name: str) -> bool:
+    """Return whether a binary may be one that Python loads by itself."""
+    return name.endswith((".so", ".pyd"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledWheel:
+    path: Path
+    name: str
+    version: str
+    torch: str
+    """Its requirement on torch."""
+    glibc: Version
+    """The oldest that it runs on. Empty where it holds no Linux binary."""
+    architectures: Sequence[str]
+    """The device code that all of its CUDA binaries have."""
+    replaced: bool
+
+
+def label_wheel(built: Path, stack: Stack, out: Path, architectures: Sequence[str] = ()) -> LabelledWheel:
+    """Write a copy of `built` into `out`. It replaces a wheel of that name only if it runs on all the same GPUs."""
+    name, old_version, _, tags = parse_wheel_filename(built.name)
+    label = f"cu{dotted(stack.torch_cuda[:2]).replace('.', '')}torch{dotted(stack.torch[:2])}"
+    new_version = f"{old_version}{'.' if old_version.local else '+'}{label}"
+    # The pattern also admits a wheel's 2.5.1+cu118 and conda-forge's 2.5.1.post303.
+    torch = f"torch=={dotted(stack.torch)}.*"
+    stem = f"{name.replace('-', '_')}-{new_version}"
+    with ZipFile(built) as source:
+        libraries = (source.read(member) for member in source.namelist() if re.search(r"\.so(\.[0-9]+)*$", member))
+        glibc = glibc_floor(needed for library in libraries for needed in _symbol_versions(library))
+        python, abi, platform = built.stem.split("-")[-3:]
+        if glibc and platform.startswith("linux_"):
+            platform = f"manylinux_{glibc[0]}_{glibc[1]}{platform.removeprefix('linux')}"
+        path = out / f"{stem}-{python}-{abi}-{platform}.whl"
+        if replaced := path.exists():
+            _check_replaceable(path, architectures)
+        new_tags = sorted({f"{tag.interpreter}-{tag.abi}-{part}" for tag in tags for part in platform.split(".")})
+        draft = built.with_name("labelled") / path.name
+        draft.parent.mkdir(exist_ok=True)
+        with WheelFile(draft, "w") as target:
+            for member in source.infolist():
+                content = source.read(member)
+                member.filename = re.sub(r"^[^/]+(?=\.(dist-info|data)/)", stem, member.filename)
+                if member.filename == f"{stem}.dist-info/METADATA":
+                    content = _metadata(content, new_version, torch)
+                elif member.filename == f"{stem}.dist-info/WHEEL":
+                    content = _with_tags(content + f"\n{_ARCHITECTURES}: {' '.join(architectures)}".encode(), new_tags)
+                if member.filename != target.record_path:
+                    target.writestr(member, content)
+    partial = path.with_suffix(".partial")
+    partial.write_bytes(draft.read_bytes())
+    partial.replace(path)
+    return LabelledWheel(
+        path=path,
+        name=name,
+        version=new_version,
+        torch=torch,
+        glibc=glibc,
+        architectures=architectures,
+        replaced=replaced,
+    )
+
+
+def _check_replaceable(wheel: Path, architectures: Sequence[str]) -> None:
+    """A wheel's name does not say which GPUs it is for, so its WHEEL file does."""
+    listed = None
+    with suppress(BadZipFile, StopIteration), ZipFile(wheel) as archive:
+        text = archive.read(next(name for name in archive.namelist() if name.endswith(".dist-info/WHEEL")))
+        listed = message_from_bytes(text)[_ARCHITECTURES]
+    lost = [entry for entry in (listed or "").split() if not {entry, f"{entry}+PTX"} & set(architectures)]
+    if listed is None or lost:
+        raise BadInput(
+            f"{wheel} exists, and "
+            + (
+                f"has code for {', '.join(lost)} that the new wheel lacks"
+                if lost
+                else "does not say which GPUs it is for"
+            ),
+            cause="wheel-exists",
+            evidence="the new wheel was not written",
+            fix="give another --out, delete that file, or name all the GPUs for one wheel with --gpu",
+        )
+
+
+def glibc_floor(symbol_versions: Iterable[str]) -> Version:
+    """From names such as GLIBC_2.14 and GLIBCXX_3.4.21."""
+    floors: list[Version] = []
+    for text in symbol_versions:
+        library, _, number = text.partition("_")
+        floors.append(_OLDEST_GLIBC)
+        if library == "GLIBC":
+            floors.append(version(number)[:2])
+        elif library == "GLIBCXX":
+            fitting = (glibc for newest, glibc in _GLIBC_FOR_GLIBCXX.items() if version(number) <= newest)
+            floors.append(next(fitting, _NEWEST_GLIBC))
+    return max(floors, default=())
+
+
+def _symbol_versions(library: bytes) -> Iterator[str]:
+    try:
+        for section in ELFFile(io.BytesIO(library)).iter_sections():
+            if isinstance(section, GNUVerNeedSection):
+                yield from (needed.name for _, versions in section.iter_versions() for needed in versions)
+    except ELFError:
+        return  # A linker script, or a library for another system.
+
+
+def _metadata(content: bytes, new_version: str, torch: str) -> bytes:
+    """The package's own requirement on torch gives way, since the binaries load with one release only."""
+    headers, separator, description = content.decode().replace("\r\n", "\n").partition("\n\n")
+    message = message_from_string(headers, policy=_HEADERS)
+    required = [text for text in message.get_all("Requires-Dist", []) if _name_in(text) != "torch"]
+    message.replace_header("Version", new_version)
+    del message["Requires-Dist"]
+    for text in (torch, *required):
+        message["Requires-Dist"] = str(text)
+    return (message.as_string().rstrip("\n") + (separator or "\n") + description).encode()
+
+
+def _name_in(requirement: str) -> str:
+    return canonicalize_name(re.split(r"[^\w.-]", requirement.strip(), maxsplit=1)[0])
+
+
+def _with_tags(content: bytes, tags: list[str]) -> bytes:
+    lines = [line for line in content.decode().splitlines() if line and not line.startswith(("Tag:", "Build:"))]
+    return "".join(f"{line}\n" for line in [*lines, *(f"Tag: {tag}" for tag in tags)]).encode()

@@ -1,0 +1,1 @@
+"""Find where the rules apply in C++ and CUDA sources."""

@@ -1,0 +1,1 @@
+"""Find where the rules apply in build scripts."""

@@ -1,0 +1,301 @@
+"""When there is no stack, name the constraints that conflict and the nearest request that solves."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import combinations
+
+from provisioner.errors import NoStack, ProvisionError, Unreachable
+from provisioner.findings import Finding, errors
+from provisioner.resolve.candidates import candidates, judge_candidate
+from provisioner.resolve.catalog import CONDA_FORGE
+from provisioner.resolve.channels import Channels
+from provisioner.resolve.constraints import PARTS, Constraint, Wants
+from provisioner.resolve.find import find
+from provisioner.resolve.finder import Blocked, Finder, blocked_error, listed
+from provisioner.resolve.metadata import Unsolvable
+from provisioner.resolve.request import Request
+from provisioner.resolve.search import Resolution
+from provisioner.resolve.specs import parse_spec
+from provisioner.resolve.toolkits import CondaForge
+from provisioner.resolve.torch_sources import CondaTorch, TorchSource, Wheels
+from provisioner.resolve.trial import Failures
+from provisioner.rules.stack import Stack
+from provisioner.rules.torch import oldest_created
+from provisioner.rules.versions import Version, dotted
+
+_TORCH_CAUSES = ("torch-too-old-for-gpu", "binary-missing-gpu-arch")
+Command = Callable[..., str]
+"""Writes a request, and any more flags, as the command that the user is running."""
+
+
+def broken_rules(wants: Wants) -> list[Finding]:
+    """The rules that forbid these wants together, whatever the channels have."""
+    cuda = wants.exact("cuda")
+    # A major alone cannot be judged: its minors have different limits.
+    stack = Stack(
+        cuda=cuda if len(cuda) > 1 else (), torch=wants.exact("torch"), gcc=wants.exact("gcc"), gpus=wants.gpus
+    )
+    on_each = [replace(stack, platform=name, gcc=() if name == "win-64" else stack.gcc) for name in wants.platforms]
+    return errors(finding for one in on_each or [stack] for finding in judge_candidate(one))
+
+
+def explain_conflict(finder: Finder, conflict: Wants, failures: Failures) -> str:
+    """`failures` are those of a search for the conflict itself."""
+    torch = conflict.exact("torch")
+    if torch and torch < oldest_created()[: len(torch)]:
+        return f"create supports torch {dotted(oldest_created())} and newer"
+    if broken := broken_rules(conflict):
+        return broken[0].evidence
+    channels = finder.channels.all([])
+    for want in conflict.items:
+        if (
+            want.spec
+            and not want.is_companion
+            and not any(
+                want.spec.allows(package.version)
+                for channel in channels
+                for package in finder.catalog.packages(channel, want.platform or conflict.platforms[0], want.spec.name)
+            )
+        ):
+            return f"no package matches {want.spec} on {listed(channels)}"
+    if instead := _instead(finder, conflict):
+        return instead
+    if failures.account:
+        unsolved = "the channel's packages for it do not solve together; --verbose shows the solver's account"
+        return _toolkit_gaps(finder, conflict) or unsolved
+    if failures.refusals:
+        last = failures.refusals[-1]
+        other = "the newest torch on offer for it does not fit" if not torch and last.cause in _TORCH_CAUSES else ""
+        return "\n".join(filter(None, [other, last.summary, last.evidence]))
+    if companions := conflict.companions(conflict.platforms[0]):
+        return f"no build of {listed([str(spec) for spec in companions])} is made for a torch that fits"
+    # Windows wheels bring no headers, so PyTorch's index cannot make up for a gap in the toolkit.
+    if (
+        finder.request.torch_from == "wheels"
+        and "win-64" in conflict.platforms
+        and (gaps := _toolkit_gaps(finder, conflict))
+    ):
+        return gaps
+    wanted = next((want for want in reversed(conflict.items) if want.kind in PARTS), None)
+    sources: dict[str, TorchSource] = {}
+    if finder.request.torch_from != "wheels":
+        sources["conda-forge offers"] = CondaTorch(finder.catalog)
+    if finder.request.torch_from != "conda" and not finder.unread:
+        sources["the index's wheels offer"] = Wheels(finder.catalog)
+    return "\n".join(
+        f"for {platform}, {name} {_on_offer(finder, source, conflict, wanted, platform)}"
+        for platform in conflict.platforms
+        for name, source in sources.items()
+    )
+
+
+def _instead(finder: Finder, conflict: Wants) -> str:
+    """The version that the stack has of a package that the user pins otherwise."""
+    specs, found = [want.spec for want in conflict.items if want.spec], None
+    with suppress(Blocked):
+        found = find(finder, conflict.without("package")) if specs else None
+    for platform, choice in found.choices.items() if found else ():
+        for spec in specs:
+            package = choice.packages.get(f"gxx_{platform}" if spec.name in ("gcc", "gxx") else spec.name)
+            if package and not spec.allows(package.version):
+                return (
+                    f"without that, the stack has {spec.name} {package.version}; --verbose shows the solver's account"
+                )
+    return ""
+
+
+def _toolkit_gaps(finder: Finder, conflict: Wants) -> str:
+    """The parts of the wanted toolkit that conda-forge lacks."""
+    cuda, forge = conflict.exact("cuda"), CondaForge(finder.catalog)
+    for platform in conflict.platforms:
+        if cuda in forge.minors(platform):
+            minor, *parts = forge.pins(platform, cuda, cuda)[0]
+            gaps = [
+                part.name
+                for part in parts
+                if isinstance(finder.catalog.solve([CONDA_FORGE], platform, [minor, part], [], cuda), Unsolvable)
+            ]
+            if gaps:
+                return f"conda-forge has no {listed(gaps)} for CUDA {dotted(cuda)} on {platform}"
+    return ""
+
+
+def _on_offer(finder: Finder, torch: TorchSource, conflict: Wants, want: Constraint | None, platform: str) -> str:
+    """The versions that there are of the wanted part, given the other wants."""
+    catalog, kind = finder.catalog, want.kind if want else "torch"
+    offered = list(candidates(CondaForge(catalog), torch, platform, conflict.without(kind)))
+    values: set[Version]
+    if kind == "python":
+        name, values = "Python", {build.python for candidate in offered for build in candidate.builds}
+    elif kind == "gcc":
+        name, values = "gcc", {gxx.numbers[:1] for gxx in catalog.packages(CONDA_FORGE, platform, f"gxx_{platform}")}
+    elif kind == "torch" and offered:
+        name, values = "torch", {candidate.stack.torch for candidate in offered}
+    else:
+        nvcc = ", ".join(map(dotted, CondaForge(catalog).minors(platform))) or "none"
+        name = f"nvcc {nvcc}, and torch built for CUDA" if torch.name == "conda" else "torch built for CUDA"
+        values = {build.cuda for build in torch.builds(platform, Wants(()))}
+    return f"{name} {', '.join(map(dotted, sorted(values)))}" if values else "no CUDA build of torch"
+
+
+def no_stack(finder: Finder, wants: Wants, command: Command) -> NoStack:
+    def possible(some: Wants) -> bool:
+        try:
+            return bool(find(finder, some))
+        except Blocked:
+            return True
+
+    conflict = _broken_pair(wants) or _conflict(wants, possible)
+    finder.failures = failures = Failures()
+    possible(conflict)
+    finder.failures = Failures()
+
+    named = [want for want in conflict.items if want.kind != "platform"]
+    labels = [want.label for want in sorted(named, key=lambda want: want.kind not in PARTS)]
+    platforms = " and ".join(conflict.platforms)
+    summary = f"no stack has {listed(labels)} on {platforms}" if labels else f"no stack is on offer for {platforms}"
+    fixes = [f"change or remove {want.label}" for want in named if want.origin == "manifest"]
+    nearest = _nearest(finder, wants)
+    if finder.request.toolkit == "system" and not (nearest and nearest.cuda == finder.request.cuda != ()):
+        # Another CUDA would be a toolkit to install first, where conda-forge's needs nothing.
+        nearest = _nearest_on_forge(finder, wants)
+    fixes = [command(nearest), *fixes] if nearest and nearest != finder.request else fixes
+    return NoStack(
+        summary,
+        evidence="\n".join([explain_conflict(finder, conflict, failures), *_unread(finder)]),
+        fix="\nor: ".join([*_from_the_other_source(finder, wants, command), *fixes]) or "provision list",
+        detail=failures.account,
+    )
+
+
+def blocked(finder: Finder, wants: Wants, block: Blocked, command: Command) -> ProvisionError:
+    """Every way forward when the stack needs a channel or an index that we may not or cannot read."""
+    request = finder.request
+    pinned = replace(request, cuda=request.cuda if len(request.cuda) > 1 else block.extra.cuda)
+    other = _from_the_other_source(finder, wants, command)
+    nearest = None if other else _nearest_on_forge(finder, wants)
+    return blocked_error(
+        block,
+        wants,
+        "" if block.failure else command(request, "--yes"),
+        command(replace(pinned, toolkit="system", channels=())),
+        command(nearest) if nearest else "".join(other),
+    )
+
+
+def solves(finder: Finder, wants: Wants) -> bool:
+    """Whether there is a stack that needs no more consent."""
+    try:
+        return bool(find(finder, wants))
+    except (Blocked, Unreachable):
+        return False
+
+
+def _from_the_other_source(finder: Finder, wants: Wants, command: Command) -> list[str]:
+    """The same request with torch from elsewhere, where it is held to one source and the other has a stack."""
+    if not finder.request.torch_from:
+        return []
+    request = replace(finder.request, torch_from="wheels" if finder.request.torch_from == "conda" else "conda")
+    return [command(request)] if solves(replace(finder, request=request), wants) else []
+
+
+def _unread(finder: Finder) -> list[str]:
+    return [f"torch's wheels were not considered: {failure.findings[0].summary}" for failure in finder.unread]
+
+
+def distance(stack: Stack, missed: Sequence[Constraint]) -> int:
+    """How far a stack's versions lie from those that were wanted."""
+    total = 0
+    for want in missed:
+        if value := getattr(stack, want.kind):
+            ends = want.among or filter(None, (want.span.low, want.span.high))
+            total += min((abs(_scale(value) - _scale(end)) for end in ends), default=0)
+    return total
+
+
+def _broken_pair(wants: Wants) -> Wants | None:
+    """Two wants that a rule forbids together, whatever the channels have."""
+    platforms = [want for want in wants.items if want.kind == "platform"]
+    for pair in combinations(wants.without("platform", "package").items, 2):
+        if broken_rules(Wants((*platforms, *pair))):
+            return Wants((*platforms, *pair))
+    return None
+
+
+def _conflict(wants: Wants, possible: Callable[[Wants], bool]) -> Wants:
+    """A set of wants that cannot be met, from which none can be left out."""
+    least = wants
+    for want in reversed(wants.items):
+        rest = Wants(tuple(other for other in least.items if other != want))
+        if rest.platforms and not possible(rest):
+            least = rest
+    # A version that no stack has is still best explained by what the CUDA that was asked for does have.
+    kinds = {want.kind for want in least.items} - {"platform"}
+    pinned = any(want.origin == "manifest" for want in least.items)
+    if pinned or (kinds and kinds <= {"torch", "python", "gcc"}):
+        return Wants(tuple(want for want in wants.items if want in least.items or want.kind == "cuda"))
+    # Without the torch that was asked for, the evidence would be about some other torch.
+    if "cuda" in kinds and "gpu" in kinds:
+        return Wants(tuple(want for want in wants.items if want in least.items or want.kind == "torch"))
+    return least
+
+
+def _nearest_on_forge(finder: Finder, wants: Wants) -> Request | None:
+    request = replace(finder.request, toolkit="conda-forge", channels=())
+    wants = Wants(tuple(want for want in wants.items if not want.among))
+    nearest = _nearest(replace(finder, request=request, channels=Channels()), wants)
+    # Left out, the source would stay as it is stored.
+    return nearest and replace(nearest, toolkit="conda-forge" if finder.request.toolkit else "")
+
+
+def _nearest(finder: Finder, wants: Wants) -> Request | None:
+    """Keep every want that can be kept, and come as near as possible to the versions that cannot."""
+
+    def solve(some: Wants, using: Finder = finder) -> Resolution | None:
+        try:
+            return find(using, some) if some.platforms else None
+        except Blocked:
+            return None
+
+    kept, dropped = Wants(()), []
+    for want in wants.items:
+        if solve(kept.plus(want)):
+            kept = kept.plus(want)
+        else:
+            dropped.append(want)
+    if not kept.platforms or (wants.gpus and not kept.gpus) or any(want.origin == "manifest" for want in dropped):
+        return None
+    moved = [want for want in dropped if want.kind in PARTS]
+
+    def far(resolution: Resolution) -> int:
+        return sum(distance(choice.stack, moved) for choice in resolution.choices.values())
+
+    near = replace(finder, distance=lambda stack: distance(stack, moved))
+    options = [solve(kept, near)]
+    # conda comes first wherever it has a stack, though wheels may have a nearer one.
+    if moved and not (finder.request.torch_from or finder.unread):
+        with suppress(Unreachable):
+            options.append(solve(kept, replace(near, request=replace(finder.request, torch_from="wheels"))))
+    found = min(filter(None, options), key=far, default=None)
+    if not found:
+        return None
+    request = finder.request
+    specs = [want.spec for want in dropped]
+    request = replace(
+        request,
+        platforms=tuple(kept.platforms),
+        gpus=kept.gpus,
+        packages=tuple(text for text in request.packages if parse_spec(text) not in specs),
+    )
+    for want in moved:
+        values = {
+            getattr(choice.stack, want.kind)[: 1 if want.kind == "gcc" else 2] for choice in found.choices.values()
+        }
+        shared = min(values) if len(values) == 1 else min(values)[:1] if want.kind == "cuda" else ()
+        request = replace(request, **{want.kind: shared})  # type: ignore[arg-type]
+    return request
+
+
+def _scale(value: Version) -> int:
+    return value[0] * 100 + (value[1] if len(value) > 1 else 0)

@@ -1,1 +1,0 @@
-"""Where nvcc comes from: one module for each source."""

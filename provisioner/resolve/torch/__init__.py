@@ -1,1 +1,0 @@
-"""Where torch comes from: one module for each source."""

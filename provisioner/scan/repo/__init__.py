@@ -1,1 +1,0 @@
-"""What a repository holds besides its sources: its requirements, its extensions and its imports."""
