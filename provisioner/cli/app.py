@@ -5,6 +5,7 @@ A command's module imports the library inside its function, so that --help and e
 
 import importlib
 import sys
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
@@ -14,32 +15,26 @@ from provisioner import __version__
 from provisioner.cli import output
 from provisioner.errors import BadInput, NetworkOrDisk, ProvisionError
 
-COMMANDS = (
-    "create",
-    "install",
-    "build",
-    "run",
-    "shell",
-    "port",
-    "wheel",
-    "add",
-    "remove",
-    "update",
-    "check",
-    "verify",
-    "list",
-    "export",
-    "doctor",
-    "explain",
-    "clean",
-)
-
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+# Each command, in the order of the help, with its module in commands/. Its function there is NAME_command.
+COMMANDS = {
+    "create": "project",
+    "install": "install",
+    "build": "build",
+    "run": "run",
+    "shell": "run",
+    "port": "port",
+    "wheel": "build",
+    "add": "project",
+    "remove": "project",
+    "update": "project",
+    "check": "check",
+    "verify": "check",
+    "list": "project",
+    "export": "install",
+    "doctor": "check",
+    "explain": "check",
+    "clean": "install",
+}
 
 
 class _Command(TyperCommand):
@@ -58,18 +53,31 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
-def provision(
+def _top_level(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Build PyTorch CUDA extensions, with a toolchain that agrees."""
 
 
+def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
+    """Return the command line with these commands, importing only their modules."""
+    app = typer.Typer(
+        callback=_top_level,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in names:
+        function = getattr(importlib.import_module(f"provisioner.cli.commands.{COMMANDS[name]}"), f"{name}_command")
+        # The options after run's program belong to that program.
+        app.command(name, cls=_Command, context_settings={"allow_interspersed_args": name != "run"})(function)
+    return app
+
+
 def invoke(arguments: list[str]) -> int:
+    """Run a command line, print its failure or its JSON result, and return the exit code."""
     output.set_up()
-    for name in set(arguments[:1]) & set(COMMANDS) or COMMANDS:
-        module = importlib.import_module(f"provisioner.cli.commands.{name}")
-        app.command(name, cls=_Command, context_settings=getattr(module, "CONTEXT", None))(module.command)
     try:
         code = _call(arguments)
     except ProvisionError as error:
@@ -80,6 +88,7 @@ def invoke(arguments: list[str]) -> int:
 
 
 def _call(arguments: list[str]) -> int:
+    app = make_app(COMMANDS.keys() & arguments[:1] or COMMANDS)
     try:
         return app(arguments or ["--help"], prog_name="provision", standalone_mode=False) or 0
     except typer.Abort:

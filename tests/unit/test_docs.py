@@ -1,13 +1,12 @@
 """The manual's links lead somewhere, and its commands are ones that the command line takes."""
 
-import importlib
 import re
 import shlex
 
 import pytest
 import typer
 
-from provisioner.cli.app import COMMANDS
+from provisioner.cli.app import COMMANDS, make_app
 from tests.support.cli import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "envs/README.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
@@ -19,9 +18,7 @@ def text_of(page):
 
 
 def flags_of(verb):
-    app = typer.Typer()
-    app.command()(importlib.import_module(f"provisioner.cli.commands.{verb}").command)
-    options = typer.main.get_command(app).params
+    options = typer.main.get_command(make_app([verb])).commands[verb].params
     return {"--help", *(flag for option in options for flag in (*option.opts, *option.secondary_opts))}
 
 

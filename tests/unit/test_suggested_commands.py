@@ -5,8 +5,8 @@ import typer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from provisioner.cli.changing import change_options
-from provisioner.cli.stack_options import StackOptions, with_stack_options
+from provisioner.cli.commands.project import change_options
+from provisioner.cli.options import StackOptions, with_stack_options
 from provisioner.project.settings import Settings
 from provisioner.resolve.request import Request
 from provisioner.workflows.change_options import Change, merged

@@ -1,12 +1,24 @@
-"""provision check"""
+"""The commands that look for faults: check, verify, doctor and explain."""
+
+import logging
+import os
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from provisioner.cli import output
 from provisioner.cli.options import Json, Offline, Verbose
+from provisioner.errors import BadInput
+from provisioner.findings import errors
+
+if TYPE_CHECKING:
+    from provisioner.workflows.doctor import Diagnosis
 
 
-def command(offline: Offline = False, as_json: Json = False, verbose: Verbose = False) -> None:
+def check_command(offline: Offline = False, as_json: Json = False, verbose: Verbose = False) -> None:
     """Check, offline, that the manifest, the lock, the generated files and the rules agree."""
     from provisioner.findings import errors
     from provisioner.workflows.check import check
@@ -17,3 +29,120 @@ def command(offline: Offline = False, as_json: Json = False, verbose: Verbose = 
     if errors(found):
         raise typer.Exit(1)
     output.say("the manifest, the lock and the generated files agree")
+
+
+def verify_command(
+    full: Annotated[
+        bool, typer.Option("--full", help="Also build through CMake, and torch/extension.h through nvcc and the JIT.")
+    ] = False,
+    python: Annotated[
+        str | None, typer.Option("--python", metavar="EXE", help="Test this Python as it is, with no project.")
+    ] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+    offline: Offline = False,
+) -> None:
+    """Verify that the environment builds CUDA extensions, and that they run."""
+    output.start(as_json, verbose)
+    from provisioner.cli.terminal import Terminal
+    from provisioner.workflows.install import verify
+
+    # Verifying uses no network, so --offline has nothing to change.
+    verify(python, Terminal(), full=full)
+
+
+def doctor_command(
+    python: Annotated[
+        str | None, typer.Option(metavar="EXE", help="The Python to judge, or its environment's folder.")
+    ] = None,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="A report to paste into a bug, without user names or secrets.")
+    ] = False,
+    timeout: Annotated[
+        int, typer.Option(metavar="SECONDS", min=1, max=3600, help="How long importing torch may take.")
+    ] = 60,
+    as_json: Json = False,
+    verbose: Verbose = False,
+    offline: Offline = False,
+) -> None:
+    """Judge this machine, and the project here or else the active Python. Changes nothing."""
+    output.start(as_json, verbose)
+    from provisioner.workflows.doctor import doctor
+
+    diagnosis = doctor(python, timeout=timeout)
+    (_publish if markdown else _show)(diagnosis)
+    if errors(diagnosis.findings):
+        raise typer.Exit(1)
+
+
+def _show(diagnosis: "Diagnosis") -> None:
+    from provisioner.doctor import report
+
+    found = diagnosis.findings
+    output.result.update(report.facts(diagnosis.machine), project=diagnosis.project and str(diagnosis.project))
+    output.table(("", "", ""), report.table(diagnosis.machine, diagnosis.project))
+    output.say()
+    output.findings(found)
+    failed = len(errors(found))
+    counts = [
+        f"{count or 'no'} {noun}{'s' * (count != 1)}"
+        for count, noun in ((failed, "error"), (len(found) - failed, "warning"))
+    ]
+    not_compiled = "" if failed else "; nothing was compiled: provision verify does that"
+    output.say(("\n" if found else "") + ", ".join(counts) + not_compiled)
+
+
+def _publish(diagnosis: "Diagnosis") -> None:
+    from provisioner.doctor import report
+    from provisioner.doctor.report import anonymous, own_names
+
+    environ, names = {**os.environ, **diagnosis.machine.environ}, own_names()
+
+    def clear(text: str) -> str:
+        return anonymous(text, environ, names)
+
+    found = [
+        replace(finding, summary=clear(finding.summary), evidence=clear(finding.evidence), fix=clear(finding.fix))
+        for finding in diagnosis.findings
+    ]
+    text = report.markdown(report.table(diagnosis.machine, diagnosis.project), diagnosis.machine, found, clear)
+    output.result.update(markdown=text, findings=list(map(asdict, found)))
+    output.say(text.rstrip("\n"))
+
+
+def explain_command(
+    log: Annotated[str, typer.Argument(metavar="LOG", help="The build's output; - reads standard input.")],
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Name the cause of a failed build."""
+    from provisioner.explain.causes import examine
+
+    output.start(as_json, verbose)
+    explanation = examine(_read(log))
+    output.findings(explanation.findings)
+    if explanation.clean_success:
+        output.say("The log ends in a successful build.")
+    elif not explanation.findings:
+        output.say("The log's error lines are known to be harmless, and the build went on after them.")
+
+
+def _read(name: str) -> bytes:
+    from provisioner.explain.log import MAX_BYTES, check_size
+
+    if name == "-":
+        if sys.stdin is None:
+            raise BadInput("standard input is closed", fix="provision explain build.log")
+        if sys.stdin.isatty():
+            logging.getLogger(__name__).warning("paste the log, then press Ctrl-D (on Windows, Ctrl-Z and Enter)")
+        return sys.stdin.buffer.read(MAX_BYTES + 1)
+    try:
+        check_size(Path(name).stat().st_size)
+        with open(name, "rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise BadInput(
+            f"cannot read {name}: {error.strerror}",
+            fix="save the build's output first: pip install -v --no-build-isolation . > build.log 2>&1\n"
+            "or paste it into: provision explain -",
+        ) from error

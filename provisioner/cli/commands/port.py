@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from provisioner.rules.stack import Stack
 
 
-def command(
+def port_command(
     path: Annotated[Path, typer.Argument(help="The folder of the sources.")] = Path("."),
     torch: Annotated[str | None, typer.Option(metavar="VERSION", help="Default: the project's, or any recent.")] = None,
     cuda: Annotated[str | None, typer.Option(metavar="VERSION", help="Default: the project's, or any recent.")] = None,

@@ -1,24 +1,28 @@
-"""provision run"""
+"""The commands that start a program in an environment: run and shell."""
 
-from typing import Annotated
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from provisioner.cli import output
-from provisioner.cli.existing_python import (
+from provisioner.cli.options import (
     GpuOption,
+    InstallMsvc,
+    Offline,
     PythonOption,
     ToolkitOption,
+    Verbose,
     YesOption,
-    chosen_environment,
 )
-from provisioner.cli.options import InstallMsvc, Offline, Verbose
+from provisioner.errors import BadInput
+from provisioner.process import quote
 
-# Everything from the command's name on is the command's own.
-CONTEXT = {"allow_interspersed_args": False}
+if TYPE_CHECKING:
+    from provisioner.machine.environment import Environment
 
 
-def command(
+def run_command(
     words: Annotated[
         list[str], typer.Argument(metavar="COMMAND...", help="A program or a pixi task, and its arguments.")
     ],
@@ -46,3 +50,84 @@ def command(
         offline=offline,
     )
     raise typer.Exit(become(launch(words, dict(chosen.variables)) if chosen else run(words, offline=offline)))
+
+
+def shell_command(
+    python: PythonOption = None,
+    gpu: GpuOption = None,
+    toolkit: ToolkitOption = "",
+    yes: YesOption = False,
+    install_msvc: InstallMsvc = False,
+    offline: Offline = False,
+    verbose: Verbose = False,
+) -> None:
+    """Start your shell in the project's environment, or with a toolchain for --python. `exit` leaves it."""
+    from provisioner.cli.exec import become
+    from provisioner.workflows.shell import shell, shell_for
+
+    output.start(verbose=verbose)
+    chosen = chosen_environment(
+        "shell", (), python=python, gpus=gpu or (), toolkit=toolkit, yes=yes, install_msvc=install_msvc, offline=offline
+    )
+    raise typer.Exit(become(shell_for(chosen) if chosen else shell(offline=offline)))
+
+
+def chosen_environment(
+    verb: str,
+    words: Sequence[str],
+    *,
+    python: str | None,
+    gpus: Sequence[str],
+    toolkit: str,
+    yes: bool,
+    install_msvc: bool,
+    offline: bool,
+) -> "Environment | None":
+    """None stands for the project's."""
+    if python is None and _in_project():
+        if gpus or toolkit:
+            raise BadInput(
+                "--gpu and --toolkit go with --python; a project keeps its own",
+                fix=f"provision update {quote(_flags(None, gpus, toolkit))}",
+            )
+        return None
+    from provisioner.cli.consent import Consent
+    from provisioner.cli.terminal import Terminal
+    from provisioner.resolve.request import parse_gpus
+    from provisioner.workflows.toolchain import environment_for, offer_active_python
+
+    def as_typed(*more: str) -> str:
+        flags = _flags(python, gpus, "" if "--toolkit" in more else toolkit)
+        return f"provision {verb} {quote([*flags, *['--yes'] * (yes and '--yes' not in more), *more, *words])}"
+
+    targets = parse_gpus(gpus)
+    if python is None:
+        python = offer_active_python(Terminal(), as_typed)
+    return environment_for(
+        python,
+        Terminal(),
+        ask=Consent(yes=yes),
+        command=as_typed,
+        gpus=targets,
+        toolkit=toolkit,
+        changes_python=False,
+        install_msvc=install_msvc,
+        offline=offline,
+    )
+
+
+def _flags(python: str | None, gpus: Sequence[str], toolkit: str) -> list[str]:
+    pairs = [("--python", python), *(("--gpu", gpu) for gpu in gpus), ("--toolkit", toolkit)]
+    return [word for flag, value in pairs if value for word in (flag, value)]
+
+
+def _in_project() -> bool:
+    from provisioner.project.project import find_project
+
+    try:
+        find_project()
+    except BadInput as error:
+        if error.findings[0].cause != "no-project":
+            raise
+        return False
+    return True

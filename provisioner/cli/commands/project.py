@@ -1,0 +1,253 @@
+"""The commands that choose a project's packages: create, update, add, remove and list."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from provisioner.cli import output
+from provisioner.cli.options import (
+    DryRun,
+    InstallMsvc,
+    Json,
+    NoInstall,
+    NoVerify,
+    Offline,
+    StackOptions,
+    Verbose,
+    Yes,
+    with_stack_options,
+)
+from provisioner.errors import BadInput
+
+if TYPE_CHECKING:
+    from provisioner.project.requirements_editing import Kind
+    from provisioner.workflows.change import Changed
+    from provisioner.workflows.change_options import ChangeOptions
+
+Pypi = Annotated[bool, Option("--pypi", help="PyPI packages.")]
+Conda = Annotated[bool, Option("--conda", help="conda packages.")]
+
+
+@with_stack_options
+def create_command(
+    folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="Default: the current folder.")] = None,
+    *,
+    options: StackOptions,
+) -> None:
+    """Pick a stack, write and lock it, install it, and verify it by compiling."""
+    from provisioner.cli.terminal import Terminal
+    from provisioner.project.project import project_in
+    from provisioner.workflows.create import create
+
+    output.start(options.as_json, options.verbose)
+    project = project_in((folder or Path()).expanduser())
+    show_end(create(project, change_options(options), Terminal(), [str(folder)] if folder else []))
+
+
+@with_stack_options
+def update_command(*, options: StackOptions) -> None:
+    """Resolve again, and show what moved.
+
+    Options change the stored request: --with, --channel and --platform add to it, the others replace their part,
+    and the value "any" frees a version.
+    """
+    from provisioner.cli.terminal import Terminal
+    from provisioner.project.project import find_project
+    from provisioner.workflows.create import update
+
+    output.start(options.as_json, options.verbose)
+    show_end(update(find_project(), change_options(options), Terminal()))
+
+
+def add_command(
+    specs: Annotated[
+        list[str] | None, typer.Argument(metavar="[SPEC]...", help='Such as tqdm or "numpy<2".', show_default=False)
+    ] = None,
+    pypi: Pypi = False,
+    conda: Conda = False,
+    extension: Annotated[
+        bool, Option("--extension", help="Each is a folder, a git URL or a requirement, to record and build.")
+    ] = False,
+    settings: Annotated[
+        list[str] | None,
+        Option("--config-settings", "-C", metavar="KEY=VALUE", help="With --extension: a setting for its build."),
+    ] = None,
+    no_build: Annotated[bool, Option("--no-build", help="Record an extension, but do not build it.")] = False,
+    dry_run: DryRun = False,
+    no_install: NoInstall = False,
+    no_verify: NoVerify = False,
+    yes: Yes = False,
+    install_msvc: InstallMsvc = False,
+    offline: Offline = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Add packages or extensions, keeping the stack. By default a package comes from conda, or else from PyPI.
+
+    With no SPEC, take in what `pixi add` or an edit of the manifest has added.
+    """
+    from dataclasses import replace
+
+    from provisioner.cli.terminal import Terminal
+    from provisioner.project.project import find_project
+    from provisioner.workflows.dependencies import add, add_extensions
+
+    output.start(as_json, verbose)
+    kind = kind_of(pypi=pypi, conda=conda)
+    if extension and (kind or not specs):
+        raise BadInput("--extension takes a folder, a git URL or a requirement, and neither --pypi nor --conda")
+    if settings and not extension:
+        raise BadInput("--config-settings goes with --extension")
+    given = StackOptions(
+        dry_run=dry_run, no_install=no_install, no_verify=no_verify, yes=yes, install_msvc=install_msvc, offline=offline
+    )
+    project, options, build = find_project(), change_options(given), not (no_build or no_install)
+    if extension:
+        show_end(add_extensions(project, specs or (), settings or (), replace(options, build=build), Terminal()))
+    else:
+        show_end(add(project, specs or (), kind, options, Terminal(), build=build))
+
+
+def kind_of(*, pypi: bool, conda: bool) -> "Kind | None":
+    if pypi and conda:
+        raise BadInput("give --pypi or --conda, and not both")
+    return "pypi" if pypi else "conda" if conda else None
+
+
+def remove_command(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="Packages, or extensions by name or folder.")],
+    pypi: Pypi = False,
+    conda: Conda = False,
+    dry_run: DryRun = False,
+    no_install: NoInstall = False,
+    no_verify: NoVerify = False,
+    yes: Yes = False,
+    offline: Offline = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Remove packages or extensions, keeping the stack."""
+    from provisioner.cli.terminal import Terminal
+    from provisioner.project.project import find_project
+    from provisioner.workflows.dependencies import remove
+
+    output.start(as_json, verbose)
+    given = StackOptions(dry_run=dry_run, no_install=no_install, no_verify=no_verify, yes=yes, offline=offline)
+    show_end(remove(find_project(), names, kind_of(pypi=pypi, conda=conda), change_options(given), Terminal()))
+
+
+def list_command(
+    platform: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Default: this machine's. Repeatable.")
+    ] = None,
+    offline: Offline = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Show the stacks on offer, and which suit this machine."""
+    from pathlib import Path
+
+    from provisioner.resolve.request import parse_each, parse_platform
+    from provisioner.rules.versions import dotted
+    from provisioner.workflows.list import list_stacks
+
+    output.start(as_json, verbose)
+    entries: list[dict[str, Any]] = output.result.setdefault("stacks", [])
+    for listing in list_stacks(Path.cwd(), parse_each(platform or (), parse_platform), offline=offline):
+        rows = []
+        for listed in listing.stacks:
+            offer, stack = listed.offer, listed.offer.stack
+            versions = {
+                "cuda": dotted(stack.cuda[:2]),
+                "torch": dotted(stack.torch),
+                "torch_from": offer.torch_from,
+                "torch_cuda": dotted(stack.torch_cuda),
+                "python": dotted(stack.python[:2]),
+            }
+            entries.append(
+                {"platform": listing.platform, **versions, "other_torch": list(map(dotted, offer.other_torches))}
+                | {"needs": offer.needs, "suits": listed.suits, "why": listed.why}
+            )
+            others = dict.fromkeys(dotted(torch[:2]) for torch in offer.other_torches if torch[:2] != stack.torch[:2])
+            rows.append([*versions.values(), ", ".join(others), offer.needs, listed.why])
+        output.say(listing.platform if rows else f"{listing.platform}: no stack is on offer")
+        if rows:
+            output.table(["CUDA", "torch", "From", "Built for", "Python", "Other torch", "Needs", "This machine"], rows)
+            output.say()
+        output.findings(listing.warnings)
+    output.say("next: provision create --cuda VERSION --torch-from SOURCE")
+
+
+def change_options(options: StackOptions) -> "ChangeOptions":
+    from provisioner.cli.consent import Consent
+    from provisioner.workflows.change_options import ChangeOptions
+
+    changes = parse_changes(options)
+    if options.build and options.no_install:
+        raise BadInput("--build needs the environment that --no-install leaves out")
+    if options.build and not options.dry_run:
+        output.result["extensions"] = []
+    return ChangeOptions(
+        changes=changes,
+        toolkit_folder="" if changes.get("toolkit") else options.toolkit or "",
+        dry_run=options.dry_run,
+        install=not options.no_install,
+        requirements=options.requirements,
+        port=options.port,
+        build=options.build,
+        yes=options.yes,
+        install_msvc=options.install_msvc,
+        verify=not options.no_verify,
+        offline=options.offline,
+        ask=Consent(yes=options.yes),
+    )
+
+
+def show_end(changed: "Changed") -> None:
+    from provisioner.cli.terminal import ready_line
+    from provisioner.portable.plan import host_platform
+
+    step = "provision update" if changed.waiting else "provision install"
+    lines = {
+        "dry-run": "dry run: nothing was written",
+        "locked": f"not installed; next: {step}",
+        "locked-for-others": f"not installed, since this machine is {host_platform()}; next: {step}",
+        "installed": ready_line(changed.ready, "commit the project's files; "),
+    }
+    output.say(lines[changed.reached])
+
+
+def parse_changes(options: StackOptions) -> dict[str, Any]:
+    """Return the fields of the request that the command line sets."""
+    from provisioner.resolve import request as asked
+
+    parsers = {
+        "cuda": asked.parse_cuda,
+        "torch": asked.parse_torch,
+        "python": asked.parse_python,
+        "gcc": asked.parse_gcc,
+    }
+    changes: dict[str, Any] = {
+        name: parse(text)
+        for name, parse in parsers.items()
+        if (text := getattr(options, name)) is not None and text != "any"
+    }
+    changes |= {name: () for name in parsers if getattr(options, name) == "any"}
+    lists = {
+        "platforms": asked.parse_each(
+            (part for each in options.platform for part in each.split(",")), asked.parse_platform
+        ),
+        "gpus": asked.parse_gpus(options.gpu),
+        "packages": asked.parse_each(options.package, asked.parse_package),
+        "channels": asked.parse_each(options.channel, asked.parse_channel),
+    }
+    changes |= {name: values for name, values in lists.items() if values}
+    changes |= {name: on for name in ("scan", "ccache") if (on := getattr(options, name)) is not None}
+    if options.torch_from is not None:
+        changes["torch_from"] = asked.parse_torch_from(options.torch_from)
+    if options.toolkit:
+        source = options.toolkit.strip().lower()
+        changes["toolkit"] = source if source in asked.SOURCES else ""
+    return changes
