@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -16,13 +16,21 @@ from provisioner.verify.bench import Stage, skipped
 
 if TYPE_CHECKING:
     from provisioner.errors import ProvisionError
-    from provisioner.extensions.request import Built
+    from provisioner.extensions.request import Binary, Built
     from provisioner.project.moves import Move
     from provisioner.project.requirements import FittedRequirement
     from provisioner.resolve.search import Resolution
     from provisioner.sources.extension import Extension
     from provisioner.workflows.install import Ready
     from provisioner.workflows.planning import Planned
+
+_LOADING = {
+    "loaded": "loads",
+    "loaded-with-stub": "loads with a stub of the NVIDIA driver, which this machine lacks",
+    "failed": "does not load, and is not one of the modules that were compiled",
+    "needs-driver": "loading skipped: it needs the NVIDIA driver",
+}
+_MOST_NAMES = 30
 
 
 class Terminal:
@@ -41,19 +49,29 @@ class Terminal:
         show_stack(planned, resolution)
 
     def repository(self, requirements: Sequence["FittedRequirement"], extensions: Sequence["Extension"]) -> None:
-        from provisioner.cli.repository import show_repository
+        from provisioner.extensions.targets import describe, label
 
-        show_repository(requirements, extensions)
+        if requirements:
+            output.result["requirements"] = [asdict(taken) for taken in requirements]
+            names = sorted({taken.name for taken in requirements if taken.status == "locked"})
+            more = f", and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
+            output.say(f"the repository's requirements: {', '.join(names[:_MOST_NAMES]) or 'none'}{more}")
+        if extensions:
+            rows = [(extension.name or label(extension.source), describe(extension.source)) for extension in extensions]
+            output.result["recorded"] = [{"name": name, "source": source} for name, source in rows]
+            output.table(["Extension", "From"], rows)
+            output.say(
+                "change this list with `provision add --extension` and `provision remove`, or in [tool.provision]"
+            )
 
     def built(self, extension: "Extension", outcome: "Built | ProvisionError", log: Path) -> None:
-        from provisioner.cli.built import built_entry, show_built
         from provisioner.extensions.request import Built
         from provisioner.extensions.targets import describe, label
 
         entry = {"name": extension.name or label(extension.source), "source": describe(extension.source)}
         if isinstance(outcome, Built):
-            show_built(outcome)
-            entry |= built_entry(outcome) | {"name": extension.name or outcome.name}
+            _show_built(outcome)
+            entry |= _built_entry(outcome) | {"name": extension.name or outcome.name}
         else:
             output.note(f"{entry['name']} failed:")
             output.failure(outcome)
@@ -98,7 +116,7 @@ class Terminal:
         output.note("Verifying" + (" (the jit stage takes minutes)" if "jit" in names else ""))
 
     def stage(self, stage: Stage) -> None:
-        output.result["stages"].append(_entry(stage))
+        output.result["stages"].append(_stage_entry(stage))
         outcome = stage.outcome
         seconds = "" if outcome.status == "skipped" else f"{stage.seconds:.1f} s"
         output.say(f"  {stage.name:<10} {outcome.status:<7} {seconds:>8}  {outcome.detail}")
@@ -108,7 +126,7 @@ class Terminal:
             output.findings(finding for finding in outcome.findings if asdict(finding) not in shown)
 
     def verify_skipped(self, names: Sequence[str], reason: str) -> None:
-        output.result["stages"] = [_entry(Stage(name=name, outcome=skipped(reason))) for name in names]
+        output.result["stages"] = [_stage_entry(Stage(name=name, outcome=skipped(reason))) for name in names]
         output.say(f"Verification skipped ({', '.join(names)}): {reason}")
 
 
@@ -130,6 +148,44 @@ def ready_line(ready: "Ready", first: str = "") -> str:
     return f"ready: {first}" + (ready.activate or f"{usage} `provision run COMMAND`")
 
 
-def _entry(stage: Stage) -> dict[str, object]:
+def _stage_entry(stage: Stage) -> dict[str, object]:
     outcome = stage.outcome
     return {"name": stage.name, "status": outcome.status, "seconds": round(stage.seconds, 2), "detail": outcome.detail}
+
+
+def _show_built(built: "Built") -> None:
+    package = f"{built.name} {built.version}"
+    if built.status == "current":
+        output.say(f"{package} is current")
+        return
+    editable = ", editable" if built.editable else ""
+    origin = ", from the store" if built.status == "stored" else ""
+    output.say(f"installed {package}{editable}{origin}")
+    for binary in built.binaries:
+        output.say(f"  {binary.module}: {_LOADING[binary.loading]}; {_device_code(binary)}")
+
+
+def _built_entry(built: "Built") -> dict[str, Any]:
+    """Return a build's entry in the JSON result."""
+    return {
+        "name": built.name,
+        "version": built.version,
+        "status": built.status,
+        "editable": built.editable,
+        "jobs": built.jobs,
+        "binaries": [
+            {
+                "module": binary.module,
+                "path": str(binary.path),
+                "loading": binary.loading,
+                "architectures": binary.architectures,
+            }
+            for binary in built.binaries
+        ],
+    }
+
+
+def _device_code(binary: "Binary") -> str:
+    if binary.architectures is None:
+        return "has device code, which no cuobjdump could list"
+    return f"device code for {', '.join(binary.architectures)}" if binary.architectures else "no device code"

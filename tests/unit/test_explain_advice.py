@@ -1,6 +1,5 @@
 """That a fix fits the situation in the log."""
 
-import importlib
 import re
 import shlex
 
@@ -9,7 +8,7 @@ import typer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from provisioner.cli.app import COMMANDS
+from provisioner.cli.app import COMMANDS, make_app
 from provisioner.explain.causes import examine, explain
 from tests.support.logs import CAPTURED, LOGS, MANGLINGS, WRITTEN
 
@@ -193,8 +192,6 @@ def test_every_suggested_command_parses():
     for line in lines:
         name, *arguments = shlex.split(line)
         assert name in COMMANDS
-        module, app = importlib.import_module(f"provisioner.cli.commands.{name}"), typer.Typer()
-        app.command(context_settings=getattr(module, "CONTEXT", None))(module.command)
-        parsed = typer.main.get_command(app).make_context(name, list(arguments))
+        parsed = typer.main.get_command(make_app([name])).commands[name].make_context(name, list(arguments))
         if "--python" in arguments:
             assert str(parsed.params["python"]) == arguments[1], line

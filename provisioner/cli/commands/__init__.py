@@ -1,1 +1,1 @@
-"""One module for each command: it parses, calls a workflow, and prints the result."""
+"""The commands, in groups. Each parses its options, calls a workflow, and prints the result."""
