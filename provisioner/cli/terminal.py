@@ -40,6 +40,12 @@ class Terminal:
     def warn(self, found: Iterable[Finding]) -> None:
         output.findings(found, stream=sys.stderr)
 
+    def can_ask(self) -> bool:
+        return output.interactive()
+
+    def ask(self, question: str, default: str) -> str:
+        return str(typer.prompt(question, default=default, err=True))
+
     def confirm(self, question: str) -> bool:
         return output.interactive() and typer.confirm(printable(question), err=True)
 

@@ -7,8 +7,9 @@ from provisioner.errors import Unreachable
 from provisioner.findings import errors
 from provisioner.resolve.candidates import judge_candidate
 from provisioner.resolve.channels import PYTORCH
+from provisioner.resolve.consent import Ask, ExtraChannels
 from provisioner.resolve.constraints import Wants
-from provisioner.resolve.finder import Ask, Blocked, ExtraChannels, Finder, first_found
+from provisioner.resolve.finder import Blocked, Finder, first_found
 from provisioner.resolve.search import Resolution, viable
 from provisioner.resolve.toolkits import CondaForge, SystemToolkit, label_version
 from provisioner.resolve.torch_sources import CondaTorch, ExpectedWheels, TorchSource, Wheels
@@ -44,7 +45,7 @@ def _labels(finder: Finder, wants: Wants, torch: TorchSource, *, insisted: bool)
                 cuda=cuda,
                 channels=(finder.labels(wants, cuda)[0],),
                 toolkit_is_enough=True,
-                installed=finder.request.toolkit != "nvidia" and cuda in finder.installed(),
+                installed=finder.installed().get(cuda, "") if finder.request.toolkit != "nvidia" else "",
             )
 
 
@@ -131,7 +132,7 @@ def _extra_channels(finder: Finder, wants: Wants, forge: CondaTorch) -> Iterator
                 cuda=cuda,
                 channels=(finder.labels(wants, cuda)[0], *[PYTORCH] * pytorch),
                 toolkit_is_enough=all(built) and toolkit != "system",
-                installed=toolkit != "nvidia" and cuda in finder.installed(),
+                installed=finder.installed().get(cuda, "") if toolkit != "nvidia" else "",
             )
 
 

@@ -1,11 +1,12 @@
 """What the searches of one resolve share: the catalog, consent, and the errors for a blocked source."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from provisioner.errors import MachineLacks, NetworkOrDisk, ProvisionError, Unreachable
 from provisioner.findings import Finding
 from provisioner.resolve.channels import PYTORCH, Channels
+from provisioner.resolve.consent import Ask, ExtraChannels
 from provisioner.resolve.constraints import Constraint, Wants
 from provisioner.resolve.metadata import Catalog, NoSuchChannel
 from provisioner.resolve.request import Request
@@ -21,31 +22,6 @@ from provisioner.resolve.toolkits import (
 from provisioner.resolve.torch_sources import TorchSource
 from provisioner.resolve.trial import Failures, Trial
 from provisioner.rules.versions import Version, dotted
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExtraChannels:
-    """What a stack needs from beyond conda-forge and the project's own index."""
-
-    cuda: Version
-    channels: tuple[str, ...]
-    """The label, and `pytorch` where that has the better torch."""
-    index: str = ""
-    """PyTorch's, where torch's wheel is there."""
-    toolkit_is_enough: bool = False
-    """Whether an installed toolkit would do in place of all of them."""
-    installed: bool = False
-    """Whether this machine has that toolkit."""
-    worth_asking: bool = True
-    """False where they are not expected to help, and are read only if consent is already given."""
-
-    @property
-    def sources(self) -> tuple[str, ...]:
-        return (*self.channels, "PyTorch's index") if self.index else self.channels
-
-
-Ask = Callable[[ExtraChannels], str]
-"""Gives "nvidia" to use the channels and the index, "system" to use the installed toolkit, or "" for neither."""
 
 
 class Blocked(Exception):
@@ -78,8 +54,8 @@ class Finder:
     catalog: Catalog
     request: Request
     channels: Channels
-    installed: Callable[[], Sequence[Version]] = tuple
-    """The CUDA minors of this machine's toolkits."""
+    installed: Callable[[], Mapping[Version, str]] = dict
+    """Returns the folders of this machine's toolkits, by CUDA minor."""
     extras: Sequence[Constraint] = ()
     distance: Distance = lambda stack: 0
     python: Version = ()

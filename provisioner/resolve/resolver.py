@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from provisioner.findings import Finding
 from provisioner.resolve import conflicts
 from provisioner.resolve.conflicts import Command
+from provisioner.resolve.consent import Ask
 from provisioner.resolve.constraints import Constraint, Wants, want_of_need
 from provisioner.resolve.find import find, find_conda
-from provisioner.resolve.finder import Ask, Blocked, Finder, listed
+from provisioner.resolve.finder import Blocked, Finder, listed
 from provisioner.resolve.request import Request
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import Spec

@@ -1,12 +1,13 @@
 """The toolchain for a Python that already has its torch: the same search and rules, with no Python or torch pinned."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from provisioner.errors import NoStack
 from provisioner.resolve.channels import Channels
+from provisioner.resolve.consent import Ask
 from provisioner.resolve.constraints import Constraint, constraints_of
 from provisioner.resolve.find import find_toolkit
-from provisioner.resolve.finder import Ask, Blocked, Finder, blocked_error
+from provisioner.resolve.finder import Blocked, Finder, blocked_error
 from provisioner.resolve.metadata import Catalog
 from provisioner.resolve.request import Request
 from provisioner.resolve.search import Resolution
@@ -23,7 +24,7 @@ def resolve_toolchain(
     toolkit: str = "",
     dev_packages: Sequence[str] = (),
     ask: Ask,
-    installed: Callable[[], Sequence[Version]],
+    installed: Callable[[], Mapping[Version, str]],
     command: Callable[..., str],
     limits: Sequence[Constraint] = (),
 ) -> Resolution:
@@ -31,7 +32,7 @@ def resolve_toolchain(
     request = Request(toolkit=toolkit, platforms=(stack.platform,), gpus=stack.gpus)
     extras = [] if stack.windows else [Constraint(kind="package", label=CCACHE.name, spec=CCACHE)]
     finder = Finder(catalog=catalog, request=request, channels=Channels(), installed=installed, extras=extras)
-    wants = constraints_of(request, limits, (), installed() if toolkit == "system" else ())
+    wants = constraints_of(request, limits, (), list(installed()) if toolkit == "system" else ())
     try:
         found = find_toolkit(finder, wants, InstalledTorch(stack, dev_packages), ask)
     except Blocked as block:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from packaging.utils import canonicalize_name
 
@@ -28,12 +27,10 @@ from provisioner.project.project import Project, find_project
 from provisioner.rules.versions import version
 from provisioner.sources.extension import Archive, Extension, Folder, Git
 from provisioner.state import digest
+from provisioner.workflows.context import Context
 from provisioner.workflows.extensions import build_options, build_recorded
 from provisioner.workflows.indexes import python_indexes, read_indexes
 from provisioner.workflows.reporter import Reporter
-
-if TYPE_CHECKING:
-    from provisioner.resolve.finder import Ask
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +69,7 @@ def build_if_recorded(request: BuildRequest, reporter: Reporter) -> bool:
     return True
 
 
-def prepare(request: BuildRequest, reporter: Reporter, ask: "Ask", *, changes_python: bool = True) -> Prepared:
+def prepare(request: BuildRequest, context: Context, *, changes_python: bool = True) -> Prepared:
     """Bad input is refused before anything is downloaded."""
     sources = list(dict.fromkeys(map(parse_target, request.targets)))
     if bad := [setting for setting in request.settings if "=" not in setting]:
@@ -80,7 +77,7 @@ def prepare(request: BuildRequest, reporter: Reporter, ask: "Ask", *, changes_py
     project = None if request.python is not None else _project_for(sources)
     if project:
         return _in_project(request, project, sources)
-    return _for_python(request, sources, reporter, ask, changes_python)
+    return _for_python(request, sources, context, changes_python)
 
 
 def build(prepared: Prepared, reporter: Reporter) -> list[ProvisionError]:
@@ -169,29 +166,23 @@ def _as_recorded(source: Source, recorded: Sequence[Extension], options: Options
     return Extension(source=source)
 
 
-def _for_python(
-    request: BuildRequest, sources: list[Source], reporter: Reporter, ask: "Ask", changes_python: bool
-) -> Prepared:
+def _for_python(request: BuildRequest, sources: list[Source], context: Context, changes_python: bool) -> Prepared:
     from provisioner.resolve.request import parse_gpus
     from provisioner.toolchain.needs import libraries_in
     from provisioner.workflows.toolchain import environment_for, offer_active_python
 
     options = request.options
     command = options.command or (lambda *more: process.quote(["provision", "build", *request.targets, *more]))
-    python = offer_active_python(reporter, command) if request.python is None else request.python
+    python = offer_active_python(context.reporter, command) if request.python is None else request.python
     sources = sources or [Folder(str(find_source(None, python=python)))]
     environment = environment_for(
         python,
-        reporter,
-        ask=ask,
+        context,
         command=command,
         gpus=parse_gpus(request.gpus),
         toolkit=request.toolkit,
         libraries=libraries_in(Path(source.path) for source in sources if isinstance(source, Folder)),
         changes_python=changes_python,
-        install_msvc=request.install_msvc,
-        dry_run=request.dry_run,
-        offline=options.offline,
     )
     logs = user_cache() / "logs" / digest(str(environment.python))[:8]
     editable = bool(request.editable)

@@ -18,6 +18,7 @@ from provisioner.project.checking import overrides
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest
 from provisioner.project.moves import lock_moves, pinned_moves
+from provisioner.resolve.consent import Ask
 from provisioner.resolve.metadata import Catalog
 from provisioner.resolve.request import Request
 from provisioner.resolve.search import Resolution
@@ -25,13 +26,13 @@ from provisioner.rules.cuda import nearest_release
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import Version, driver_text, version
 from provisioner.workflows.change_options import Change
+from provisioner.workflows.context import Context
 from provisioner.workflows.extensions import offer_submodules
-from provisioner.workflows.install import InstallOptions, Ready, save_toolkit_choice, set_up
+from provisioner.workflows.install import Ready, save_toolkit_choice, set_up
 from provisioner.workflows.msvc import ensure_msvc
 from provisioner.workflows.planning import Planned, named_toolkit, open_catalog, plan, toolset_findings
 from provisioner.workflows.reporter import Reporter
 from provisioner.workflows.requirements import notes
-from provisioner.workflows.requirements.consent import SourceConsent
 from provisioner.workflows.requirements.repository import Repository, fit_repository, read_repository
 from provisioner.workflows.writing import Writing, write_stack
 
@@ -64,9 +65,8 @@ def driver_warnings(change: Change, planned: Planned, plan: Callable[[Change], P
 
 
 def _solving(change: Change, request: Request, plan: Callable[[Change], Planned]) -> str:
-    unasked = replace(change.options, ask=lambda extra: "nvidia" if change.options.yes else "")
     try:
-        plan(replace(change, request=request, options=unasked))
+        plan(replace(change, request=request))
     except ProvisionError as error:
         # What a source has cannot be read without consent, so torch is left open.
         blocked = error.findings[0].cause == "consent-needed" and not request.torch
@@ -97,9 +97,10 @@ class Changed:
     ready: Ready = field(default_factory=Ready)
 
 
-def apply(change: Change, reporter: Reporter) -> Changed:
+def apply(change: Change) -> Changed:
     """The caller has the project to itself."""
     manifest, options, project = change.manifest, change.options, change.manifest.project
+    context, reporter = change.context, change.context.reporter
     nvcc = ""
     if options.toolkit_folder:
         toolkit = named_toolkit(options.toolkit_folder, change.request.cuda if "cuda" in options.changes else ())
@@ -110,11 +111,18 @@ def apply(change: Change, reporter: Reporter) -> Changed:
     old, empty_submodules = _previous(manifest), _offer_submodules(change, reporter)
     repository = read_repository(change)
     agreeing = change.command(change.request, "--yes")
-    consent = SourceConsent(reporter=reporter, yes=options.yes, agreed=list(change.stored.sources), fix=agreeing)
+    consent = context.consent
+    consent.recall(change.stored.sources)
     places = repository.repo.requirements.places if repository and repository.requirements else []
-    catalog = open_catalog(manifest, consent.require, places, offline=options.offline)
-    planned = _plan(change, old, repository, catalog)
-    reporter.warn(driver_warnings(change, planned, lambda other: _plan(other, old, repository, catalog)))
+    catalog = open_catalog(manifest, partial(consent.require_indexes, fix=agreeing), places, offline=context.offline)
+    planned = _plan(change, old, repository, catalog, consent.ask_for_channels)
+    reporter.warn(
+        driver_warnings(
+            change,
+            planned,
+            lambda other: _plan(other, old, repository, catalog, lambda extra: "nvidia" if context.yes else ""),
+        )
+    )
     resolution = planned.outcome.resolution
     settings, fitted = replace(change.stored, request=planned.request), None
     if repository:
@@ -129,7 +137,7 @@ def apply(change: Change, reporter: Reporter) -> Changed:
         for finding in toolset_findings(choice.stack, catalog, change.verb)
     ]
     doubts = [replace(finding, severity="warning") for finding in no_toolset]
-    if options.dry_run:
+    if context.dry_run:
         reporter.stack(planned, resolution)
         if repository and fitted:
             fitted.locking.additions()
@@ -139,7 +147,7 @@ def apply(change: Change, reporter: Reporter) -> Changed:
             reporter.moves(pinned_moves(old, resolution))
         return Changed(reached="dry-run")
 
-    pixi = get_pixi(project.manifest, offline=options.offline)
+    pixi = get_pixi(project.manifest, offline=context.offline)
     writing = Writing(change=change, settings=settings, resolution=resolution, pixi=pixi, catalog=catalog)
     locked = write_stack(writing, fitted.locking if fitted else None)
     if nvcc:
@@ -160,27 +168,27 @@ def apply(change: Change, reporter: Reporter) -> Changed:
     if not options.install or host_platform() not in locked.plans:
         reporter.findings(doubts)
         return Changed(reached="locked-for-others" if options.install else "locked", waiting=waiting)
-    ready = _install(change, locked, no_toolset, reporter)
+    ready = _install(change, locked, no_toolset, context)
     ready = replace(ready, missing=tuple(dict.fromkeys((*ready.missing, *planned.outcome.lacking))))
     return Changed(reached="installed", waiting=waiting, ready=ready)
 
 
 def _offer_submodules(change: Change, reporter: Reporter) -> list[Finding]:
-    manifest, options = change.manifest, change.options
+    manifest, options, context = change.manifest, change.options, change.context
     if not change.edit and (change.verb == "create" or options.build):
-        may_fetch = not (options.dry_run or options.offline)
-        return offer_submodules(manifest.project.root, reporter, yes=options.yes, may_fetch=may_fetch)
+        may_fetch = not (context.dry_run or context.offline)
+        return offer_submodules(manifest.project.root, reporter, yes=context.yes, may_fetch=may_fetch)
     return []
 
 
-def _plan(change: Change, old: Locked | None, repository: Repository | None, catalog: Catalog) -> Planned:
+def _plan(change: Change, old: Locked | None, repository: Repository | None, catalog: Catalog, ask: Ask) -> Planned:
     stays = change.keep_stack and _same_versions(change.request, change.stored.request)
     return plan(
         change.manifest,
         change.request,
         catalog,
         keep={platform: old.stack(platform) for platform in old.plans} if old and stays else {},
-        ask=change.options.ask,
+        ask=ask,
         command=partial(runnable_command, change),
         port=change.stored.port,
         needs=repository.needs if repository else (),
@@ -188,20 +196,14 @@ def _plan(change: Change, old: Locked | None, repository: Repository | None, cat
     )
 
 
-def _install(change: Change, locked: Locked, no_toolset: list[Finding], reporter: Reporter) -> Ready:
-    options = change.options
-    installing = InstallOptions(
-        verify=options.verify,
-        offline=options.offline,
-        install_msvc=options.install_msvc,
-        build=options.build,
-        check_imports=change.verb == "create" and change.request.scan,
-    )
+def _install(change: Change, locked: Locked, no_toolset: list[Finding], context: Context) -> Ready:
     with _files_stay():
         if no_toolset:
             stack = locked.stack(host_platform())
-            ensure_msvc(stack, reporter, install_msvc=options.install_msvc, offline=options.offline, lacking=no_toolset)
-        return set_up(locked, installing, reporter)
+            ensure_msvc(stack, context, lacking=no_toolset)
+        return set_up(
+            locked, context, build=change.options.build, check_imports=change.verb == "create" and change.request.scan
+        )
 
 
 def _same_versions(request: Request, stored: Request) -> bool:

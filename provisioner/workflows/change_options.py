@@ -7,10 +7,10 @@ from typing import Any, Literal
 from provisioner.pixi.lock import Lock
 from provisioner.project.manifest import Manifest
 from provisioner.project.settings import Settings
-from provisioner.resolve.finder import Ask
 from provisioner.resolve.request import Request
 from provisioner.resolve.specs import parse_spec
 from provisioner.rules.versions import dotted
+from provisioner.workflows.context import Context
 
 _VERSIONS = ("cuda", "torch", "python", "gcc")
 
@@ -67,18 +67,11 @@ class ChangeOptions:
     changes: Mapping[str, Any] = field(default_factory=dict)
     """The fields of the request that the command line sets."""
     toolkit_folder: str = ""
-    dry_run: bool = False
     install: bool = True
     requirements: bool | None = None
     """None leaves a project as it is, and locks those of a new one."""
     port: bool | None = None
     build: bool = False
-    yes: bool = False
-    verify: bool = True
-    offline: bool = False
-    install_msvc: bool = False
-    ask: Ask
-    """Asks for consent to other channels."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +84,7 @@ class Change:
     keep_stack: bool
     """Whether to stay with the locked CUDA and torch if they still fit."""
     options: ChangeOptions
+    context: Context
     arguments: Sequence[str] = ()
     """create's folder, for the commands that are suggested."""
     edit: DependencyEdit | None = None
@@ -102,7 +96,7 @@ class Change:
             suggested = changes_only(suggested, self.stored.request)
         elif self.options.toolkit_folder and suggested.cuda == self.request.cuda:
             suggested = replace(suggested, toolkit=self.options.toolkit_folder)
-        options = self.options
+        options, context = self.options, self.context
         flags = {
             **{f"--{name}": options.changes.get(name) is True for name in ("scan", "ccache")},
             **{f"--no-{name}": options.changes.get(name) is False for name in ("scan", "ccache")},
@@ -111,12 +105,12 @@ class Change:
             "--requirements": options.requirements is True,
             "--no-requirements": options.requirements is False,
             "--build": options.build,
-            "--dry-run": options.dry_run,
+            "--dry-run": context.dry_run,
             "--no-install": not options.install,
-            "--no-verify": not options.verify,
-            "--offline": options.offline,
-            "--install-msvc": options.install_msvc,
-            "--yes": options.yes,
+            "--no-verify": not context.verify,
+            "--offline": context.offline,
+            "--install-msvc": context.install_msvc,
+            "--yes": context.yes,
         }
         given = [flag for flag, on in flags.items() if on and flag not in more]
         return suggested.command(self.verb, *freed, *more, *given, *self.arguments)

@@ -10,14 +10,14 @@ from provisioner.project.settings import Settings
 from provisioner.resolve.request import Request
 from provisioner.workflows.change import Changed, apply
 from provisioner.workflows.change_options import Change, ChangeOptions, dropped, merged
+from provisioner.workflows.context import Context
 from provisioner.workflows.project_lock import working_in
-from provisioner.workflows.reporter import Reporter
 
 log = logging.getLogger(__name__)
 
 
-def create(project: Project, options: ChangeOptions, reporter: Reporter, arguments: Sequence[str] = ()) -> Changed:
-    with working_in(project, dry_run=options.dry_run):
+def create(project: Project, options: ChangeOptions, context: Context, arguments: Sequence[str] = ()) -> Changed:
+    with working_in(project, dry_run=context.dry_run):
         manifest = Manifest.read(project)
         stored = manifest.settings or Settings(request=Request())
         request = merged(stored.request, options.changes, afresh=True)
@@ -30,13 +30,14 @@ def create(project: Project, options: ChangeOptions, reporter: Reporter, argumen
             request=request,
             keep_stack=True,
             options=options,
+            context=context,
             arguments=arguments,
         )
-        return apply(change, reporter)
+        return apply(change)
 
 
-def update(project: Project, options: ChangeOptions, reporter: Reporter) -> Changed:
-    with working_in(project, dry_run=options.dry_run):
+def update(project: Project, options: ChangeOptions, context: Context) -> Changed:
+    with working_in(project, dry_run=context.dry_run):
         manifest = Manifest.read(project)
         if not manifest.settings:
             raise BadInput("the project's create never finished", cause="no-project", fix="provision create")
@@ -48,5 +49,6 @@ def update(project: Project, options: ChangeOptions, reporter: Reporter) -> Chan
             # A bare update looks for newer versions.
             keep_stack=bool(options.changes or options.build) or (options.requirements, options.port) != (None, None),
             options=options,
+            context=context,
         )
-        return apply(change, reporter)
+        return apply(change)

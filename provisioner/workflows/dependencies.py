@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -33,11 +34,10 @@ from provisioner.sources.extension import Archive, Extension, Folder
 from provisioner.sources.index import is_public
 from provisioner.workflows.change import Changed, apply
 from provisioner.workflows.change_options import Change, ChangeOptions, DependencyEdit
+from provisioner.workflows.context import Context
 from provisioner.workflows.planning import open_catalog
 from provisioner.workflows.project_lock import working_in
-from provisioner.workflows.reporter import Reporter
 from provisioner.workflows.requirements.conda import CondaSide, no_second_torch, spec_of
-from provisioner.workflows.requirements.consent import SourceConsent
 from provisioner.workflows.requirements.fetched import pinned
 from provisioner.workflows.requirements.index import IndexSide
 from provisioner.workflows.requirements.names import pypi_name
@@ -220,43 +220,45 @@ def add(
     specs: Sequence[str],
     kind: Kind | None,
     options: ChangeOptions,
-    reporter: Reporter,
+    context: Context,
     *,
     build: bool,
 ) -> Changed:
     """With no kind, a package comes from conda where conda has one that fits. `build` is for new extensions."""
-    with working_in(project, dry_run=options.dry_run):
+    with working_in(project, dry_run=context.dry_run):
         locked = Locked.read(project)
-        catalog, consent = _open(locked, options, reporter)
+        catalog = _open(locked, context)
         adding = Adding(locked=locked, manifest=locked.manifest, settings=locked.settings, catalog=catalog)
         for text in parse_each(specs, parse_package):
             adding.package(text, kind)
         edit = DependencyEdit(saved=locked.manifest, with_versions=adding.with_versions)
         options = replace(options, build=build and adding.settings.extensions != locked.settings.extensions)
-        return _apply(adding.manifest, replace(adding.settings, sources=tuple(consent.agreed)), edit, options, reporter)
+        return _apply(
+            adding.manifest, replace(adding.settings, sources=tuple(context.consent.agreed)), edit, options, context
+        )
 
 
 def add_extensions(
-    project: Project, targets: Sequence[str], settings: Sequence[str], options: ChangeOptions, reporter: Reporter
+    project: Project, targets: Sequence[str], settings: Sequence[str], options: ChangeOptions, context: Context
 ) -> Changed:
-    with working_in(project, dry_run=options.dry_run):
+    with working_in(project, dry_run=context.dry_run):
         locked = Locked.read(project)
         stored, python = locked.settings, locked.stack(next(iter(locked.plans))).python
-        catalog, consent = _open(locked, options, reporter)
+        catalog = _open(locked, context)
         for text in parse_each(targets, str):
             extension = Extension(source=parse_target(text), settings=tuple(settings))
             if isinstance(extension.source, Folder):
                 extension = in_project(extension, extension.source, project)
             refuse_credential(describe(extension.source))
             stored = with_extension(stored, pinned(extension, catalog.index, python=python))
-        stored = replace(stored, sources=tuple(consent.agreed))
-        return _apply(locked.manifest, stored, DependencyEdit(saved=locked.manifest), options, reporter)
+        stored = replace(stored, sources=tuple(context.consent.agreed))
+        return _apply(locked.manifest, stored, DependencyEdit(saved=locked.manifest), options, context)
 
 
 def remove(
-    project: Project, names: Sequence[str], kind: Kind | None, options: ChangeOptions, reporter: Reporter
+    project: Project, names: Sequence[str], kind: Kind | None, options: ChangeOptions, context: Context
 ) -> Changed:
-    with working_in(project, dry_run=options.dry_run):
+    with working_in(project, dry_run=context.dry_run):
         locked = Locked.read(project)
         manifest, settings = locked.manifest, locked.settings
         for name in parse_each(names, parse_package):
@@ -269,17 +271,17 @@ def remove(
             if not less and after == settings:
                 raise _not_removable(name, locked)
             manifest, settings = less or manifest, after
-        return _apply(manifest, settings, DependencyEdit(saved=locked.manifest), options, reporter)
+        return _apply(manifest, settings, DependencyEdit(saved=locked.manifest), options, context)
 
 
-def _open(locked: Locked, options: ChangeOptions, reporter: Reporter) -> tuple[ChannelCatalog, SourceConsent]:
-    agreed = list(locked.settings.sources)
-    consent = SourceConsent(reporter=reporter, yes=options.yes, agreed=agreed, fix="run it again with --yes")
-    return open_catalog(locked.manifest, consent.require, offline=options.offline), consent
+def _open(locked: Locked, context: Context) -> ChannelCatalog:
+    context.consent.recall(locked.settings.sources)
+    require = partial(context.consent.require_indexes, fix="run it again with --yes")
+    return open_catalog(locked.manifest, require, offline=context.offline)
 
 
 def _apply(
-    manifest: Manifest, settings: Settings, edit: DependencyEdit, options: ChangeOptions, reporter: Reporter
+    manifest: Manifest, settings: Settings, edit: DependencyEdit, options: ChangeOptions, context: Context
 ) -> Changed:
     change = Change(
         verb="update",
@@ -288,9 +290,10 @@ def _apply(
         request=settings.request,
         keep_stack=True,
         options=options,
+        context=context,
         edit=edit,
     )
-    return apply(change, reporter)
+    return apply(change)
 
 
 def _is_called(extension: Extension, name: str, project: Project) -> bool:

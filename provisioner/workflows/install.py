@@ -26,6 +26,7 @@ from provisioner.project.project import Project, find_project
 from provisioner.rules.path_lengths import path_findings
 from provisioner.rules.versions import version
 from provisioner.verify.stages import stage_names, verify_environment
+from provisioner.workflows.context import Context
 from provisioner.workflows.msvc import ensure_msvc
 from provisioner.workflows.planning import named_toolkit
 from provisioner.workflows.project_lock import working_in
@@ -60,20 +61,6 @@ def run_stages(environment: Environment, reporter: Reporter, *, full: bool) -> N
 
 
 @dataclass(frozen=True, kw_only=True)
-class InstallOptions:
-    conda: str | None = None
-    """The name or path of a conda environment to use in place of pixi's."""
-    verify: bool = True
-    repair: bool = False
-    offline: bool = False
-    install_msvc: bool = False
-    build: bool = True
-    """Whether to build the recorded extensions."""
-    check_imports: bool = False
-    """Also in a project that has neither requirements nor extensions."""
-
-
-@dataclass(frozen=True, kw_only=True)
 class Ready:
     activate: str = ""
     """For a conda environment, the command that activates it."""
@@ -84,7 +71,13 @@ class Ready:
     """The modules without which the repository's own scripts cannot start."""
 
 
-def install(project: Project, options: InstallOptions, reporter: Reporter, *, toolkit: str | None = None) -> Ready:
+Finish = Callable[[Path, Callable[[], Environment]], Ready]
+"""The last step of an install. It takes the prefix, and a function that activates it."""
+
+
+def install(
+    project: Project, context: Context, *, conda: str | None, repair: bool, build: bool, toolkit: str | None
+) -> Ready:
     with working_in(project):
         locked = Locked.read(project)
         plan = host_plan(locked)
@@ -94,19 +87,32 @@ def install(project: Project, options: InstallOptions, reporter: Reporter, *, to
             raise BadInput("--toolkit does not apply: this project's lock holds its own nvcc")
         if toolkit:
             save_toolkit_choice(project, named_toolkit(toolkit, version(plan.cuda)).nvcc)
-        return set_up(locked, options, reporter)
+        return set_up(locked, context, conda=conda, repair=repair, build=build)
 
 
-def set_up(locked: Locked, options: InstallOptions, reporter: Reporter) -> Ready:
-    """The caller has the project to itself."""
+def set_up(
+    locked: Locked,
+    context: Context,
+    *,
+    conda: str | None = None,
+    repair: bool = False,
+    build: bool = True,
+    check_imports: bool = False,
+) -> Ready:
+    """Install and verify a lock, and build the recorded extensions. The caller holds the project's lock.
+
+    `conda` is the name or path of a conda environment to use in place of pixi's. `check_imports` checks them even in
+    a project that has neither requirements nor extensions.
+    """
     plan, host = host_plan(locked), host_platform()
     packages = locked.lock.packages.get(host, {})
     warnings = check_machine(locked.stack(host), plan, locked.settings.request, packages, locked.project.root)
-    reporter.warn([*warnings, *drift(locked)])
-    ensure_msvc(locked.stack(host), reporter, install_msvc=options.install_msvc, offline=options.offline)
-    if options.conda is None:
-        return _with_pixi(locked, options, reporter)
-    return _with_conda(locked, options.conda.strip(), options, reporter)
+    context.reporter.warn([*warnings, *drift(locked)])
+    ensure_msvc(locked.stack(host), context)
+    finish = partial(_finish, locked, context, build=build, check_imports=check_imports)
+    if conda is None:
+        return _with_pixi(locked, context, finish, repair=repair)
+    return _with_conda(locked, conda.strip(), context, finish, repair=repair)
 
 
 def save_toolkit_choice(project: Project, nvcc: str) -> None:
@@ -115,42 +121,42 @@ def save_toolkit_choice(project: Project, nvcc: str) -> None:
     write_cache(toolkit_choice_file(str(project.root)), os.path.abspath(nvcc))
 
 
-def _with_pixi(locked: Locked, options: InstallOptions, reporter: Reporter) -> Ready:
-    pixi = get_pixi(locked.project.manifest, offline=options.offline)
+def _with_pixi(locked: Locked, context: Context, finish: Finish, *, repair: bool) -> Ready:
+    reporter = context.reporter
+    pixi = get_pixi(locked.project.manifest, offline=context.offline)
     prefix = place_environment(pixi)
     _warn_of_long_paths(locked, prefix, reporter)
-    run = partial(
-        with_pixi.install, locked, pixi, prefix, reporter.downloading, repair=options.repair, offline=options.offline
-    )
+    run = partial(with_pixi.install, locked, pixi, prefix, reporter.downloading, repair=repair, offline=context.offline)
     _make_exact(locked, prefix, dirty_marker(locked.project), run)
     reporter.installed(prefix.resolve())
-    if options.verify and not options.repair and verified.is_untouched(locked, prefix):
+    if context.verify and not repair and verified.is_untouched(locked, prefix):
         skip_stages(reporter, UNCHANGED)
-        return _finish(locked, prefix.resolve(), lambda: environment_of(locked, pixi), options, reporter)
+        return finish(prefix.resolve(), lambda: environment_of(locked, pixi))
     environment = environment_of(locked, pixi)
-    if options.verify:
-        verify_once(locked.project, environment, reporter, again=options.repair)
+    if context.verify:
+        verify_once(locked.project, environment, reporter, again=repair)
         verified.note_untouched(locked, prefix)
     else:
         skip_stages(reporter, "--no-verify")
-    return _finish(locked, prefix.resolve(), lambda: environment, options, reporter)
+    return finish(prefix.resolve(), lambda: environment)
 
 
-def _with_conda(locked: Locked, name_or_path: str, options: InstallOptions, reporter: Reporter) -> Ready:
+def _with_conda(locked: Locked, name_or_path: str, context: Context, finish: Finish, *, repair: bool) -> Ready:
+    reporter = context.reporter
     conda = find_conda()
     prefix = conda.prefix_of(name_or_path)
     _warn_of_long_paths(locked, prefix, reporter)
     # Not the prefix itself, which may be the project's folder, and that is already held.
     with exclusive(prefix / "conda-meta"):
-        run = partial(install_with_conda, locked, conda, prefix, repair=options.repair, offline=options.offline)
+        run = partial(install_with_conda, locked, conda, prefix, repair=repair, offline=context.offline)
         _make_exact(locked, prefix, conda_unfinished(prefix), run)
         reporter.installed(prefix)
         environment = conda_environment(locked, prefix)
-        if options.verify:
-            verify_once(locked.project, environment, reporter, again=options.repair)
+        if context.verify:
+            verify_once(locked.project, environment, reporter, again=repair)
         else:
             skip_stages(reporter, "--no-verify")
-        ready = _finish(locked, prefix, lambda: environment, options, reporter)
+        ready = finish(prefix, lambda: environment)
     named = prefix.parent in (folder.resolve() for folder in conda.environment_folders)
     return replace(ready, activate=process.quote([conda.name, "activate", prefix.name if named else prefix]))
 
@@ -167,11 +173,17 @@ def _make_exact(locked: Locked, prefix: Path, unfinished: Path, install: Callabl
 
 
 def _finish(
-    locked: Locked, prefix: Path, activate: Callable[[], Environment], options: InstallOptions, reporter: Reporter
+    locked: Locked,
+    context: Context,
+    prefix: Path,
+    activate: Callable[[], Environment],
+    *,
+    build: bool,
+    check_imports: bool,
 ) -> Ready:
     """The repository's own part. A project that has none does not pay for these imports."""
-    settings, ready = locked.settings, Ready()
-    if settings.requirements or settings.extensions or options.check_imports:
+    settings, reporter, ready = locked.settings, context.reporter, Ready()
+    if settings.requirements or settings.extensions or check_imports:
         from provisioner.workflows.imports import import_findings, missing_imports
 
         missing = missing_imports(locked, prefix)
@@ -182,8 +194,8 @@ def _finish(
         return ready
     from provisioner.workflows.extensions import build_in, build_options, unchanged
 
-    ready, building = replace(ready, has_extensions=True), build_options(locked, offline=options.offline)
-    if not options.build:
+    ready, building = replace(ready, has_extensions=True), build_options(locked, offline=context.offline)
+    if not build:
         return replace(ready, unbuilt=len(settings.extensions) - len(unchanged(prefix, locked, building)))
     build_in(prefix, activate, locked, building, reporter)
     if not find_strays(locked, prefix):

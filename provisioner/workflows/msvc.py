@@ -13,7 +13,7 @@ from provisioner.findings import Finding, errors
 from provisioner.machine.msvc_installer import installer_command, run_installer
 from provisioner.rules.msvc import Installation, exit_code
 from provisioner.rules.stack import Stack
-from provisioner.workflows.reporter import Reporter
+from provisioner.workflows.context import Context
 
 log = logging.getLogger(__name__)
 
@@ -21,9 +21,7 @@ _NO_WINGET = "this machine has no winget: put Microsoft's vs_BuildTools.exe on P
 _NO_SETUP = "the Visual Studio Installer is missing: install it again, and repeat this command"
 
 
-def ensure_msvc(
-    stack: Stack, reporter: Reporter, *, install_msvc: bool, offline: bool = False, lacking: Sequence[Finding] = ()
-) -> None:
+def ensure_msvc(stack: Stack, context: Context, *, lacking: Sequence[Finding] = ()) -> None:
     """Return once a toolset fits, after running Microsoft's installer if the user agrees. `stack` is this machine's.
 
     `lacking` is what to report if nothing is installed, where the caller has better advice than `msvc_findings`.
@@ -36,11 +34,11 @@ def ensure_msvc(
         command = installer_command(installation, os.environ)
         if not command:
             raise _refusal(found, _NO_WINGET if installation.verb == "install" else _NO_SETUP)
-        if offline:
+        if context.offline:
             raise _refusal(found, f"to {installation.action}, repeat this command with --install-msvc and no --offline")
-        if install_msvc:
+        if context.install_msvc:
             log.info("--install-msvc: will %s. %s", installation.action, installation.terms)
-        elif not reporter.confirm(
+        elif not context.reporter.confirm(
             f"{found[0].summary}. provision can {installation.action}.\n{installation.terms}\nGo on?"
         ):
             raise _refusal(
@@ -49,7 +47,7 @@ def ensure_msvc(
         found = _install(stack, installation, command)
     if errors(found):
         raise MachineLacks.of(found)
-    reporter.warn(found)
+    context.reporter.warn(found)
 
 
 def _install(stack: Stack, installation: Installation, command: list[str]) -> list[Finding]:
@@ -71,7 +69,7 @@ def _install(stack: Stack, installation: Installation, command: list[str]) -> li
         error.detail = result.output
         raise error
     log.info("MSVC is ready")
-    return found if result.ok else [replace(report, severity="warning", fix=ending.fix * ending.done), *found]
+    return found if result.ok else [replace(report, severity="warning", fix=ending.fix if ending.done else ""), *found]
 
 
 def _refusal(found: list[Finding], advice: str) -> MachineLacks:

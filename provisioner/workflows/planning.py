@@ -17,8 +17,9 @@ from provisioner.project.manifest_indexes import names_pytorch_index, torch_limi
 from provisioner.resolve.catalog import ChannelCatalog, channel_name
 from provisioner.resolve.channels import Channels
 from provisioner.resolve.conflicts import Command
+from provisioner.resolve.consent import Ask
 from provisioner.resolve.constraints import constraints_of
-from provisioner.resolve.finder import Ask, Finder
+from provisioner.resolve.finder import Finder
 from provisioner.resolve.metadata import Catalog
 from provisioner.resolve.offers import offers
 from provisioner.resolve.request import Request, parse_channel
@@ -99,7 +100,7 @@ def plan(
             for_packages=bool(request.packages),
             pytorch_index=names_pytorch_index(manifest),
         ),
-        installed=_installed_minors,
+        installed=lambda: toolkit_folders(installed_toolkits()),
         driver_cuda=driver_cuda if len(request.cuda) < 2 else (),
         distance=lambda stack: _differs(stack, keep.get(stack.platform)) or _lacks_toolset(stack, request, keep),
         python=next((stack.python[:2] for stack in keep.values()), ()),
@@ -116,7 +117,7 @@ def plan(
 
     open_choice = request.toolkit == "system" and len(request.cuda) < 2
     installed = (
-        [minor for minor in _installed_minors() if minor in Span(request.cuda, request.cuda)] if open_choice else []
+        [minor for minor in finder.installed() if minor in Span(request.cuda, request.cuda)] if open_choice else []
     )
     scanned = _needs(manifest, request, folders)
     more = [need for need in needs if not any(need.package and need.package == found.package for found in scanned)]
@@ -158,8 +159,10 @@ def named_toolkit(path: str, cuda: Version) -> toolkits.Toolkit:
         raise MachineLacks(f"--toolkit: {problem}", cause=cause, fix="name another toolkit, or change --cuda") from None
 
 
-def _installed_minors() -> list[Version]:
-    return sorted({version(toolkit.version)[:2] for toolkit in installed_toolkits()})
+def toolkit_folders(found: list[toolkits.Toolkit]) -> dict[Version, str]:
+    """Return the folder of the toolkit to use for each CUDA minor, the oldest first."""
+    minors = sorted({version(toolkit.version)[:2] for toolkit in found})
+    return {minor: chosen.root for minor in minors if (chosen := toolkits.choose_toolkit(found, dotted(minor)))}
 
 
 def _default_platforms(manifest: Manifest) -> tuple[str, ...]:

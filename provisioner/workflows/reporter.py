@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from provisioner.findings import Finding
+from provisioner.resolve.consent import Prompter
 
 if TYPE_CHECKING:
     from provisioner.errors import ProvisionError
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from provisioner.workflows.planning import Planned
 
 
-class Reporter(Protocol):
+class Reporter(Prompter, Protocol):
     """Steps are reported as they end, so that a later failure does not lose them."""
 
     def findings(self, found: Iterable[Finding]) -> None:
@@ -26,9 +27,6 @@ class Reporter(Protocol):
 
     def warn(self, found: Iterable[Finding]) -> None:
         """Findings met on the way."""
-
-    def confirm(self, question: str) -> bool:
-        """False where nobody is there to ask."""
 
     def stack(self, planned: "Planned", resolution: "Resolution") -> None: ...
 

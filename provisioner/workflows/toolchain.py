@@ -4,9 +4,8 @@ import logging
 import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from provisioner.errors import BadInput, MachineLacks, ProvisionError
 from provisioner.findings import errors
@@ -22,7 +21,7 @@ from provisioner.resolve.request import SOURCES
 from provisioner.rules.architectures import architecture_entries
 from provisioner.rules.judge import judge
 from provisioner.rules.stack import PLATFORMS, Gpu, Stack
-from provisioner.rules.versions import dotted, version
+from provisioner.rules.versions import Version, dotted, version
 from provisioner.toolchain.needs import dev_packages, driver_warnings, named_libraries, refusals
 from provisioner.toolchain.store import (
     Toolchain,
@@ -34,11 +33,9 @@ from provisioner.toolchain.store import (
     watched_files,
 )
 from provisioner.toolchain.variables import PAIRING, remember, variables_for
-from provisioner.workflows.planning import installed_toolkits, named_toolkit
+from provisioner.workflows.context import Context
+from provisioner.workflows.planning import installed_toolkits, named_toolkit, toolkit_folders
 from provisioner.workflows.reporter import Reporter
-
-if TYPE_CHECKING:
-    from provisioner.resolve.finder import Ask
 
 log = logging.getLogger(__name__)
 
@@ -46,29 +43,15 @@ Command = Callable[..., str]
 """Gives the user's own command line with more flags, for a suggestion."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Search:
-    reporter: Reporter
-    ask: "Ask"
-    command: Command
-    install_msvc: bool
-    dry_run: bool
-    offline: bool
-
-
 def environment_for(
     python: str,
-    reporter: Reporter,
+    context: Context,
     *,
-    ask: "Ask",
     command: Command | None = None,
     gpus: Sequence[Gpu] = (),
     toolkit: str = "",
     libraries: Collection[str] = (),
     changes_python: bool = True,
-    install_msvc: bool = False,
-    dry_run: bool = False,
-    offline: bool = False,
 ) -> Environment:
     """A Python, or an environment's folder, with a toolchain from the user's cache. The Python is only read.
 
@@ -76,9 +59,7 @@ def environment_for(
     cannot be installed into. A dry run installs nothing, so its variables may hold only the architectures.
     """
     command = command or (lambda *more: f"the same command with {quote(more)}")
-    job = _Search(
-        reporter=reporter, ask=ask, command=command, install_msvc=install_msvc, dry_run=dry_run, offline=offline
-    )
+    reporter, dry_run = context.reporter, context.dry_run
     found, own = _read(python, gpus, changes_python=changes_python, dry_run=dry_run)
     reporter.warn(driver_warnings(found, own.gpus, probe_driver()))
     if found.environ.get("PROVISION_PREFIX") == os.path.realpath(found.prefix):
@@ -91,12 +72,12 @@ def environment_for(
     if toolchain:
         stack = toolchain.with_torch(own)
         log.log(logging.INFO if changes_python or dry_run else logging.DEBUG, "%s, cached", _describe(stack))
-        _require_msvc(stack, job)
+        _require_msvc(stack, context)
     else:
-        toolchain, stack = _resolve_and_install(own, packages, source, named, job)
+        toolchain, stack = _resolve_and_install(own, packages, source, named, context, command)
     if changes_python or dry_run:
         reporter.warn(judge(stack))
-    borrowed = _borrow_headers(found, job)
+    borrowed = _borrow_headers(found, context)
 
     plan = plan_for(stack, system_toolkit=bool(toolchain and toolchain.source == "system"), ccache=True)
     if not toolchain or dry_run:
@@ -190,29 +171,28 @@ def _cached(own: Stack, packages: Sequence[str], source: str, named: str) -> Too
     return None
 
 
-def _installed_minors(named: str) -> list[tuple[int, ...]]:
+def _installed_minors(named: str) -> dict[Version, str]:
     with suppress(ProvisionError):
-        toolkits = [named_toolkit(named, ())] if named else installed_toolkits()
-        return sorted({version(toolkit.version)[:2] for toolkit in toolkits})
-    return []
+        return toolkit_folders([named_toolkit(named, ())] if named else installed_toolkits())
+    return {}
 
 
 def _resolve_and_install(
-    own: Stack, packages: Sequence[str], source: str, named: str, job: _Search
+    own: Stack, packages: Sequence[str], source: str, named: str, context: Context, command: Command
 ) -> tuple[Toolchain | None, Stack]:
     from provisioner.resolve.catalog import ChannelCatalog
     from provisioner.resolve.toolchain import resolve_toolchain
     from provisioner.toolchain.installing import folder_for, install_toolchain, to_download
 
-    catalog = ChannelCatalog(None, offline=job.offline)
+    catalog = ChannelCatalog(None, offline=context.offline)
     resolution = resolve_toolchain(
         catalog,
         own,
         toolkit=source,
         dev_packages=packages,
-        ask=job.ask,
+        ask=context.consent.ask_for_channels,
         installed=lambda: _installed_minors(named),
-        command=job.command,
+        command=command,
     )
     choice, folder = resolution.choices[own.platform], folder_for(resolution)
     stack = replace(own, cuda=choice.stack.cuda, gcc=choice.stack.gcc, gpus=choice.stack.gpus)
@@ -225,31 +205,31 @@ def _resolve_and_install(
     download = sum(package.size for package in to_download(resolution))
     log.info("%s, from %s", _describe(stack), ", ".join(resolution.channels))
     log.info("%.0f MB to download, into %s", download / 1e6, folder)
-    _require_msvc(stack, job)
-    if job.dry_run:
+    _require_msvc(stack, context)
+    if context.dry_run:
         return None, stack
-    toolchain = install_toolchain(resolution, packages, catalog, job.reporter.downloading)
+    toolchain = install_toolchain(resolution, packages, catalog, context.reporter.downloading)
     return toolchain, toolchain.with_torch(own)
 
 
-def _require_msvc(stack: Stack, job: _Search) -> None:
-    if stack.windows and not job.dry_run:
+def _require_msvc(stack: Stack, context: Context) -> None:
+    if stack.windows and not context.dry_run:
         from provisioner.workflows.msvc import ensure_msvc
 
-        ensure_msvc(stack, job.reporter, install_msvc=job.install_msvc, offline=job.offline)
+        ensure_msvc(stack, context)
 
 
-def _borrow_headers(python: Python, job: _Search) -> str:
+def _borrow_headers(python: Python, context: Context) -> str:
     if python.has_headers and python.has_library:
         return ""
     from provisioner.resolve.catalog import ChannelCatalog
     from provisioner.toolchain.installing import fetch_headers, headers_folder, headers_package
 
     if not headers_folder(python).exists():
-        catalog = ChannelCatalog(None, offline=job.offline)
+        catalog = ChannelCatalog(None, offline=context.offline)
         package = headers_package(python, catalog)
         log.info("this Python has no headers, so conda-forge's are used: %.0f MB to download", package.size / 1e6)
-        if not job.dry_run:
+        if not context.dry_run:
             fetch_headers(python, package, catalog)
     return str(headers_folder(python))
 

@@ -91,7 +91,7 @@ class _Attempts:
         manifest = self._write_manifest(replace(self.sources.add_to(additions), tasks=extension_tasks(settings)))
         generated.write_files(transaction, manifest.project, name_map_files(manifest), self._record)
         transaction.guard(LOCK)
-        if options.offline:
+        if writing.change.context.offline:
             _lock_offline(transaction, manifest, resolution, writing.pixi, writing.catalog)
         else:
             writing.pixi.lock(may_install=options.install)

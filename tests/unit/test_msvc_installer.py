@@ -12,6 +12,7 @@ from provisioner.errors import MachineLacks, ProvisionError
 from provisioner.portable import visual_studio
 from provisioner.rules.stack import Stack
 from provisioner.workflows import msvc
+from provisioner.workflows.context import Context
 from tests.support.visual_studio import V14_29, V14_44, Machine, put, toolset_folder
 
 STACK = Stack(platform="win-64", cuda=(12, 8), torch=(2, 8))
@@ -62,7 +63,7 @@ def installer(machine, monkeypatch):
 def test_one_question_names_the_licence_and_the_size_and_a_second_run_asks_none(installer):
     commands, user = installer(), User(agrees=True)
     for _ in range(2):
-        msvc.ensure_msvc(STACK, user, install_msvc=False)
+        msvc.ensure_msvc(STACK, Context(reporter=user, install_msvc=False))
     (question,), (command,) = user.questions, commands
     assert all(words in question for words in ("Microsoft's licence", "7 GB", "MSVC 14.44"))
     assert "--norestart" in command[command.index("--override") + 1].split()
@@ -73,7 +74,7 @@ def test_one_question_names_the_licence_and_the_size_and_a_second_run_asks_none(
 def test_nothing_is_run_without_consent_or_a_network(installer, options):
     commands = installer()
     with pytest.raises(MachineLacks) as raised:
-        msvc.ensure_msvc(STACK, User(agrees=False), **options)
+        msvc.ensure_msvc(STACK, Context(reporter=User(agrees=False), **options))
     assert commands == []
     assert all(words in raised.value.findings[0].fix for words in ("--install-msvc", "winget install", "--norestart"))
 
@@ -82,7 +83,7 @@ def test_without_winget_nobody_is_asked_and_the_bootstrapper_is_named(installer,
     shutil.rmtree(machine.root / "tools")
     user = User(agrees=True)
     with pytest.raises(MachineLacks) as raised:
-        msvc.ensure_msvc(STACK, user, install_msvc=False)
+        msvc.ensure_msvc(STACK, Context(reporter=user, install_msvc=False))
     assert user.questions == []
     assert "vs_BuildTools.exe" in raised.value.findings[0].fix
 
@@ -106,7 +107,7 @@ def test_each_exit_code_has_its_message(installer, codes, words, exit_code):
     for code in codes:
         installer(code, installs=False)
         with pytest.raises(ProvisionError) as raised:
-            msvc.ensure_msvc(STACK, User(agrees=False), install_msvc=True)
+            msvc.ensure_msvc(STACK, Context(reporter=User(agrees=False), install_msvc=True))
         report, lacking = raised.value.findings
         assert (words in report.summary, lacking.cause, raised.value.exit_code) == (True, "msvc-missing", exit_code)
 
@@ -115,7 +116,7 @@ def test_each_exit_code_has_its_message(installer, codes, words, exit_code):
 def test_a_toolset_that_is_there_counts_whatever_the_code(installer, code, words):
     installer(code)
     user = User(agrees=False)
-    msvc.ensure_msvc(STACK, user, install_msvc=True)
+    msvc.ensure_msvc(STACK, Context(reporter=user, install_msvc=True))
     assert [(found.severity, words in found.summary) for found in user.warnings] == [("warning", True)]
 
 

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from packaging.specifiers import SpecifierSet
 
+from provisioner.resolve.consent import address_of
 from provisioner.rules.versions import dotted
 from provisioner.workflows.requirements.conda import conda_version, pip_version, spec_of
-from provisioner.workflows.requirements.consent import address_of
 from provisioner.workflows.requirements.names import is_ours, looser
 
 

@@ -398,7 +398,7 @@ def toolchain(catalog, cuda, answer="", gpus=(), **options):
         platform="linux-64", torch=(2, 6, 0), torch_cuda=cuda, torch_origin="wheel", python=(3, 12), gpus=gpus
     )
     found = resolve_toolchain(
-        catalog, stack, ask=lambda extra: answer, installed=tuple, command=lambda *more: " ".join(more), **options
+        catalog, stack, ask=lambda extra: answer, installed=dict, command=lambda *more: " ".join(more), **options
     )
     return found.choices["linux-64"]
 

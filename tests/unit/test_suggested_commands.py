@@ -5,7 +5,7 @@ import typer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from provisioner.cli.commands.project import change_options
+from provisioner.cli.commands.project import change_options, context_of
 from provisioner.cli.options import StackOptions, with_stack_options
 from provisioner.project.settings import Settings
 from provisioner.resolve.request import Request
@@ -31,9 +31,18 @@ parsed, parser = [], typer.main.get_command(app)
 
 def change_of(verb, arguments):
     parser(list(arguments), standalone_mode=False)
-    options = change_options(parsed.pop())
+    given = parsed.pop()
+    options = change_options(given)
     request = merged(STORED.request, options.changes, afresh=verb == "create")
-    return Change(verb=verb, manifest=None, stored=STORED, request=request, keep_stack=True, options=options)
+    return Change(
+        verb=verb,
+        manifest=None,
+        stored=STORED,
+        request=request,
+        keep_stack=True,
+        options=options,
+        context=context_of(given),
+    )
 
 
 def test_no_flag_is_left_untried():
@@ -53,3 +62,4 @@ def test_a_suggested_command_asks_for_all_that_was_asked(verb, arguments, torch)
     again = change_of(verb, shlex.split(change.command(suggested))[2:])
     assert again.request == suggested
     assert replace(again.options, changes={}) == replace(change.options, changes={})
+    assert replace(again.context, reporter=None) == replace(change.context, reporter=None)

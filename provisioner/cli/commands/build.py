@@ -64,10 +64,10 @@ def build_command(
 ) -> None:
     """Build and install extensions, in a project or for a Python that you already have."""
     output.start(as_json, verbose)
-    from provisioner.cli.consent import Consent
     from provisioner.cli.terminal import Terminal
     from provisioner.extensions.request import Options
     from provisioner.workflows import build
+    from provisioner.workflows.context import Context
 
     options = Options(
         root=Path(),
@@ -91,10 +91,11 @@ def build_command(
         options=options,
     )
     reporter = Terminal()
+    context = Context(reporter=reporter, offline=offline, dry_run=dry_run, yes=yes, install_msvc=install_msvc)
     try:
         if build.build_if_recorded(request, reporter):
             return
-        prepared = build.prepare(request, reporter, Consent(yes=yes))
+        prepared = build.prepare(request, context)
         if dry_run:
             _show_plan(build.planned(prepared))
         elif failures := build.build(prepared, reporter):
@@ -142,11 +143,11 @@ def wheel_command(
 ) -> None:
     """Build wheels to hand to others. Each names the torch, CUDA and glibc that it needs."""
     output.start(as_json, verbose)
-    from provisioner.cli.consent import Consent
     from provisioner.cli.terminal import Terminal
     from provisioner.extensions.request import Options, log_path
     from provisioner.extensions.targets import describe
     from provisioner.workflows.build import BuildRequest, check_out_folder, make_wheels, prepare
+    from provisioner.workflows.context import Context
 
     out = out.expanduser().absolute()
     check_out_folder(out)
@@ -169,7 +170,8 @@ def wheel_command(
         options=options,
     )
     reporter, failures = Terminal(), []
-    prepared = prepare(request, reporter, Consent(yes=yes), changes_python=False)
+    context = Context(reporter=reporter, offline=offline, yes=yes, install_msvc=install_msvc)
+    prepared = prepare(request, context, changes_python=False)
     output.result["wheels"] = []
     for extension, outcome in make_wheels(prepared, out, reporter):
         if isinstance(outcome, ProvisionError):

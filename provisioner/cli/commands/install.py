@@ -30,14 +30,13 @@ def install_command(
     """Check this machine, install exactly the lock, verify it, and build the recorded extensions."""
     from provisioner.cli.terminal import Terminal, ready_line
     from provisioner.project.project import find_project
-    from provisioner.workflows.install import InstallOptions, install
+    from provisioner.workflows.context import Context
+    from provisioner.workflows.install import install
 
     output.start(as_json, verbose)
     output.result["extensions"] = []
-    options = InstallOptions(
-        conda=conda, verify=not no_verify, repair=repair, build=build, offline=offline, install_msvc=install_msvc
-    )
-    ready = install(find_project(), options, Terminal(), toolkit=toolkit)
+    context = Context(reporter=Terminal(), offline=offline, verify=not no_verify, install_msvc=install_msvc)
+    ready = install(find_project(), context, conda=conda, repair=repair, build=build, toolkit=toolkit)
     output.say(ready_line(ready))
 
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from provisioner.project.requirements_editing import Kind
     from provisioner.workflows.change import Changed
     from provisioner.workflows.change_options import ChangeOptions
+    from provisioner.workflows.context import Context
 
 Pypi = Annotated[bool, Option("--pypi", help="PyPI packages.")]
 Conda = Annotated[bool, Option("--conda", help="conda packages.")]
@@ -37,13 +38,12 @@ def create_command(
     options: StackOptions,
 ) -> None:
     """Pick a stack, write and lock it, install it, and verify it by compiling."""
-    from provisioner.cli.terminal import Terminal
     from provisioner.project.project import project_in
     from provisioner.workflows.create import create
 
     output.start(options.as_json, options.verbose)
     project = project_in((folder or Path()).expanduser())
-    show_end(create(project, change_options(options), Terminal(), [str(folder)] if folder else []))
+    show_end(create(project, change_options(options), context_of(options), [str(folder)] if folder else []))
 
 
 @with_stack_options
@@ -53,12 +53,11 @@ def update_command(*, options: StackOptions) -> None:
     Options change the stored request: --with, --channel and --platform add to it, the others replace their part,
     and the value "any" frees a version.
     """
-    from provisioner.cli.terminal import Terminal
     from provisioner.project.project import find_project
     from provisioner.workflows.create import update
 
     output.start(options.as_json, options.verbose)
-    show_end(update(find_project(), change_options(options), Terminal()))
+    show_end(update(find_project(), change_options(options), context_of(options)))
 
 
 def add_command(
@@ -90,7 +89,6 @@ def add_command(
     """
     from dataclasses import replace
 
-    from provisioner.cli.terminal import Terminal
     from provisioner.project.project import find_project
     from provisioner.workflows.dependencies import add, add_extensions
 
@@ -105,9 +103,9 @@ def add_command(
     )
     project, options, build = find_project(), change_options(given), not (no_build or no_install)
     if extension:
-        show_end(add_extensions(project, specs or (), settings or (), replace(options, build=build), Terminal()))
+        show_end(add_extensions(project, specs or (), settings or (), replace(options, build=build), context_of(given)))
     else:
-        show_end(add(project, specs or (), kind, options, Terminal(), build=build))
+        show_end(add(project, specs or (), kind, options, context_of(given), build=build))
 
 
 def kind_of(*, pypi: bool, conda: bool) -> "Kind | None":
@@ -129,13 +127,12 @@ def remove_command(
     verbose: Verbose = False,
 ) -> None:
     """Remove packages or extensions, keeping the stack."""
-    from provisioner.cli.terminal import Terminal
     from provisioner.project.project import find_project
     from provisioner.workflows.dependencies import remove
 
     output.start(as_json, verbose)
     given = StackOptions(dry_run=dry_run, no_install=no_install, no_verify=no_verify, yes=yes, offline=offline)
-    show_end(remove(find_project(), names, kind_of(pypi=pypi, conda=conda), change_options(given), Terminal()))
+    show_end(remove(find_project(), names, kind_of(pypi=pypi, conda=conda), change_options(given), context_of(given)))
 
 
 def list_command(
@@ -181,7 +178,6 @@ def list_command(
 
 
 def change_options(options: StackOptions) -> "ChangeOptions":
-    from provisioner.cli.consent import Consent
     from provisioner.workflows.change_options import ChangeOptions
 
     changes = parse_changes(options)
@@ -192,16 +188,24 @@ def change_options(options: StackOptions) -> "ChangeOptions":
     return ChangeOptions(
         changes=changes,
         toolkit_folder="" if changes.get("toolkit") else options.toolkit or "",
-        dry_run=options.dry_run,
         install=not options.no_install,
         requirements=options.requirements,
         port=options.port,
         build=options.build,
+    )
+
+
+def context_of(options: StackOptions) -> "Context":
+    from provisioner.cli.terminal import Terminal
+    from provisioner.workflows.context import Context
+
+    return Context(
+        reporter=Terminal(),
+        offline=options.offline,
+        dry_run=options.dry_run,
+        verify=not options.no_verify,
         yes=options.yes,
         install_msvc=options.install_msvc,
-        verify=not options.no_verify,
-        offline=options.offline,
-        ask=Consent(yes=options.yes),
     )
 
 

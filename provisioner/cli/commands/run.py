@@ -91,29 +91,20 @@ def chosen_environment(
                 fix=f"provision update {quote(_flags(None, gpus, toolkit))}",
             )
         return None
-    from provisioner.cli.consent import Consent
     from provisioner.cli.terminal import Terminal
     from provisioner.resolve.request import parse_gpus
+    from provisioner.workflows.context import Context
     from provisioner.workflows.toolchain import environment_for, offer_active_python
 
     def as_typed(*more: str) -> str:
         flags = _flags(python, gpus, "" if "--toolkit" in more else toolkit)
         return f"provision {verb} {quote([*flags, *['--yes'] * (yes and '--yes' not in more), *more, *words])}"
 
+    context = Context(reporter=Terminal(), offline=offline, yes=yes, install_msvc=install_msvc)
     targets = parse_gpus(gpus)
     if python is None:
-        python = offer_active_python(Terminal(), as_typed)
-    return environment_for(
-        python,
-        Terminal(),
-        ask=Consent(yes=yes),
-        command=as_typed,
-        gpus=targets,
-        toolkit=toolkit,
-        changes_python=False,
-        install_msvc=install_msvc,
-        offline=offline,
-    )
+        python = offer_active_python(context.reporter, as_typed)
+    return environment_for(python, context, command=as_typed, gpus=targets, toolkit=toolkit, changes_python=False)
 
 
 def _flags(python: str | None, gpus: Sequence[str], toolkit: str) -> list[str]:

@@ -9,6 +9,7 @@ from provisioner.errors import BadInput, NetworkOrDisk
 from provisioner.project.requirements import FittedRequirement
 from provisioner.resolve.catalog import CONDA_FORGE, channel_name
 from provisioner.resolve.channels import vendor
+from provisioner.resolve.consent import NO_CONSENT, address_of
 from provisioner.resolve.metadata import Catalog, Solved
 from provisioner.resolve.specs import Spec, match_spec, parse_spec
 from provisioner.rules.packages import Package
@@ -16,7 +17,6 @@ from provisioner.rules.stack import Stack
 from provisioner.rules.versions import dotted
 from provisioner.scan.pip_file import Entry
 from provisioner.scan.requirements import Requirement
-from provisioner.workflows.requirements.consent import NO_CONSENT, address_of
 from provisioner.workflows.requirements.names import left_out, looser, pypi_name, relaxed
 
 log = logging.getLogger(__name__)

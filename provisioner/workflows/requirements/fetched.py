@@ -11,6 +11,7 @@ from provisioner.errors import ProvisionError
 from provisioner.extensions.fetch import pin, sources_of
 from provisioner.extensions.targets import describe, label, parse_target
 from provisioner.project.requirements import FittedRequirement
+from provisioner.resolve.consent import address_of
 from provisioner.rules.versions import Version
 from provisioner.scan.metadata import METADATA, read_folder
 from provisioner.scan.repository import builds_with_torch, compiles
@@ -19,7 +20,6 @@ from provisioner.scan.tree import Tree
 from provisioner.sources.archives import url_hashes
 from provisioner.sources.client import IndexClient
 from provisioner.sources.extension import Archive, Extension, Folder, Git
-from provisioner.workflows.requirements.consent import address_of
 from provisioner.workflows.requirements.names import left_out
 
 log = logging.getLogger(__name__)

@@ -11,6 +11,11 @@ from packaging.requirements import Requirement as Pep508
 from packaging.specifiers import SpecifierSet
 
 from provisioner.project.requirements import FittedRequirement
+from provisioner.resolve.consent import (
+    NO_CONSENT,
+    Consent,
+    address_of,
+)
 from provisioner.rules.stack import COMPANIONS
 from provisioner.scan.pip_file import Entry
 from provisioner.scan.requirements import Requirement, Requirements
@@ -18,11 +23,6 @@ from provisioner.sources.extension import Archive
 from provisioner.sources.index import applying
 from provisioner.sources.transport import hash_mismatch
 from provisioner.workflows.requirements.conda import CondaRequirements, CondaSide, specs_of
-from provisioner.workflows.requirements.consent import (
-    NO_CONSENT,
-    SourceConsent,
-    address_of,
-)
 from provisioner.workflows.requirements.fetched import Fetched, url_address
 from provisioner.workflows.requirements.index import IndexSide
 from provisioner.workflows.requirements.names import MISNAMED, is_ours, is_part_of_python, left_out, pypi_name
@@ -36,7 +36,7 @@ class Fitting:
 
     sides: dict[str, CondaSide]
     index: IndexSide
-    consent: SourceConsent
+    consent: Consent
     fetched: Fetched
     users: Mapping[str, frozenset[str]]
     """By platform, the packages that the manifest names itself, and so decides."""
@@ -60,11 +60,11 @@ class Fitting:
         conda = CondaRequirements({platform: self._wanted(listed, platform) for platform in self.sides})
         channels = conda.channels_to_try(stated.places, self.sides)
         named = [(address_of(source.url), source.place) for source in indexes.sources if source.needs_consent]
-        self.consent.ask([*named, *self._urls(stated.packages), *channels.items()])
+        self.consent.ask_for_addresses([*named, *self._urls(stated.packages), *channels.items()])
         for address, _ in named:
-            self.consent.allows(address)
+            self.consent.use(address)
         self.unread += stated.unread
-        self.channels = conda.useful(list(filter(self.consent.allows, channels)), self.sides)
+        self.channels = conda.useful(list(filter(self.consent.use, channels)), self.sides)
         moved = []
         for platform, side in self.sides.items():
             side = self.sides[platform] = replace(side, channels=[*side.channels, *self.channels])
@@ -82,7 +82,7 @@ class Fitting:
                 self.unread += more.unread
             if not (pending or moved):
                 return
-            self.consent.ask(self._urls(pending))
+            self.consent.ask_for_addresses(self._urls(pending))
             self._fit_pypi(pending, moved, stated.constraints)
             pending, moved = [], []
 
@@ -172,7 +172,7 @@ class Fitting:
         taken = FittedRequirement(name=name, kind="pypi", platform=platform, place=wanted.place, extras=wanted.extras)
         if wanted.kind == "url":
             address = url_address(wanted)
-            if "://" in address and not (self.consent.allows(address) or self.fetched.is_known(wanted)):
+            if "://" in address and not (self.consent.use(address) or self.fetched.is_known(wanted)):
                 return left_out(
                     replace(taken, name=name or address),
                     NO_CONSENT.format(address) if name else "it needs your consent",

@@ -12,6 +12,7 @@ from provisioner.project.requirements_editing import user_names
 from provisioner.project.settings import Settings
 from provisioner.redact import redact
 from provisioner.resolve.catalog import ChannelCatalog
+from provisioner.resolve.consent import Consent
 from provisioner.resolve.metadata import Catalog
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import parse_spec
@@ -23,7 +24,6 @@ from provisioner.scan.tree import Tree
 from provisioner.sources.extension import Extension
 from provisioner.workflows.change_options import Change
 from provisioner.workflows.requirements.conda import CondaSide, no_second_torch, spec_of
-from provisioner.workflows.requirements.consent import SourceConsent
 from provisioner.workflows.requirements.fetched import Fetched, pinned
 from provisioner.workflows.requirements.fitting import Fitting
 from provisioner.workflows.requirements.index import IndexSide
@@ -85,11 +85,11 @@ def fit_repository(
     settings: Settings,
     resolution: Resolution,
     catalog: ChannelCatalog,
-    consent: SourceConsent,
+    consent: Consent,
     change: Change,
 ) -> Fitted:
     """What was decided for the same files and the same stack stays, unless newer versions are looked for."""
-    yes, offline = change.options.yes, change.options.offline
+    yes, offline = change.context.yes, change.context.offline
     manifest, repo, before = repository.manifest, repository.repo, repository.before
     sides = _conda_sides(manifest, settings, resolution, catalog)
     index = IndexSide.of(manifest, catalog.index)
