@@ -1,8 +1,7 @@
-"""Finding the folders outside a project, and deleting a folder."""
+"""Find the folders and settings outside a project: caches, pixi's configuration and PATH."""
 
 import os
 import shutil
-import stat
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -21,8 +20,6 @@ _SUBFOLDERS: dict[CacheKind, str] = {
 }
 # The settings by which a request for one URL can get its answer from elsewhere.
 _REDIRECTING = ("mirrors", "proxy-config", "s3-options", "tls-no-verify")
-DISCARDED = ".provision-discarded"
-"""Ends the name of a folder that is being deleted."""
 _TOP_FILES = (".git", "pixi.toml")
 
 
@@ -91,24 +88,6 @@ def environments_are_detached(project: Path) -> bool:
     """Whether pixi keeps this project's environments outside it."""
     chosen = [layer["detached-environments"] for layer in pixi_settings(project) if "detached-environments" in layer]
     return bool(chosen and chosen[-1])
-
-
-def discard(folder: Path) -> None:
-    """Delete a folder. It is renamed first, so that a half-deleted one is never used."""
-    doomed = folder if folder.name.endswith(DISCARDED) else folder.with_name(f".{folder.name}{DISCARDED}")
-    if doomed != folder:
-        shutil.rmtree(doomed, ignore_errors=True)
-        folder.rename(doomed)
-    if doomed.is_symlink():
-        doomed.unlink()
-        return
-    shutil.rmtree(doomed, ignore_errors=True)
-    # Windows does not delete a read-only file, and git's are.
-    for parent, _, names in os.walk(doomed):
-        for path in (Path(parent, name) for name in names):
-            if not path.is_symlink():
-                path.chmod(stat.S_IWRITE | stat.S_IREAD)
-    shutil.rmtree(doomed, ignore_errors=True)
 
 
 def pixi_settings(project: Path | None) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from provisioner.errors import MachineLacks
 from provisioner.findings import Finding, errors, errors_first
 from provisioner.machine.gpus import probe_driver
 from provisioner.portable import toolkits
-from provisioner.portable.plan import Plan, Problem, host_platform, read_cache, toolkit_choice_file
+from provisioner.portable.plan import Plan, Problem, host_platform, toolkit_choice_file
 from provisioner.resolve.request import Request
 from provisioner.resolve.specs import parse_spec
 from provisioner.rules import architectures
@@ -19,6 +19,7 @@ from provisioner.rules.cuda import cudnn_runs_on_gpus, driver_runs_cuda
 from provisioner.rules.packages import Package
 from provisioner.rules.stack import Gpu, Stack
 from provisioner.rules.versions import dotted, version
+from provisioner.state import read_note
 
 
 def check_machine(
@@ -110,7 +111,7 @@ def _glibc(packages: Mapping[str, Package]) -> Iterator[Finding]:
 def _toolkit(plan: Plan, root: Path | None) -> Iterator[Finding]:
     if plan.toolkit != "system":
         return
-    choice = os.environ.get("PROVISION_TOOLKIT") or (root and read_cache(toolkit_choice_file(str(root))))
+    choice = os.environ.get("PROVISION_TOOLKIT") or (root and read_note(toolkit_choice_file(str(root))))
     try:
         if choice:
             toolkits.check_toolkit(toolkits.inspect(choice), plan.cuda)

@@ -1,6 +1,5 @@
 """The text of environment.yml and conda-lock.yml."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -13,6 +12,7 @@ from provisioner.rendering import render
 from provisioner.resolve.catalog import CONDA_FORGE, channel_name, channel_url
 from provisioner.resolve.specs import Spec, merge_specs
 from provisioner.rules.packages import Package
+from provisioner.state import content_digest
 
 
 def environment_text(locked: Locked, platform: str, files: Mapping[str, str], lock_file: str) -> str:
@@ -45,7 +45,7 @@ def lock_text(locked: Locked, sources: Iterable[str]) -> str:
     return render(
         "export/conda-lock.yml.j2",
         scalar=scalar,
-        hashes={name: hashlib.sha256(json.dumps(listed).encode()).hexdigest() for name, listed in entries.items()},
+        hashes={name: content_digest(json.dumps(listed)) for name, listed in entries.items()},
         channels=_channels(locked),
         sources=list(sources),
         entries=entries,

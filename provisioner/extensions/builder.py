@@ -21,7 +21,7 @@ from provisioner.extensions.cache.record import WheelRecord
 from provisioner.extensions.cache.snapshot import Snapshot
 from provisioner.extensions.compiling import compile_wheel, port_advice
 from provisioner.extensions.installing import install
-from provisioner.extensions.jobs import SharedJobs, Turn, lock
+from provisioner.extensions.jobs import SharedJobs, Turn
 from provisioner.extensions.request import (
     Built,
     Destination,
@@ -44,6 +44,7 @@ from provisioner.machine.python import read_python
 from provisioner.machine.room import measure_room
 from provisioner.rules.jobs import choose_jobs
 from provisioner.sources.extension import Extension
+from provisioner.state import exclusive_build
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ def build(
         # An earlier build's log says nothing of this failure.
         log_to.unlink(missing_ok=True)
         raise
-    with lock(str(folder or describe(pinned.source))), open_session(environment, python, log_to) as session:
+    with exclusive_build(str(folder or describe(pinned.source))), open_session(environment, python, log_to) as session:
         built = _build(session, pinned, to, options, warn, turn)
     if session.log.write_error:
         log.warning("the log is incomplete: %s", session.log.write_error.strerror)
@@ -205,7 +206,7 @@ def _stored_or_compiled(job: _Job) -> tuple[WheelRecord, int]:
 @contextmanager
 def _installing(job: _Job) -> Iterator[None]:
     job.turn.wait()
-    with job.turn.machine.installing, lock(str(job.session.site)):
+    with job.turn.machine.installing, exclusive_build(str(job.session.site)):
         job.turn.machine.check()
         yield
 

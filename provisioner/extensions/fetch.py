@@ -1,6 +1,5 @@
 """Pin a git URL or a requirement, and keep its sources in the user's cache. None of their code runs."""
 
-import hashlib
 import logging
 import os
 import re
@@ -13,13 +12,12 @@ from packaging.requirements import Requirement
 
 from provisioner import process
 from provisioner.errors import BadInput, MachineLacks, NetworkOrDisk, ProvisionError
-from provisioner.extensions.jobs import appearing_whole
 from provisioner.extensions.source_folder import is_buildable
 from provisioner.extensions.targets import describe, label
 from provisioner.folders import user_cache
-from provisioner.portable.plan import read_cache, write_cache
 from provisioner.rules.versions import Version
 from provisioner.sources.extension import Archive, Folder, Git
+from provisioner.state import appearing_whole, content_digest, read_note, write_note
 
 if TYPE_CHECKING:
     from provisioner.sources.client import IndexClient
@@ -104,13 +102,13 @@ def pin(source: _Source, index: "IndexClient", *, python: Version = ()) -> _Sour
     if isinstance(source, Folder) or _identity(source):
         return source
     indexes = "" if "://" in describe(source) else index.indexes.identity
-    question = hashlib.sha256(ascii([source, python[:2], indexes]).encode()).hexdigest()[:24]
+    question = content_digest(ascii([source, python[:2], indexes]), 24)
     note = str(_cache() / "pins" / question)
     if index.offline and not _is_local(source):
-        answer = read_cache(note) or _refuse_offline(source)
+        answer = read_note(note) or _refuse_offline(source)
     else:
         answer = _pin_git(source, index) if isinstance(source, Git) else _pin_archive(source, index, python)
-        write_cache(note, answer)
+        write_note(note, answer)
     return replace(source, **answer)
 
 

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 
 from provisioner import process
 from provisioner.errors import CheckFailed, NetworkOrDisk, ProvisionError
-from provisioner.extensions.jobs import appearing_whole
 from provisioner.extensions.requirements import Installed, constraints, sort_requirements
 from provisioner.extensions.session import Session, bytecode_folder
 from provisioner.findings import Finding
@@ -20,6 +19,7 @@ from provisioner.folders import user_cache
 from provisioner.portable.plan import WINDOWS
 from provisioner.rules.versions import dotted
 from provisioner.sources.settings import pip_folder
+from provisioner.state import appearing_whole
 
 if TYPE_CHECKING:
     from provisioner.sources.client import IndexClient

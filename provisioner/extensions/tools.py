@@ -1,6 +1,5 @@
 """Build tools that a Python lacks. They go into the user's cache, and only the build sees them."""
 
-import hashlib
 import logging
 import re
 import sys
@@ -13,7 +12,6 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from provisioner.extensions import pip
-from provisioner.extensions.jobs import appearing_whole
 from provisioner.extensions.request import package_table
 from provisioner.extensions.requirements import Installed, applicable, sort_requirements
 from provisioner.extensions.session import Session
@@ -22,6 +20,7 @@ from provisioner.folders import user_cache
 from provisioner.rules.stack import COMPANIONS
 from provisioner.rules.versions import version
 from provisioner.scan.tree import Tree
+from provisioner.state import appearing_whole, content_digest
 
 if TYPE_CHECKING:
     from provisioner.sources.client import IndexClient
@@ -92,7 +91,7 @@ def _setuptools(declared: Sequence[str], imported: set[str], installed: Installe
 def tools_folder(session: Session, requirements: Sequence[str], index: "IndexClient") -> Path:
     """A folder for sys.path that holds these, and whatever they need that the Python lacks."""
     identity = ascii([str(session.environment.python), session.python.version, requirements, index.indexes.identity])
-    folder = user_cache() / "build-tools" / hashlib.sha256(identity.encode()).hexdigest()[:16]
+    folder = user_cache() / "build-tools" / content_digest(identity, 16)
     if folder.is_dir():
         return folder
     # A tool may be another version of something installed, since it only stands in front of it during the build.

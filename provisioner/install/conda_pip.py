@@ -13,12 +13,13 @@ from provisioner.install.downloads import mirrored, missing_wheels, site_folders
 from provisioner.install.installed import conda_variables, python_in
 from provisioner.pixi.failures import failure
 from provisioner.pixi.sources import manifest_logins
-from provisioner.portable.plan import host_platform, read_cache, write_cache
+from provisioner.portable.plan import host_platform
 from provisioner.portable.torch_pin import PIN_TORCH
 from provisioner.project.locked import Locked
 from provisioner.project.pypi import LockedRequirement, requirements
 from provisioner.sources.logins import netrc_variables
 from provisioner.sources.mirrors import pixi_config
+from provisioner.state import read_note, write_note
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def remove_dropped_wheels(locked: Locked, prefix: Path) -> None:
     if (dropped := sorted(set(done) - wanted)) and any(prefix.glob("conda-meta/pip-[0-9]*.json")):
         log.info("removing with pip: %s", ", ".join(dropped))
         _pip(locked, prefix, "uninstall", "--yes", *dropped)
-        write_cache(_note(prefix), {name: exact for name, exact in done.items() if name in wanted})
+        write_note(_note(prefix), {name: exact for name, exact in done.items() if name in wanted})
 
 
 def install_wheels(locked: Locked, prefix: Path, wheels: Sequence[LockedRequirement], *, offline: bool) -> None:
@@ -59,7 +60,7 @@ def install_wheels(locked: Locked, prefix: Path, wheels: Sequence[LockedRequirem
             flags = [*([] if isolated else ["--no-build-isolation"]), *(["--no-index"] if offline else [])]
             words = [word for wheel in batch for word in _words(locked, wheel, mirrors)]
             _pip(locked, prefix, "install", "--no-deps", "--force-reinstall", *flags, *words)
-    write_cache(_note(prefix), {wheel.name: wheel.exact for wheel in requirements(locked, host_platform())})
+    write_note(_note(prefix), {wheel.name: wheel.exact for wheel in requirements(locked, host_platform())})
 
 
 def _pip(locked: Locked, prefix: Path, verb: str, *arguments: str) -> None:
@@ -80,7 +81,7 @@ def _words(locked: Locked, wheel: LockedRequirement, mirrors: Mapping[str, Seque
 
 
 def _installed(prefix: Path) -> dict[str, str]:
-    return dict(read_cache(_note(prefix)) or {})
+    return dict(read_note(_note(prefix)) or {})
 
 
 def _note(prefix: Path) -> str:

@@ -2,7 +2,6 @@
 
 import base64
 import csv
-import hashlib
 import json
 import os
 import re
@@ -11,6 +10,8 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from provisioner.state import file_digest
 
 _BLOCK = 4096
 
@@ -121,10 +122,4 @@ def _intact(root: Path, entry: dict[str, Any], read_contents: bool) -> bool:
     expected = entry.get("sha256_in_prefix") or entry.get("sha256")
     if not (read_contents and expected and entry.get("path_type") == "hardlink") or path.suffix == ".pyc":
         return True
-    if not path.is_file():
-        return False
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return bool(digest.hexdigest() == expected)
+    return path.is_file() and file_digest(path) == str(expected)

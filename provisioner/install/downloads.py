@@ -16,7 +16,7 @@ from packaging.utils import canonicalize_name
 from rattler.package_streaming import download_to_writer
 
 from provisioner.errors import NetworkOrDisk
-from provisioner.folders import discard, pixi_cache
+from provisioner.folders import pixi_cache
 from provisioner.pixi.runner import CHECKS_WHEEL_HASHES, Pixi
 from provisioner.pixi.sources import manifest_logins
 from provisioner.portable.plan import host_platform
@@ -28,6 +28,7 @@ from provisioner.rules.packages import Package
 from provisioner.rules.versions import dotted
 from provisioner.sources.logins import login_for
 from provisioner.sources.mirrors import addresses, mirrored_part, pixi_config, show_sources
+from provisioner.state import discard
 
 # Installed bytes for each byte downloaded, between the 2.6 and 3.1 measured on a CUDA 12.9 and an 11.8 stack.
 UNPACKED = 2.9

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from provisioner.folders import discard
 from provisioner.install.damage import conda_metadata
 from provisioner.install.downloads import site_folders
 from provisioner.install.installed import conda_marker
-from provisioner.portable.plan import host_platform, read_cache, write_cache
+from provisioner.portable.plan import host_platform
 from provisioner.project.locked import Locked
+from provisioner.state import discard, read_note, write_note
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def find_strays(locked: Locked, prefix: Path) -> Strays:
 
     A package that was built from sources stays, with all that it requires. In a conda environment every addition does.
     """
-    if read_cache(_note(prefix)) == _state(locked, prefix):
+    if read_note(_note(prefix)) == _state(locked, prefix):
         return Strays()
     try:
         of_conda = conda_metadata(prefix)
@@ -70,7 +70,7 @@ def find_strays(locked: Locked, prefix: Path) -> Strays:
 
 def note_exact(locked: Locked, prefix: Path) -> None:
     """Remember that there are no strays, since reading conda's records would slow every install."""
-    write_cache(_note(prefix), _state(locked, prefix))
+    write_note(_note(prefix), _state(locked, prefix))
 
 
 def remove_strays(strays: Strays, prefix: Path) -> None:
@@ -98,7 +98,7 @@ def remove_strays(strays: Strays, prefix: Path) -> None:
 
 def _built_and_required(folders: list[Path], names: Iterable[str]) -> set[str]:
     """Name those among `names` or from a folder or git, and what they require with any extra."""
-    origins = {_name(folder): read_cache(str(folder / "direct_url.json")) or {} for folder in folders}
+    origins = {_name(folder): read_note(folder / "direct_url.json") or {} for folder in folders}
     pending = [*names, *(name for name, origin in origins.items() if "dir_info" in origin or "vcs_info" in origin)]
     by_name, kept = {_name(folder): folder for folder in folders}, set()
     while pending:
@@ -111,7 +111,7 @@ def _built_and_required(folders: list[Path], names: Iterable[str]) -> set[str]:
 
 def _built_names(prefix: Path) -> set[str]:
     """Name what `provision build` has installed."""
-    notes = (read_cache(str(path)) or {} for path in prefix.glob("provision/built/*.json"))
+    notes = (read_note(path) or {} for path in prefix.glob("provision/built/*.json"))
     return {canonicalize_name(note.get("record", {}).get("name", "")) for note in notes}
 
 

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from provisioner.machine.environment import Environment
 from provisioner.machine.gpus import probe_driver
-from provisioner.portable.plan import WINDOWS, host_platform, read_cache, write_cache
+from provisioner.portable.plan import WINDOWS, host_platform
 from provisioner.project.activation import FOLDER
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import for_platform
 from provisioner.project.project import Project, subtable
+from provisioner.state import read_note, write_note
 
 # Inside the environment, so that they go when it does.
 _STAMP, _INPUTS = "provision/proved.json", "provision/proved-inputs.json"
@@ -26,7 +27,7 @@ _VARIABLES = (
 
 
 def is_verified(project: Project, environment: Environment) -> bool:
-    return bool(read_cache(str(_stamp(environment))) == _fingerprint(project, environment))
+    return bool(read_note(_stamp(environment)) == _fingerprint(project, environment))
 
 
 def has_passed(prefix: Path) -> bool:
@@ -35,7 +36,7 @@ def has_passed(prefix: Path) -> bool:
 
 
 def note_verified(project: Project, environment: Environment) -> None:
-    write_cache(str(_stamp(environment)), _fingerprint(project, environment))
+    write_note(_stamp(environment), _fingerprint(project, environment))
 
 
 def forget_verified(environment: Environment) -> None:
@@ -45,16 +46,16 @@ def forget_verified(environment: Environment) -> None:
 def is_untouched(locked: Locked, prefix: Path) -> bool:
     """Whether the verification still holds, told without activating, which takes longer than the rest of an install."""
     inputs = _inputs(locked, prefix)
-    return bool(inputs) and read_cache(str(prefix / _INPUTS)) == inputs
+    return bool(inputs) and read_note(prefix / _INPUTS) == inputs
 
 
 def note_untouched(locked: Locked, prefix: Path) -> None:
-    write_cache(str(prefix / _INPUTS), _inputs(locked, prefix))
+    write_note(prefix / _INPUTS, _inputs(locked, prefix))
 
 
 def _inputs(locked: Locked, prefix: Path) -> str:
     """A digest of the verification and all that activation starts from, or nothing where only activating can tell."""
-    host, passed = host_platform(), read_cache(str(prefix / _STAMP))
+    host, passed = host_platform(), read_note(prefix / _STAMP)
     tables = [table for feature in locked.manifest.user_features() for table in for_platform(feature, host)]
     own_scripts = any(subtable(table, "activation").get("scripts") for table in tables)
     if not passed or own_scripts or WINDOWS or locked.plans[host].toolkit == "system":

@@ -20,7 +20,7 @@ from provisioner.install.downloads import check_disk, download_sizes, is_cached,
 from provisioner.install.installed import conda_activation, conda_marker, conda_unfinished
 from provisioner.install.placement import usable
 from provisioner.pixi.failures import failure
-from provisioner.portable.plan import WINDOWS, host_platform, read_cache, toolkit_choice_file
+from provisioner.portable.plan import WINDOWS, host_platform, toolkit_choice_file
 from provisioner.project.activation import FOLDER, activation_files
 from provisioner.project.generated import read_plans
 from provisioner.project.locked import Locked, in_install_order
@@ -29,6 +29,7 @@ from provisioner.project.pypi import public_url, requirements
 from provisioner.rendering import render, template_path
 from provisioner.rules.packages import Package
 from provisioner.sources.mirrors import pixi_config
+from provisioner.state import read_note
 
 # Channel notices are fetched from the user's default channels, which the project may not have named.
 _QUIET = {"CONDA_NUMBER_CHANNEL_NOTICES": "0", "CONDA_NOTIFY_OUTDATED_CONDA": "false", "NO_COLOR": "1"}
@@ -237,7 +238,7 @@ def _check_place(locked: Locked, conda: Conda, prefix: Path) -> None:
             evidence="conda's gcc cannot link from a path with a space or a special character",
             fix=_ANOTHER,
         )
-    owner = Path((read_cache(str(marker)) or {}).get("project") or locked.project.root)
+    owner = Path((read_note(marker) or {}).get("project") or locked.project.root)
     if owner != locked.project.root and owner.is_dir() and _surplus(prefix, locked.lock.packages[host_platform()]):
         raise BadInput(f"{prefix} holds the stack of another project, {owner}", fix=_ANOTHER)
 
@@ -246,7 +247,7 @@ def _records(prefix: Path) -> dict[str, dict[str, Any]]:
     """conda's record of each installed package. One that a killed run cut short counts as not installed."""
     records = {}
     for path in (prefix / "conda-meta").glob("*.json"):
-        if record := read_cache(str(path)):
+        if record := read_note(path):
             records[record["name"]] = {key: record.get(key) for key in ("version", "build", "md5", "noarch")}
         else:
             path.unlink()
@@ -272,7 +273,7 @@ def _damaged(conda: Conda, prefix: Path, *, read_contents: bool) -> set[str]:
         return set(_records(prefix))
     names = set()
     for record_file, path in damaged.items():
-        record = read_cache(str(record_file))
+        record = read_note(record_file)
         names.add(record["name"])
         log.info("repairing %s: %s is missing or altered", record["name"], path)
         # Files are hard links, so an edit in place has changed the cache's copy too.

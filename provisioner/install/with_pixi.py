@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from provisioner.errors import NetworkOrDisk
-from provisioner.folders import DISCARDED, discard, pixi_cache
+from provisioner.folders import pixi_cache
 from provisioner.install import verified
 from provisioner.install.damage import (
     cached_copy_is_whole,
@@ -46,6 +46,7 @@ from provisioner.project.pypi import LockedRequirement, requirements
 from provisioner.project.trust import note_installed_here, was_installed_here
 from provisioner.rules.packages import Package
 from provisioner.rules.versions import dotted
+from provisioner.state import DISCARDED, discard
 
 log = logging.getLogger(__name__)
 

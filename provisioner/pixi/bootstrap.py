@@ -47,8 +47,8 @@ def get_pixi(manifest: Path, *, offline: bool = False) -> Pixi:
     """The user's pixi if it is new enough for this project, else one fetched from conda-forge."""
     if found := find_pixi(manifest):
         return replace(found, offline=offline)
-    from provisioner.locks import exclusive
     from provisioner.pixi.fetch import fetch_pixi
+    from provisioner.state import exclusive
 
     program, needed = fetched_pixi(manifest.parent), needed_pixi(manifest)
     with exclusive(program.parent):

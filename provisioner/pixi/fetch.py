@@ -10,11 +10,12 @@ import rattler
 from rattler.exceptions import InstallerError, SolverError
 
 from provisioner.errors import MachineLacks, NetworkOrDisk
-from provisioner.folders import discard, pixi_cache
+from provisioner.folders import pixi_cache
 from provisioner.portable.plan import host_platform
 from provisioner.resolve.catalog import CONDA_FORGE, ChannelCatalog
 from provisioner.resolve.specs import Spec
 from provisioner.rules.versions import Version, dotted
+from provisioner.state import discard
 
 log = logging.getLogger(__name__)
 _TIMEOUT = 900

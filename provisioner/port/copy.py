@@ -1,6 +1,5 @@
 """Make a patched and ported copy of an extension's sources, to build in place of the user's."""
 
-import hashlib
 import os
 import re
 import shutil
@@ -17,6 +16,7 @@ from provisioner.port.cpp.includes import SUFFIXES
 from provisioner.port.plan import Edit, plan_port
 from provisioner.rules.stack import Stack
 from provisioner.scan.tree import Tree, is_product
+from provisioner.state import content_digest
 
 _HEADER = re.compile(rb'(?m)^(?:---|\+\+\+) "?([^\t\r\n"]+)')
 _DEEPEST = 8
@@ -142,7 +142,7 @@ def rules_digest() -> str:
     """Changes whenever the same sources might be ported differently."""
     package = Path(__file__).parent.parent
     files = sorted(file for name in ("port", "scan") for file in (package / name).rglob("*.*") if file.suffix != ".pyc")
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+    return content_digest(b"".join(file.read_bytes() for file in files), 16)
 
 
 def _mirror(part: Path, top: Path, into: Path) -> None:

@@ -1,6 +1,5 @@
 """The files that provision writes, and the record by which it knows whether they are current or edited."""
 
-import hashlib
 import json
 import logging
 import os
@@ -21,6 +20,7 @@ from provisioner.project.settings import Settings, settings_table
 from provisioner.project.transaction import Transaction, edited_meanwhile
 from provisioner.project.trust import is_inside
 from provisioner.rules.versions import version
+from provisioner.state import content_digest
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def read_plans(project: Project) -> dict[str, Plan]:
 
 def file_digest(content: bytes) -> str:
     """The same whatever line endings and byte order mark git or an editor gave the file."""
-    return hashlib.sha256(content.removeprefix(BOM_UTF8).replace(b"\r\n", b"\n")).hexdigest()[:16]
+    return content_digest(content.removeprefix(BOM_UTF8).replace(b"\r\n", b"\n"), 16)
 
 
 def in_conflict(content: bytes) -> bool:

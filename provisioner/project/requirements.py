@@ -1,6 +1,5 @@
 """What became of a repository's own requirements, and whether its files still say the same."""
 
-import hashlib
 import json
 import os
 from collections import defaultdict
@@ -15,6 +14,7 @@ from provisioner.project.activation import FOLDER
 from provisioner.project.locked import Locked
 from provisioner.project.project import Project
 from provisioner.sources.extension import Folder
+from provisioner.state import content_digest
 
 if TYPE_CHECKING:
     from provisioner.scan.pip_file import Entry
@@ -100,7 +100,7 @@ def input_digests(entries: Iterable["Entry"], *, complete: bool = True) -> dict[
 
 
 def digest_of(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+    return content_digest(json.dumps(value, sort_keys=True, default=repr), 16)
 
 
 def repository_findings(locked: Locked) -> list[Finding]:

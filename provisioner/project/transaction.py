@@ -1,6 +1,5 @@
 """Changing several files so that all change or none do, even if the process is killed."""
 
-import hashlib
 import json
 import logging
 import os
@@ -12,6 +11,7 @@ from provisioner.errors import CheckFailed
 from provisioner.pixi.text import LOCK
 from provisioner.project.project import Project
 from provisioner.project.trust import identity, is_inside, refuse_outside
+from provisioner.state import content_digest
 
 log = logging.getLogger(__name__)
 
@@ -169,4 +169,4 @@ def edited_meanwhile(name: str) -> CheckFailed:
 
 
 def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
+    return content_digest(content, 32)

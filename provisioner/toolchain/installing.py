@@ -1,7 +1,6 @@
 """Install a resolved toolchain with pixi, and the headers for a Python that has none."""
 
 import asyncio
-import hashlib
 import logging
 import re
 import shutil
@@ -19,7 +18,6 @@ from provisioner.install.damage import cached_copy_is_whole
 from provisioner.install.downloads import cached_folder, check_disk, is_cached
 from provisioner.install.placement import usable
 from provisioner.install.with_pixi import Progress, run_pixi_install
-from provisioner.locks import exclusive
 from provisioner.machine.python import Python
 from provisioner.pixi.bootstrap import get_pixi
 from provisioner.pixi.lock import lock_text
@@ -32,6 +30,7 @@ from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import Spec
 from provisioner.rules.packages import Package
 from provisioner.rules.versions import dotted
+from provisioner.state import appearing_whole, content_digest, discard, exclusive
 from provisioner.toolchain.store import RECORD, Toolchain, prefix_in, read_record, ready_in, toolchains_folder
 
 log = logging.getLogger(__name__)
@@ -67,18 +66,16 @@ def fetch_headers(python: Python, package: Package, catalog: ChannelCatalog) -> 
             return
         if catalog.offline:
             raise NetworkOrDisk("Python's headers are not in the cache", fix="run once without --offline")
-        draft = folder.with_name(f"{folder.name}.unfinished")
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
         client = rattler.Client.from_config(catalog.config, timeout=_TIMEOUT)
-        try:
-            asyncio.run(download_and_extract(client, package.url, draft / "all", bytes.fromhex(package.sha256) or None))
-        except (OSError, RuntimeError) as error:
-            raise NetworkOrDisk(
-                "Python's headers could not be fetched", evidence=redact(str(error)), fix="run the command again"
-            ) from None
-        keep_headers(draft / "all", draft)
-        draft.rename(folder)
+        with appearing_whole(folder) as draft:
+            sha256 = bytes.fromhex(package.sha256) or None
+            try:
+                asyncio.run(download_and_extract(client, package.url, draft / "all", sha256))
+            except (OSError, RuntimeError) as error:
+                raise NetworkOrDisk(
+                    "Python's headers could not be fetched", evidence=redact(str(error)), fix="run the command again"
+                ) from None
+            keep_headers(draft / "all", draft)
 
 
 def keep_headers(unpacked: Path, folder: Path) -> None:
@@ -102,7 +99,7 @@ def folder_for(resolution: Resolution) -> Path:
     choice = resolution.choices[host_platform()]
     identity = ascii([host_platform(), resolution.toolkit, resolution.channels, sorted(map(str, choice.pins))])
     cuda = dotted(choice.stack.cuda[:2])
-    folder = toolchains_folder() / f"cuda-{cuda}-{hashlib.sha256(f'{cuda}{identity}'.encode()).hexdigest()[:8]}"
+    folder = toolchains_folder() / f"cuda-{cuda}-{content_digest(f'{cuda}{identity}', 8)}"
     if not (WINDOWS or usable(folder)):
         raise MachineLacks(
             f"nothing would build with a toolchain in {folder.parent}",
@@ -182,7 +179,7 @@ def _clear(folder: Path, packages: Sequence[Package]) -> None:
     (folder / RECORD).unlink(missing_ok=True)
     for package in filter(is_cached, packages):
         if not cached_copy_is_whole(cached_folder(package), read_contents=False):
-            shutil.rmtree(cached_folder(package))
+            discard(cached_folder(package))
     shutil.rmtree(prefix_in(folder))
 
 

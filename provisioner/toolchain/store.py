@@ -1,6 +1,5 @@
 """The toolchains in the user's cache, each a small pixi workspace, and pairing one with a Python."""
 
-import hashlib
 import json
 import os
 from collections.abc import Collection, Iterator
@@ -12,11 +11,12 @@ from provisioner.findings import errors
 from provisioner.folders import user_cache
 from provisioner.machine.python import Python
 from provisioner.portable.activation import system
-from provisioner.portable.plan import WINDOWS, Plan, Target, read_cache, write_cache, write_if_changed
+from provisioner.portable.plan import WINDOWS, Plan, Target, write_if_changed
 from provisioner.rules.architectures import default_gpus
 from provisioner.rules.judge import judge
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import version
+from provisioner.state import content_digest, read_note, write_note
 from provisioner.toolchain.variables import PIP_HOST, PIP_TARGET, Pairing
 
 RECORD = "toolchain.json"
@@ -99,7 +99,7 @@ def torch_site(python: Python) -> Path:
 def pair(python: Python, toolchain: Toolchain, plan: Plan, borrowed: str) -> Pairing:
     identity = ascii([python.prefix, python.version[:2], str(toolchain.folder)])
     # It holds the links, pip's constraints and the JIT builds.
-    state = user_cache().resolve() / "pythons" / hashlib.sha256(identity.encode()).hexdigest()[:12]
+    state = user_cache().resolve() / "pythons" / content_digest(identity, 12)
     # On Windows, a conda environment's DLLs are found through PATH.
     of_conda = system.path_folders(python.prefix) if python.kind == "conda" else []
     return Pairing(
@@ -134,11 +134,11 @@ def watched_files(python: Python, toolchain: Toolchain, borrowed: str) -> list[s
 
 def choose_toolkit(toolchain: Toolchain, nvcc: str) -> None:
     """Remember --toolkit FOLDER, so that it has to be given only once."""
-    write_cache(_choice_file(toolchain), nvcc)
+    write_note(_choice_file(toolchain), nvcc)
 
 
 def chosen_toolkit(toolchain: Toolchain) -> str:
-    return os.environ.get("PROVISION_TOOLKIT") or read_cache(_choice_file(toolchain)) or ""
+    return os.environ.get("PROVISION_TOOLKIT") or read_note(_choice_file(toolchain)) or ""
 
 
 def _choice_file(toolchain: Toolchain) -> str:

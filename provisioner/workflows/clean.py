@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from provisioner.folders import DISCARDED, discard, user_cache
-from provisioner.locks import exclusive
+from provisioner.folders import user_cache
 from provisioner.pixi.runner import end_orphans
+from provisioner.state import DISCARDED, discard, exclusive
 from provisioner.toolchain.store import RECORD, read_record, ready_in, toolchains_folder
 
 # PROVISION_CACHE_DIR may hold the user's files too, even in folders of these names, so only these entries are ours.
@@ -18,8 +18,8 @@ _DRAFT = ".???????? : [sd]"
 _TOOLCHAINS = (f"cuda-*.*-<8> : {RECORD}", "cuda-*.*-<8> : .pixi/config.toml")
 _FOLDERS = {
     "pythons": ("JIT builds and links", "<12> : pip/pip*", "<8>.json", "shell/.zshenv", "shell/.zshrc"),
-    "python-headers": ("Python headers", "3.*-*-*64 : include/Python.h", "3.*-*-*64.unfinished"),
-    "wheels": ("built wheels", "**/<32>/<32> : record.json", "**/<32>/.<32>"),
+    "python-headers": ("Python headers", "3.*-*-*64 : include/Python.h", _DRAFT),
+    "wheels": ("built wheels", "**/<32>/<32> : record.json", "**/<32>/.<32>", f"**/<32>/.<32>{DISCARDED}"),
     "sources": ("fetched sources", "<20>", "pins/<24>", _DRAFT),
     "copies": ("copies of sources, left by killed builds", "<12>"),
     "built": ("records of what was built", "<16>/<32>.json"),

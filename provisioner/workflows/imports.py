@@ -7,13 +7,13 @@ from pathlib import Path
 from provisioner import process
 from provisioner.findings import Finding
 from provisioner.install.installed import python_in
-from provisioner.portable.plan import read_cache, write_cache
 from provisioner.project.locked import Locked
 from provisioner.rules.modules import package_of
 from provisioner.rules.tables import table
 from provisioner.scan.imports import outside_imports
 from provisioner.scan.repository import folder_of, provided_modules
 from provisioner.scan.tree import Tree
+from provisioner.state import read_note, write_note
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +25,11 @@ _FIND = "import importlib.util as u, sys; print('missing:', *[m for m in sys.arg
 def missing_imports(locked: Locked, prefix: Path) -> dict[str, str]:
     """Each with its first place. What the recorded extensions provide is checked by their builds."""
     tree, cache = Tree(locked.project.root), str(prefix / "provision" / "imports.json")
-    remembered = read_cache(cache) or {}
+    remembered = read_note(cache) or {}
     before = dict(remembered)
     imports = outside_imports(tree, remembered, tree.submodules)
     if remembered != before:
-        write_cache(cache, remembered)
+        write_note(cache, remembered)
     places = {found.module: found.place for found in imports if found.module != "__main__"}
     if not places:
         return {}

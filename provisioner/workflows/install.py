@@ -15,16 +15,16 @@ from provisioner.install.installed import conda_environment, conda_unfinished, d
 from provisioner.install.placement import ignore_state, place_environment
 from provisioner.install.strays import find_strays, note_exact, remove_strays
 from provisioner.install.with_conda import find_conda, install_with_conda
-from provisioner.locks import exclusive
 from provisioner.machine.environment import Environment, foreign
 from provisioner.machine.python import find_python
 from provisioner.pixi.bootstrap import get_pixi
-from provisioner.portable.plan import WINDOWS, host_platform, read_cache, toolkit_choice_file, write_cache
+from provisioner.portable.plan import WINDOWS, host_platform, toolkit_choice_file
 from provisioner.project.checking import drift, lock_findings
 from provisioner.project.locked import Locked, host_plan
 from provisioner.project.project import Project, find_project
 from provisioner.rules.path_lengths import path_findings
 from provisioner.rules.versions import version
+from provisioner.state import exclusive, read_note, write_note
 from provisioner.verify.stages import stage_names, verify_environment
 from provisioner.workflows.context import Context
 from provisioner.workflows.msvc import ensure_msvc
@@ -118,7 +118,7 @@ def set_up(
 def save_toolkit_choice(project: Project, nvcc: str) -> None:
     """Keep this machine's choice, which the manifest does not hold."""
     ignore_state(project)
-    write_cache(toolkit_choice_file(str(project.root)), os.path.abspath(nvcc))
+    write_note(toolkit_choice_file(str(project.root)), os.path.abspath(nvcc))
 
 
 def _with_pixi(locked: Locked, context: Context, finish: Finish, *, repair: bool) -> Ready:
@@ -206,7 +206,7 @@ def _finish(
 def _remove_unlisted(locked: Locked, prefix: Path) -> None:
     """Uninstall the extensions that have left the list since this environment was last installed."""
     note = str(prefix / "provision" / "recorded.json")
-    listed, before = sorted(extension.name for extension in locked.settings.extensions), read_cache(note) or []
+    listed, before = sorted(extension.name for extension in locked.settings.extensions), read_note(note) or []
     if listed == before:
         return
     from provisioner.extensions.pip import uninstall
@@ -214,7 +214,7 @@ def _remove_unlisted(locked: Locked, prefix: Path) -> None:
     host = host_platform()
     for name in set(before) - {"", *listed, *locked.lock.packages[host], *locked.lock.wheels.get(host, ())}:
         uninstall(python_in(prefix), name)
-    write_cache(note, listed)
+    write_note(note, listed)
 
 
 def _warn_of_long_paths(locked: Locked, prefix: Path, reporter: Reporter) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from provisioner.install.installed import dirty_marker
-from provisioner.locks import exclusive_for_all
 from provisioner.pixi.runner import end_orphans
 from provisioner.project.project import Project
 from provisioner.project.transaction import Transaction
 from provisioner.project.trust import secure_state
+from provisioner.state import exclusive_for_all
 
 log = logging.getLogger(__name__)
 

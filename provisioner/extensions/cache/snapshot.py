@@ -5,7 +5,6 @@ extension's folder, under a root such as {site}, or in full, so that it means th
 """
 
 import fnmatch
-import hashlib
 import os
 import re
 import shutil
@@ -18,7 +17,7 @@ from typing import Literal
 
 from provisioner import process
 from provisioner.extensions.cache.record import Inputs
-from provisioner.state import digest, file_digest
+from provisioner.state import content_digest, digest, file_digest
 
 Kind = Literal["file", "type", "list", "search", "which", "run", "module", "gpus"]
 """
@@ -144,7 +143,7 @@ class Snapshot:
             # None of its code goes into what links to it, and torch's are gigabytes.
             return digest([os.path.basename(os.path.realpath(path)), size])
         if root and size < _SMALL:
-            return hashlib.sha256(Path(path).read_bytes().replace(os.fsencode(root), b"")).hexdigest()[:32]
+            return content_digest(Path(path).read_bytes().replace(os.fsencode(root), b""), 32)
         return file_digest(path)[:32]
 
     def _output(self, command: list[str | Path], folder: Path) -> str:

@@ -20,7 +20,7 @@ from pathlib import Path
 from provisioner.errors import BadInput
 from provisioner.extensions.cache.record import WheelRecord
 from provisioner.folders import user_cache
-from provisioner.state import digest, file_digest
+from provisioner.state import digest, discard, file_digest
 
 log = logging.getLogger(__name__)
 
@@ -119,9 +119,8 @@ def _trim(store: Path, limit: int, newest: Path) -> None:
 
 
 def _remove(entry: Path) -> None:
-    """Rename before deleting, so that a half-deleted entry is never used."""
     with suppress(OSError):
-        shutil.rmtree(entry.rename(entry.with_name(f".{uuid.uuid4().hex}")))
+        discard(entry)
 
 
 def _children(folder: Path) -> list[Path]:
