@@ -14,7 +14,7 @@ from provisioner.checks.python import with_toolchain_offer
 from provisioner.errors import BadInput, CheckFailed
 from provisioner.findings import Finding, errors
 from provisioner.machine.environment import Environment
-from provisioner.verify import builds, gpu
+from provisioner.verify import builds
 from provisioner.verify.bench import UNEXPLAINED, Bench, CommandFailed, Stage, StageResult, skipped
 from provisioner.verify.tools import CheckedTools, check_tools
 
@@ -74,7 +74,7 @@ def _run(bench: Bench, names: list[str], report: Callable[[Stage], None]) -> lis
     building = {name: pool.submit(timed, name, _BUILDS[name]) for name in names if name in _BUILDS}
     try:
         for name in names[1:]:
-            ended.append(_result(building[name]) if name in building else timed(name, gpu.run_on_gpus))
+            ended.append(_result(building[name]) if name in building else timed(name, builds.run_on_gpus))
             report(ended[-1])
             if ended[-1].outcome.status == "failed":
                 break

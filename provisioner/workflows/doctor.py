@@ -34,8 +34,8 @@ def doctor(python: str | None, *, timeout: float) -> Diagnosis:
     machine = survey(find_python(python), os.environ, timeout=timeout)
 
     # The checks load after the survey, so that torch's import starts sooner.
+    from provisioner.checks.diagnosis import diagnose
     from provisioner.checks.python import with_toolchain_offer
-    from provisioner.doctor.diagnosis import diagnose
 
     return Diagnosis(machine=machine, findings=with_toolchain_offer(diagnose(machine), machine.python, machine.gpus))
 
@@ -53,8 +53,8 @@ def _project_here() -> Project | None:
 
 def _of_project(project: Project, timeout: float) -> Diagnosis:
     from provisioner.checks.builds import activation_findings
+    from provisioner.checks.diagnosis import diagnose
     from provisioner.checks.python import with_repair_offer
-    from provisioner.doctor.diagnosis import diagnose
     from provisioner.install import installed
     from provisioner.project.locked import Locked
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from provisioner.doctor.diagnosis import diagnose
+from provisioner.checks.diagnosis import diagnose
 from provisioner.machine import cuda, gpus, programs, survey
 from tests.support.cli import linux_only
 from tests.support.doctor import put, rig, script

@@ -9,7 +9,7 @@ import pytest
 from provisioner.cli import output
 from provisioner.cli.terminal import Terminal
 from provisioner.machine.gpus import Driver
-from provisioner.verify import gpu, stages
+from provisioner.verify import builds, stages
 from provisioner.workflows.install import run_stages, skip_stages
 from tests.support.cli import linux_only
 from tests.support.verifying import H100, LOCKED, RTX_3060, SUMS, StandIn, script, toolkit
@@ -29,7 +29,7 @@ def kept(tmp_path, monkeypatch):
 
 @pytest.fixture
 def stack(tmp_path, kept, monkeypatch):
-    monkeypatch.setattr(gpu, "probe_driver", Driver)
+    monkeypatch.setattr(builds, "probe_driver", Driver)
     return StandIn(tmp_path)
 
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from provisioner.checks.gcc import check as check_gcc
 from provisioner.checks.gpus import parse_list
+from provisioner.checks.report import anonymous
 from provisioner.checks.windows import check as check_windows
-from provisioner.doctor.report import anonymous
 from provisioner.machine.compilers import HostCompiler
 from provisioner.machine.cuda import parse_limits
 from provisioner.machine.headers import Located, newest_glibcxx

@@ -14,8 +14,7 @@ from provisioner.rules.architectures import Architecture, known_capabilities
 from provisioner.rules.stack import Gpu, Stack
 from provisioner.rules.versions import dotted
 from provisioner.verify import tools
-from provisioner.verify.builds import cudnn_options
-from provisioner.verify.gpu import without_gpu
+from provisioner.verify.builds import cudnn_options, without_gpu
 from provisioner.verify.ownership import Stamp, mismatches, read_stamps
 from provisioner.verify.stages import stage_names
 from tests.support.cli import linux_only

@@ -76,7 +76,7 @@ def doctor_command(
 
 
 def _show(diagnosis: "Diagnosis") -> None:
-    from provisioner.doctor import report
+    from provisioner.checks import report
 
     found = diagnosis.findings
     output.result.update(report.facts(diagnosis.machine), project=diagnosis.project and str(diagnosis.project))
@@ -93,8 +93,8 @@ def _show(diagnosis: "Diagnosis") -> None:
 
 
 def _publish(diagnosis: "Diagnosis") -> None:
-    from provisioner.doctor import report
-    from provisioner.doctor.report import anonymous, own_names
+    from provisioner.checks import report
+    from provisioner.checks.report import anonymous, own_names
 
     environ, names = {**os.environ, **diagnosis.machine.environ}, own_names()
 

@@ -1,1 +1,0 @@
-"""Judging a machine and a Python as they are, and the report."""
