@@ -13,11 +13,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import accumulate, islice
-from pathlib import Path
 
-from provisioner import toml
 from provisioner.errors import BadInput
 from provisioner.redact import printable
+from provisioner.rules.tables import table
 
 # What `>>` in cmd or Git Bash appends to a file that PowerShell began.
 _APPENDED = re.compile(rb"\n\x00((?=[^\x00]{0,200}?[ -~]{12})[^\x00]+(?:\n(?!\x00)|\Z))")
@@ -181,10 +180,9 @@ def in_english(text: bytes) -> bytes:
 @cache
 def _translations() -> list[tuple[frozenset[int], bytes, bytes]]:
     """The bytes above 127 that each spelling needs, the spelling, and its English. The longest comes first."""
-    table = toml.loads((Path(__file__).parent / "data" / "translations.toml").read_text(encoding="utf-8"))
     spellings = {
         spelling: english.encode()
-        for language in table.values()
+        for language in table("translations", "explain").values()
         for foreign, english in language["words"].items()
         for page in ("utf-8", *language["pages"])
         if b"?" not in (spelling := foreign.encode(page, "replace"))

@@ -5,13 +5,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
-from pathlib import Path
 
-from provisioner import toml
 from provisioner.explain.log import Log, densify
-from provisioner.rules.tables import Row
+from provisioner.rules.tables import Row, data_folder, table
 
-_DATA = Path(__file__).parent / "data"
 _GAP = ".{0,200}?"
 _BLOCK = 1 << 17
 _LONGEST_MATCH = 2000
@@ -83,14 +80,13 @@ class Signature:
 
 @cache
 def reading() -> Row:
-    texts = ((_DATA / f"{name}.toml").read_text(encoding="utf-8") for name in ("reading", "situations", "hints"))
-    return {key: value for text in texts for key, value in toml.loads(text).items()}
+    return table("reading", "explain") | table("situations", "explain") | table("hints", "explain")
 
 
 @cache
 def signatures() -> tuple[Signature, ...]:
-    files = sorted(_DATA.glob("signatures*.toml"))
-    return tuple(_signature(row) for file in files for row in toml.loads(file.read_text(encoding="utf-8"))["signature"])
+    files = sorted(data_folder("explain").glob("signatures*.toml"))
+    return tuple(_signature(row) for file in files for row in table(file.stem, "explain")["signature"])
 
 
 @cache

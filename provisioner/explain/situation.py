@@ -10,9 +10,8 @@ from packaging.utils import canonicalize_name
 from provisioner.explain.log import Log, densify
 from provisioner.explain.signatures import NEAR, pattern, reading
 from provisioner.redact import printable
-from provisioner.rules.modules import package_of
+from provisioner.rules.known_packages import KnownPackage, known_packages, package_of, provider_of
 from provisioner.rules.stack import Gpu, Stack
-from provisioner.rules.tables import Row
 from provisioner.rules.versions import Version, dotted, undotted, version
 
 _NVCC = re.compile(r"(?:[A-Za-z]:[\\/][^:\"'<>|]{0,200}|(?<![^\s'\"])/[\w./+@-]{0,200})$")
@@ -141,10 +140,12 @@ def situation_at(log: Log, offset: int) -> Situation:
     python = next(_pythons(text), "")
     name, target = _built(until, later) if step == "build" else _named(step, until)
     known = _known(name)
-    package: str = known.get("name", name.replace("_", "-") if step in ("build", "install") else "")
-    guessed = bool(name and not (target or known))
-    if not (target or guessed or known.get("prebuilt")):
-        target = str(known.get("source", package or ("." if step == "build" else "")))
+    package = name.replace("_", "-") if step in ("build", "install") else ""
+    if known and not known.prebuilt:
+        package = known.name
+        target = target or known.built_from or known.name
+    elif step == "build" and not name:
+        target = target or "."
     traits |= {step, "windows" if "windows" in traits else "linux"}
     traits |= {"embedded"} if _EMBEDDED.search(python) else set()
     traits |= {"folder"} if step in ("build", "import") and re.match(r"[./~]|[A-Za-z]:", target) else set()
@@ -157,9 +158,9 @@ def situation_at(log: Log, offset: int) -> Situation:
         python=_safe(python),
         package=package,
         target=_safe(target),
-        guessed=guessed,
+        guessed=bool(name and not (target or known)),
         script=_safe(next(scripts, "")),
-        force_build=known.get("force_build", ""),
+        force_build=known.force_build if known else "",
     )
 
 
@@ -232,7 +233,9 @@ def _built(until: str, later: str) -> tuple[str, str]:
     folders = (_path_before(text, found.start()) for found in list(_PROJECT_FILE.finditer(text))[:20])
     if folder := next((folder for folder in folders if folder and not _TEMPORARY.search(f"{folder}/")), ""):
         return name, folder
-    if re.search(r"pip-install-|[\\/]sdists-v\d", text) and "source" not in _known(name):
+    known = _known(name)
+    from_index = not known or known.built_from in ("", known.name)
+    if from_index and re.search(r"pip-install-|[\\/]sdists-v\d", text):
         return name, name.replace("_", "-")
     return name, "." if re.search(r"pip-req-build-|[Bb]uilding editable|pip3? install (?:-\S+ )*\.", text) else ""
 
@@ -246,7 +249,8 @@ def _named(step: Step, until: str) -> tuple[str, str]:
     names = [name for name in _TOP_LEVEL.findall(traceback) if name not in reading()["not_extensions"]]
     if modules and (_known(modules[0]) or not names):
         return modules[0], ""
-    listed = [*(row["name"] for row in reading()["package"]), *reading()["prebuilt"]]
+    listed = [package.name for package in known_packages() if package.built_from]
+    listed += [next(iter(package.modules), package.name) for package in known_packages() if package.prebuilt]
     mentioned = (name for name in listed if re.search(rf"\b{name}(?![a-z])", traceback[-500:].lower()))
     name = names[-1] if names else next(mentioned, "")
     # A binary outside site-packages was built in a clone, which may have been edited.
@@ -259,10 +263,12 @@ def _folded(text: str) -> str:
     return re.sub(r"[-_.]|==.*", "", text.lower())
 
 
-def _known(name: str) -> Row:
-    """Not by `_folded`: torch-sparse and torchsparse are two packages."""
-    if canonicalize_name(name) in map(canonicalize_name, reading()["prebuilt"]):
-        return {"prebuilt": True}
-    names = ((row, map(canonicalize_name, [row["name"], *row.get("modules", [])])) for row in reading()["package"])
-    listed = {"name": package} if (package := package_of(name.replace("-", "_"))) else {}
-    return next((row for row, spellings in names if canonicalize_name(name) in spellings), listed)
+def _known(name: str) -> KnownPackage | None:
+    """Find the package that a log names, if we know how it is installed."""
+    for package in known_packages():
+        # Separators count: torch-sparse and torchsparse are two packages.
+        spellings = map(canonicalize_name, [package.name, *package.modules, *package.other_names])
+        if (package.built_from or package.prebuilt) and canonicalize_name(name) in spellings:
+            return package
+    module = name.replace("-", "_")
+    return provider_of(module) if package_of(module) else None

@@ -20,7 +20,7 @@ from provisioner.extensions.session import Session
 from provisioner.extensions.targets import Source
 from provisioner.findings import Finding
 from provisioner.machine.gpus import probe_driver
-from provisioner.rules.modules import package_of
+from provisioner.rules.known_packages import package_of
 from provisioner.sources.extension import Folder, Git
 
 _WANTS_GPU = re.compile(r"(?i)cuda|gpu|nvidia|driver|compute capability")

@@ -4,14 +4,14 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
-from provisioner import toml
 from provisioner.extensions.targets import label
 from provisioner.findings import Finding
 from provisioner.portable.common import architecture_variables, parse_architectures
+from provisioner.rules.known_packages import build_variable_templates
 from provisioner.sources.extension import Extension, Folder
 
 if TYPE_CHECKING:
@@ -115,21 +115,16 @@ def log_path(extension: Extension, options: Options) -> Path:
     return options.logs / f"build-{plain}.log"
 
 
-@cache
-def package_table() -> dict[str, Any]:
-    return toml.loads((Path(__file__).parent / "data" / "packages.toml").read_text(encoding="utf-8"))
-
-
 def package_variables(architectures: Sequence[str]) -> dict[str, str]:
     numbers = architecture_variables(list(architectures))["CUDAARCHS"]
-    return {row["name"]: row["value"].format(architectures=numbers) for row in package_table()["variable"]}
+    return {name: value.format(architectures=numbers) for name, value in build_variable_templates().items()}
 
 
 def build_variables(activated: Mapping[str, str], extension: Extension) -> dict[str, str]:
     """An extension's own settings outrank the user's, and those ours, except that ours choose the architectures."""
     listed = architectures({**activated, **extension.variables})
     ours = package_variables(listed)
-    chosen = {row["name"] for row in package_table()["variable"] if "{" in row["value"]}
+    chosen = {name for name, value in build_variable_templates().items() if "{" in value}
     kept = {name: value for name, value in ours.items() if value and (name in chosen or name not in activated)}
     own = architecture_variables(listed) if listed and _ARCHITECTURES in extension.variables else {}
     return {**activated, **kept, **own, **extension.variables}

@@ -12,11 +12,11 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from provisioner.extensions import pip
-from provisioner.extensions.request import package_table
 from provisioner.extensions.requirements import Installed, applicable, sort_requirements
 from provisioner.extensions.session import Session
 from provisioner.findings import Finding
 from provisioner.folders import user_cache
+from provisioner.rules.known_packages import build_tools
 from provisioner.rules.stack import COMPANIONS
 from provisioner.rules.versions import version
 from provisioner.scan.tree import Tree
@@ -34,7 +34,7 @@ _COMPILED_AGAINST = ("torch", "numpy", *COMPANIONS)
 def lacking_tools(declared: Sequence[str], script: str, installed: Installed) -> tuple[list[str], list[Finding]]:
     """From `[build-system] requires` and the text of setup.py: what to fetch, and what cannot be had."""
     imported = _imported(script)
-    implied = [name for module, name in package_table()["tools"].items() if module in imported]
+    implied = [name for module, name in build_tools().items() if module in imported]
     lacking, torch = [], []
     for requirement in applicable(
         [*declared, *implied, *_setuptools(declared, imported, installed)], installed.markers
@@ -63,7 +63,7 @@ def needs_only_tools(folder: Path, others: Sequence[str] = ()) -> bool:
     names = _imported(script.text if script else "") | set(
         re.findall(r"""["']([A-Za-z][\w-]+)""", declared[1] if declared else "")
     )
-    known = {"torch", "setuptools", "distutils", "pkg_resources", *package_table()["tools"], *sys.stdlib_module_names}
+    known = {"torch", "setuptools", "distutils", "pkg_resources", *build_tools(), *sys.stdlib_module_names}
     return names <= known
 
 

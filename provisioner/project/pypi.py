@@ -17,7 +17,7 @@ from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest, for_platform
 from provisioner.project.project import subtable
 from provisioner.redact import redact
-from provisioner.resolve.tables import table
+from provisioner.rules.known_packages import conda_name_map
 
 NAME_MAP = f"{FOLDER}/pypi-names.json"
 MAP_KEY = "conda-pypi-map"
@@ -29,9 +29,7 @@ def name_map_files(manifest: Manifest) -> dict[str, str]:
     """The map's text by its path, where the manifest refers to it."""
     if NAME_MAP not in _maps(manifest.workspace).values():
         return {}
-    names = table("pypi_names")
-    mapping = dict.fromkeys(names["not_python"]) | names["renamed"]
-    return {NAME_MAP: json.dumps(mapping, sort_keys=True) + "\n"}
+    return {NAME_MAP: json.dumps(conda_name_map(), sort_keys=True) + "\n"}
 
 
 def wanted_maps(manifest: Manifest) -> dict[str, object]:

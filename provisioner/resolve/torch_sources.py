@@ -16,7 +16,6 @@ from provisioner.resolve.catalog import CONDA_FORGE
 from provisioner.resolve.constraints import Wants
 from provisioner.resolve.metadata import Catalog
 from provisioner.resolve.specs import Spec
-from provisioner.resolve.tables import table
 from provisioner.rules.packages import (
     CARRIED,
     CXX11_ABI_WHEELS,
@@ -27,6 +26,7 @@ from provisioner.rules.packages import (
     wheel_cudnn,
 )
 from provisioner.rules.stack import Stack, TorchOrigin
+from provisioner.rules.tables import table
 from provisioner.rules.torch import caps, oldest_created
 from provisioner.rules.versions import Span, Version, dotted, version
 from provisioner.sources.index import File, Index, applying, pytorch_index
@@ -172,7 +172,7 @@ class Wheels:
         brought = self._brought(file, platform, next(filter(file.suits, _PYTHONS), _PYTHONS[0]))
         if brought is not None:
             return wheel_cuda(brought)
-        known = [row["pypi"] for row in table("wheels")["release"] if file.release.public in row["torch"]]
+        known = [row["pypi"] for row in table("torch_wheels")["release"] if file.release.public in row["torch"]]
         return version(known[0]) if known and platform == "linux-64" else ()
 
     def _brought(self, file: File, platform: str, python: Version) -> dict[str, str] | None:
@@ -226,7 +226,7 @@ class ExpectedWheels:
     channels = ()
 
     def builds(self, platform: str, wants: Wants) -> list[TorchBuild]:
-        rows = table("wheels")["release"]
+        rows = table("torch_wheels")["release"]
         known = [(version(torch), row) for row in rows for torch in row["torch"]]
         asked, newest = wants.exact("torch"), known[-1][0]
         later = [(asked, rows[-1])] if asked > newest and asked[0] == newest[0] else []

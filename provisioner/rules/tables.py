@@ -1,4 +1,4 @@
-"""Read the TOML tables in data/."""
+"""Load the TOML tables in each package's data/ folder."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,9 +13,14 @@ from provisioner.rules.versions import Span, Version
 Row = dict[str, Any]
 
 
+def data_folder(package: str) -> Path:
+    return Path(__file__).parent.parent / package / "data"
+
+
 @cache
-def table(name: str) -> Row:
-    return toml.loads((Path(__file__).parent / "data" / f"{name}.toml").read_text(encoding="utf-8"))
+def table(name: str, package: str = "rules") -> Row:
+    """Load data/NAME.toml of one of our packages."""
+    return toml.loads((data_folder(package) / f"{name}.toml").read_text(encoding="utf-8"))
 
 
 def rows(name: str, key: str, **values: Version) -> list[Row]:

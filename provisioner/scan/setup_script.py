@@ -6,13 +6,11 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 
+from provisioner.rules.known_packages import provider_of
 from provisioner.scan.pip_file import COMPUTED, INVALID, Entry, Kind, PipFiles, inside
 from provisioner.scan.python import read_script
 from provisioner.scan.source import EVERYWHERE, SourceFile
 from provisioner.scan.tree import Tree
-
-# Modules that a setup.py imports without saying that it requires them.
-_BUILD_IMPORTS = {"Cython": "cython", "numpy": "numpy", "pybind11": "pybind11"}
 
 
 def parse(source: SourceFile) -> ast.Module | None:
@@ -42,9 +40,9 @@ def setup_entries(source: SourceFile, tree: Tree, files: PipFiles) -> Iterator[E
         for extra, listed in script.items(node):
             yield from script.requirements(listed, "pip", extra, set())
     for imported in script.read:
-        package = _BUILD_IMPORTS.get(imported.value.partition(".")[0])
-        if package and imported.given_to == "import" and imported.systems:
-            yield Entry(source.path, imported.line, "build", package)
+        package = provider_of(imported.value.partition(".")[0])
+        if package and package.locked_for_builds and imported.given_to == "import" and imported.systems:
+            yield Entry(source.path, imported.line, "build", package.name)
 
 
 class _Script:

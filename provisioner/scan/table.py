@@ -3,14 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-from provisioner import toml
 from provisioner.rules.stack import Stack, Subject
+from provisioner.rules.tables import table
 from provisioner.rules.versions import Span
-
-DATA = Path(__file__).parent / "data"
 
 _SUBJECTS: tuple[Subject, ...] = ("torch", "cuda", "gcc", "python")
 
@@ -65,9 +62,8 @@ def system_of(stack: Stack) -> str:
     return "windows" if stack.windows else "linux"
 
 
-@cache
 def scan_table() -> dict[str, Any]:
-    return toml.loads((DATA / "scan.toml").read_text(encoding="utf-8"))
+    return table("scan", "scan")
 
 
 @cache

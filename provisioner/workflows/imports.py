@@ -8,8 +8,7 @@ from provisioner import process
 from provisioner.findings import Finding
 from provisioner.install.installed import python_in
 from provisioner.project.locked import Locked
-from provisioner.rules.modules import package_of
-from provisioner.rules.tables import table
+from provisioner.rules.known_packages import is_only_in_git, package_of
 from provisioner.scan.imports import outside_imports
 from provisioner.scan.repository import folder_of, provided_modules
 from provisioner.scan.tree import Tree
@@ -64,7 +63,7 @@ def import_findings(places: Mapping[str, str]) -> list[Finding]:
 def advice(modules: list[str]) -> str:
     """Say how to add the modules' packages. The command names only those that our table knows."""
     packages = dict.fromkeys(filter(None, map(package_of, modules)))
-    in_git = [module for module in modules if module in table("modules")["only_in_git"]]
+    in_git = [module for module in modules if is_only_in_git(module)]
     unknown = [module for module in modules if not package_of(module) and module not in in_git]
     lines = [process.quote(["provision", "add", "--pypi", *packages])] if packages else []
     if in_git:

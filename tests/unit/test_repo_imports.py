@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from provisioner.rules.modules import is_standard
+from provisioner.rules.known_packages import is_standard
 from provisioner.rules.tables import table
 from provisioner.scan.imports import outside_imports
 from provisioner.scan.tree import Tree
@@ -84,7 +84,7 @@ def test_a_requirement_is_part_of_python_only_in_the_releases_that_have_it():
     pythons = [(3, 10, 4), (3, 11), (3, 12), (3, 13, 1)]
     assert [is_part_of_python("tomllib", python) for python in pythons] == [False, True, True, True]
     assert [is_part_of_python("chunk", python) for python in pythons] == [True, True, True, False]
-    for module in (module for modules in table("modules")["standard"].values() for module in modules):
+    for module in (module for modules in table("python")["standard"].values() for module in modules):
         assert is_standard(module, sys.version_info[:2]) == (module in sys.stdlib_module_names), module
 
 

@@ -9,8 +9,9 @@ from functools import cache, cached_property
 
 from provisioner.port.cpp.preprocessor import Branch, Branches
 from provisioner.port.cpp.tokens import END, Argument, Directive, Tokens
+from provisioner.rules.tables import data_folder
 from provisioner.scan.source import Occurrence, SourceFile, Splice
-from provisioner.scan.table import DATA, Rule
+from provisioner.scan.table import Rule
 
 WORD = re.compile(r"[A-Za-z_]\w*")
 _DEFINE = re.compile(r"#[ \t]{0,40}define[\s\\]+(\w+)")
@@ -274,4 +275,4 @@ def _outwards(branch: Branch | None) -> Iterator[Branch]:
 
 @cache
 def _helper(name: str) -> str:
-    return (DATA / name).read_text(encoding="utf-8")
+    return (data_folder("scan") / name).read_text(encoding="utf-8")

@@ -16,6 +16,7 @@ from provisioner.resolve.consent import (
     Consent,
     address_of,
 )
+from provisioner.rules.known_packages import intended_name
 from provisioner.rules.stack import COMPANIONS
 from provisioner.scan.pip_file import Entry
 from provisioner.scan.requirements import Requirement, Requirements
@@ -25,7 +26,7 @@ from provisioner.sources.transport import hash_mismatch
 from provisioner.workflows.requirements.conda import CondaRequirements, CondaSide, specs_of
 from provisioner.workflows.requirements.fetched import Fetched, url_address
 from provisioner.workflows.requirements.index import IndexSide
-from provisioner.workflows.requirements.names import MISNAMED, is_ours, is_part_of_python, left_out, pypi_name
+from provisioner.workflows.requirements.names import is_ours, is_part_of_python, left_out, pypi_name
 
 log = logging.getLogger(__name__)
 
@@ -168,7 +169,7 @@ class Fitting:
 
     def _taken(self, wanted: Requirement, platform: str) -> FittedRequirement | None:
         """None for one that has become an extension."""
-        name = MISNAMED.get(wanted.name, wanted.name)
+        name = intended_name(wanted.name)
         taken = FittedRequirement(name=name, kind="pypi", platform=platform, place=wanted.place, extras=wanted.extras)
         if wanted.kind == "url":
             address = url_address(wanted)

@@ -13,6 +13,7 @@ from provisioner.project.editing import Additions
 from provisioner.project.locked import Locked
 from provisioner.project.requirements import FittedRequirement, RepositoryRecord
 from provisioner.project.requirements_editing import user_names
+from provisioner.rules.known_packages import needs_numpy_1
 from provisioner.rules.versions import version
 from provisioner.workflows.requirements.conda import CondaSide, spec_of
 from provisioner.workflows.requirements.index import IndexSide
@@ -25,8 +26,6 @@ Attempt = Callable[[Additions], Locked]
 _DEPENDS = re.compile(r"(\S+) depends on ([\w.-]+)([<>=!~][\w.*<>=!~,]*[\w*])")
 _NOT_THEIRS = ("edited-meanwhile", "damaged-environment", "credential-in-url", "hash-mismatch", "private-package")
 _BUILD_FAILED = re.compile(r"(?i)failed to build|build backend (returned|failed)")
-# Its wheels load in any Python, but before this release only beside NumPy 1, which its metadata does not say.
-_OPENCV_FOR_NUMPY_2 = (4, 10, 0, 84)
 _WAITS = "pixi has to install the environment to lock it, and --no-install forbids that"
 
 
@@ -224,7 +223,7 @@ def _locked_version(locked: Locked, platform: str, name: str) -> str:
 def _unstated_limits(locked: Locked) -> Iterator[FittedRequirement]:
     for platform, wheels in locked.lock.wheels.items():
         for name, wheel in wheels.items():
-            if name.startswith("opencv-") and version(wheel.version) < _OPENCV_FOR_NUMPY_2:
+            if needs_numpy_1(name, version(wheel.version)):
                 why = f"{name} {wheel.version} loads only beside NumPy 1"
                 yield FittedRequirement(name="numpy", kind="pypi", platform=platform, place=name, version="<2", why=why)
 

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from provisioner.project.requirements import FittedRequirement
-from provisioner.resolve.tables import table
-from provisioner.rules.modules import is_standard
+from provisioner.rules.known_packages import is_standard, name_on_index
 from provisioner.rules.versions import Version, version
 
 _TORCH = r"torch|pytorch|torchvision|torchaudio|triton|pytorch-triton|python|pip|setuptools|wheel|ninja|cuda-toolkit"
@@ -21,9 +20,6 @@ _OURS = {
         r"|vs20[0-9]{2}.*|vc|vc14.*|ucrt|_.*|mkl.*|blas|(?:intel|llvm)-openmp"
     ),
 }
-# The index has these names only to tell people that they meant another.
-MISNAMED = {"sklearn": "scikit-learn", "skimage": "scikit-image", "cv2": "opencv-python", "pil": "pillow"}
-_ALSO_ON_PYPI = {"opencv": "opencv-python", "py-opencv": "opencv-python"}
 _CLAUSE = re.compile(r"(===?|~=|!=|<=?|>=?|=)?\s*([0-9][\w.!]*?)(?:\.?\*|\+[\w.]*)?(?=[,|\s]|$)")
 
 
@@ -38,9 +34,7 @@ def is_part_of_python(name: str, python: Version) -> bool:
 
 def pypi_name(conda: str) -> str:
     """Empty for a conda package that is not the Python package of its name."""
-    names = table("pypi_names")
-    renamed = _ALSO_ON_PYPI | names["renamed"]
-    return "" if conda in names["not_python"] else re.sub(r"[_.]+", "-", renamed.get(conda, conda))
+    return re.sub(r"[_.]+", "-", name_on_index(conda))
 
 
 def looser(limits: str) -> list[str]:
