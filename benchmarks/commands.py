@@ -18,7 +18,7 @@ from pathlib import Path
 from common import PROVISION, jit_baseline, timed, verdict
 
 from provisioner.install.installed import installed_prefix, python_in
-from provisioner.pixi.bootstrap import get_pixi
+from provisioner.pixi.runner import get_pixi
 from provisioner.project.project import project_in
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from common import PROVISION, timed, verdict
 
-from provisioner.pixi.bootstrap import get_pixi
+from provisioner.pixi.runner import get_pixi
 from provisioner.project.project import project_in
 
 _MODULE = """#include <Python.h>

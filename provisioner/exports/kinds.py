@@ -10,9 +10,8 @@ from provisioner.errors import BadInput, CheckFailed
 from provisioner.exports import ci, conda
 from provisioner.findings import errors
 from provisioner.project import generated
-from provisioner.project.activation import FOLDER
 from provisioner.project.checking import lock_findings
-from provisioner.project.generated import Record
+from provisioner.project.generated import FOLDER, Record
 from provisioner.project.locked import Locked
 from provisioner.project.project import Project
 from provisioner.project.settings import with_settings
@@ -56,7 +55,7 @@ def write_export(locked: Locked, kind: str) -> list[str]:
     # The record says that every export follows the lock, so the others are written too where it has changed them.
     others = _kept_current(locked, record, but=kind)
     changed = {
-        name: text for name, text in others.items() if generated.file_digest(text.encode()) != record.files.get(name)
+        name: text for name, text in others.items() if generated.text_digest(text.encode()) != record.files.get(name)
     }
 
     with Transaction(project) as transaction:
@@ -114,7 +113,7 @@ def _visual_studio(locked: Locked, record: Record) -> dict[str, str]:
     path, text = locked.project.root / ".vsconfig", vsconfig(locked.stack("win-64"))
     theirs = path.exists() and path.name not in record.files
     if theirs and (
-        not path.is_file() or generated.file_digest(path.read_bytes()) != generated.file_digest(text.encode())
+        not path.is_file() or generated.text_digest(path.read_bytes()) != generated.text_digest(text.encode())
     ):
         components = ", ".join(re.findall(r'"(Microsoft\.[^"]+)"', text))
         log.info(".vsconfig is your own, and is left as it is; the stack needs %s", components)

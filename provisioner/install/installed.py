@@ -1,15 +1,14 @@
 """The installed environment: where it is, and its variables. `provision run` loads this, so it imports little."""
 
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from provisioner.errors import CheckFailed, MachineLacks
-from provisioner.pixi.bootstrap import get_pixi
-from provisioner.pixi.runner import Pixi
-from provisioner.pixi.text import ENVIRONMENT
+from provisioner.pixi.runner import Pixi, get_pixi
 from provisioner.portable.common import NVCC_VARIABLES
 from provisioner.portable.plan import WINDOWS, host_platform, load_target, short_hash
 from provisioner.project.project import Project
@@ -25,13 +24,13 @@ def prefix_note(project: Project) -> Path:
     return project.state / "prefix.txt"
 
 
-def dirty_marker(project: Project) -> Path:
+def unfinished_marker(project: Project) -> Path:
     """Present while pixi is changing the environment, and so after a run that was killed."""
     return project.state / "installing"
 
 
 def installed_prefix(project: Project) -> Path:
-    prefix, note = project.root / ".pixi" / "envs" / ENVIRONMENT, prefix_note(project)
+    prefix, note = project.prefix, prefix_note(project)
     if not prefix.exists() and note.is_file():
         noted = Path(note.read_text(encoding="utf-8", errors="replace"))
         # The note may have come with a clone.
@@ -39,12 +38,12 @@ def installed_prefix(project: Project) -> Path:
             prefix = noted
     if not (prefix / "conda-meta").is_dir():
         raise MachineLacks("the environment is not installed", cause="not-installed", fix="provision install")
-    if dirty_marker(project).exists():
+    if unfinished_marker(project).exists():
         raise MachineLacks(
             "the environment's installation has not finished", cause="not-installed", fix="provision install"
         )
     # A link that came with a clone could lead to another environment, which pixi would change to fit this lock.
-    if moved(prefix) or not (is_inside(project.root, prefix) or installed_for(project, prefix)):
+    if has_moved(prefix) or not (is_inside(project.root, prefix) or installed_for(project, prefix)):
         raise MachineLacks(
             "the project has moved since its environment was installed", cause="not-installed", fix="provision install"
         )
@@ -58,7 +57,7 @@ def own_prefix(project: Project) -> Path | None:
     return None
 
 
-def moved(prefix: Path) -> bool:
+def has_moved(prefix: Path) -> bool:
     """Packages hold the path that they were installed at, and pixi notes it."""
     note = prefix / "conda-meta" / "pixi_env_prefix"
     return note.exists() and Path(os.fsdecode(note.read_bytes().strip())).resolve() != note.parent.resolve()
@@ -101,14 +100,19 @@ def conda_variables(prefix: Path, environ: Mapping[str, str] = os.environ) -> di
     return activated(load_target(str(conda_activation(prefix)), str(prefix), environ), environ)
 
 
+def is_plain_path(path: Path) -> bool:
+    """Whether the path survives the unquoted uses that compilers and activation scripts make of it."""
+    return bool(re.fullmatch(r"[\w.+~:\\/-]+" if WINDOWS else r"[\w.+@/-]+", str(path)))
+
+
 def python_in(prefix: Path) -> Path:
     return prefix / "python.exe" if WINDOWS else prefix / "bin" / "python"
 
 
-def activated_variables(pixi: Pixi) -> dict[str, str]:
+def activated_variables(project: Project, pixi: Pixi) -> dict[str, str]:
     """What `pixi run` would give a command, the user's own activation settings included."""
-    prefix = installed_prefix(Project(pixi.manifest))
-    answer = pixi.json("shell-hook", "--locked", "--environment", ENVIRONMENT)
+    prefix = installed_prefix(project)
+    answer = pixi.json("shell-hook", "--locked", "--environment", project.stack_name)
     changed = cast(dict[str, str], answer["environment_variables"])
     # pixi cannot carry a removal, so activation empties a variable instead.
     variables = {**os.environ, **{name.upper() if WINDOWS else name: value for name, value in changed.items()}}
@@ -131,7 +135,7 @@ def activate(project: Project, *, offline: bool = False) -> tuple[Path, dict[str
     """The project's environment and its variables: pixi's, or else the active one that `install --conda` made."""
     if prefix := active_conda_prefix(project):
         return prefix, conda_variables(prefix)
-    return installed_prefix(project), activated_variables(get_pixi(project.manifest, offline=offline))
+    return installed_prefix(project), activated_variables(project, get_pixi(project.manifest, offline=offline))
 
 
 def environment(project: Project, *, offline: bool = False) -> "Environment":
@@ -144,7 +148,7 @@ def environment(project: Project, *, offline: bool = False) -> "Environment":
 
 
 def environment_of(locked: "Locked", pixi: Pixi) -> "Environment":
-    return _environment(locked, installed_prefix(locked.project), activated_variables(pixi))
+    return _environment(locked, installed_prefix(locked.project), activated_variables(locked.project, pixi))
 
 
 def conda_environment(locked: "Locked", prefix: Path) -> "Environment":

@@ -7,7 +7,7 @@ from pathlib import Path
 from provisioner.machine.environment import Environment
 from provisioner.machine.gpus import probe_driver
 from provisioner.portable.plan import WINDOWS, host_platform
-from provisioner.project.activation import FOLDER
+from provisioner.project.generated import FOLDER
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import for_platform
 from provisioner.project.project import Project, subtable

@@ -1,4 +1,4 @@
-"""Bring a conda environment to exactly the lock, with the user's conda, mamba or micromamba."""
+"""Bring a conda environment to exactly the lock, with the user's conda, mamba or micromamba, and pip."""
 
 import json
 import logging
@@ -7,29 +7,44 @@ import re
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from provisioner import process
 from provisioner.errors import BadInput, MachineLacks, NetworkOrDisk
 from provisioner.folders import on_path
-from provisioner.install.conda_pip import install_wheels, refuse_offline, remove_dropped_wheels, wheels_to_install
-from provisioner.install.damage import cached_copy_is_whole, damaged_packages, remove_cut_bytecode
-from provisioner.install.downloads import check_disk, download_sizes, is_cached, mirrored, show_downloads
-from provisioner.install.installed import conda_activation, conda_marker, conda_unfinished
-from provisioner.install.placement import usable
+from provisioner.install.downloads import (
+    check_disk,
+    download_sizes,
+    is_cached,
+    mirrored,
+    missing_wheels,
+    show_downloads,
+    site_folders,
+)
+from provisioner.install.installed import (
+    conda_activation,
+    conda_marker,
+    conda_unfinished,
+    conda_variables,
+    is_plain_path,
+    python_in,
+)
+from provisioner.install.repair import cached_copy_is_whole, damaged_packages, damaged_wheels, remove_cut_bytecode
 from provisioner.pixi.failures import failure
+from provisioner.pixi.sources import manifest_logins
 from provisioner.portable.plan import WINDOWS, host_platform, toolkit_choice_file
-from provisioner.project.activation import FOLDER, activation_files
-from provisioner.project.generated import read_plans
+from provisioner.portable.torch_pin import PIN_TORCH
+from provisioner.project.generated import FOLDER, activation_files, read_plans
 from provisioner.project.locked import Locked, in_install_order
 from provisioner.project.project import Project
-from provisioner.project.pypi import public_url, requirements
+from provisioner.project.pypi import LockedRequirement, public_url, requirements
 from provisioner.rendering import render, template_path
 from provisioner.rules.packages import Package
+from provisioner.sources.logins import netrc_variables
 from provisioner.sources.mirrors import pixi_config
-from provisioner.state import read_note
+from provisioner.state import read_note, write_note
 
 # Channel notices are fetched from the user's default channels, which the project may not have named.
 _QUIET = {"CONDA_NUMBER_CHANNEL_NOTICES": "0", "CONDA_NOTIFY_OUTDATED_CONDA": "false", "NO_COLOR": "1"}
@@ -125,7 +140,7 @@ def writable(path: Path) -> bool:
 
 
 def add_activation(project: Project, prefix: Path) -> None:
-    """`prefix` is one that `placement.usable` accepts, so it holds no quote."""
+    """`prefix` is one that `is_plain_path` accepts, so it holds no quote."""
     folder = conda_activation(prefix)
     shutil.rmtree(folder, ignore_errors=True)
     # This release's code, since hook.py is this release's, and the project's copy may be older.
@@ -231,7 +246,7 @@ def _check_place(locked: Locked, conda: Conda, prefix: Path) -> None:
     # An empty `provision` folder is what a run leaves that was killed before it wrote the marker.
     if prefix.exists() and not marker.exists() and (prefix.is_file() or set(prefix.rglob("*")) - {marker.parent}):
         raise BadInput(f"{prefix} is there already, and provision did not make it", fix=_ANOTHER)
-    if not usable(prefix) and not WINDOWS:
+    if not is_plain_path(prefix) and not WINDOWS:
         raise BadInput(
             f"nothing would build in {prefix}",
             cause="space-in-path",
@@ -289,3 +304,67 @@ def _in_cache(package: Package, cache: Path) -> bool:
     archive = "/".join(package.url.split("/")[-2:])
     nested = (cache.glob(f"{scheme}/{'*/' * depth}{archive}") for scheme in ("http", "https") for depth in range(1, 6))
     return is_cached(package, cache) or (cache / Path(archive).name).exists() or any(map(any, nested))
+
+
+def wheels_to_install(locked: Locked, prefix: Path, *, suspect: bool, read_contents: bool) -> list[LockedRequirement]:
+    """Those that are missing, are another file than the lock's, or in a suspect environment are damaged."""
+    wanted = requirements(locked, host_platform())
+    names = {wheel.name for wheel in missing_wheels(locked, prefix)}
+    if suspect:
+        damaged = damaged_wheels(site_folders(prefix), [wheel.name for wheel in wanted], read_contents=read_contents)
+        for name, file in damaged.items():
+            log.info("repairing %s: %s is missing or altered", name, file)
+        names |= set(damaged)
+    done = _installed_wheels(prefix)
+    return [wheel for wheel in wanted if wheel.name in names or done.get(wheel.name) != wheel.exact]
+
+
+def refuse_offline(wheels: Sequence[LockedRequirement]) -> None:
+    if remote := [wheel.name for wheel in wheels if not wheel.local]:
+        raise NetworkOrDisk(f"pip needs the network for {', '.join(remote)}", fix="run once without --offline")
+
+
+def remove_dropped_wheels(locked: Locked, prefix: Path) -> None:
+    """Before conda runs, since a package that moves from PyPI to conda has the same files. The user's own stay."""
+    done, wanted = _installed_wheels(prefix), {wheel.name for wheel in requirements(locked, host_platform())}
+    if (dropped := sorted(set(done) - wanted)) and any(prefix.glob("conda-meta/pip-[0-9]*.json")):
+        log.info("removing with pip: %s", ", ".join(dropped))
+        _pip(locked, prefix, "uninstall", "--yes", *dropped)
+        write_note(_wheels_note(prefix), {name: exact for name, exact in done.items() if name in wanted})
+
+
+def install_wheels(locked: Locked, prefix: Path, wheels: Sequence[LockedRequirement], *, offline: bool) -> None:
+    mirrors = pixi_config(locked.project.root).mirrors
+    # As in pixi, those that build without isolation come last, since they may import the others.
+    for isolated in (True, False):
+        if batch := [wheel for wheel in wheels if wheel.isolated == isolated]:
+            log.info("installing with pip: %s", ", ".join(wheel.name for wheel in batch))
+            flags = [*([] if isolated else ["--no-build-isolation"]), *(["--no-index"] if offline else [])]
+            words = [word for wheel in batch for word in _pip_arguments(locked, wheel, mirrors)]
+            _pip(locked, prefix, "install", "--no-deps", "--force-reinstall", *flags, *words)
+    write_note(_wheels_note(prefix), {wheel.name: wheel.exact for wheel in requirements(locked, host_platform())})
+
+
+def _pip(locked: Locked, prefix: Path, verb: str, *arguments: str) -> None:
+    # Activation holds pip to the installed torch, which here may have to change.
+    variables = conda_variables(prefix, {**os.environ, PIN_TORCH: "0"})
+    command = [str(python_in(prefix)), "-I", "-m", "pip", "--disable-pip-version-check", verb, *arguments]
+    with netrc_variables(manifest_logins(locked.project.manifest)) as logins:
+        result = process.run(command, cwd=locked.project.root, env=variables | logins)
+    if not result.ok:
+        raise failure(verb, result.output, "pip")
+
+
+def _pip_arguments(locked: Locked, wheel: LockedRequirement, mirrors: Mapping[str, Sequence[str]]) -> list[str]:
+    if not wheel.local:
+        return [replace(wheel, url=mirrored(wheel.url, mirrors)).exact]
+    place = wheel.url if "://" in wheel.url else str(locked.project.root / wheel.url)
+    return ["--editable", place] if wheel.editable else [place]
+
+
+def _installed_wheels(prefix: Path) -> dict[str, str]:
+    return dict(read_note(_wheels_note(prefix)) or {})
+
+
+def _wheels_note(prefix: Path) -> str:
+    return str(prefix / "provision" / "pypi.json")

@@ -1,4 +1,4 @@
-"""Installing exactly the lock through pixi, and healing an environment that a fault left damaged."""
+"""Install exactly the lock with pixi, and repair an environment that a fault left damaged."""
 
 import logging
 import re
@@ -6,19 +6,14 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from typing import Any, cast
 
 import psutil
+import tomlkit
 
-from provisioner.errors import NetworkOrDisk
+from provisioner.errors import MachineLacks, NetworkOrDisk
 from provisioner.folders import pixi_cache
 from provisioner.install import verified
-from provisioner.install.damage import (
-    cached_copy_is_whole,
-    damaged_packages,
-    damaged_wheels,
-    has_cut_record,
-    remove_cut_bytecode,
-)
 from provisioner.install.downloads import (
     UNPACKED,
     UNPACKED_WHEEL,
@@ -34,22 +29,28 @@ from provisioner.install.downloads import (
     show_downloads,
     site_folders,
 )
-from provisioner.install.installed import dirty_marker, moved, prefix_note
+from provisioner.install.installed import has_moved, is_plain_path, prefix_note, unfinished_marker
+from provisioner.install.repair import (
+    cached_copy_is_whole,
+    damaged_packages,
+    damaged_wheels,
+    has_cut_record,
+    remove_cut_bytecode,
+)
 from provisioner.pixi.failures import failure
 from provisioner.pixi.runner import HAS_OFFLINE_MODE, Pixi
-from provisioner.pixi.text import ENVIRONMENT
-from provisioner.portable.plan import host_platform
+from provisioner.pixi.text import read_text
+from provisioner.portable.plan import WINDOWS, host_platform
 from provisioner.project.git_files import is_committed
 from provisioner.project.locked import Locked
-from provisioner.project.project import Project
+from provisioner.project.project import MAX_MANIFEST_BYTES, Project
 from provisioner.project.pypi import LockedRequirement, requirements
-from provisioner.project.trust import note_installed_here, was_installed_here
+from provisioner.project.trust import note_installed_here, refuse_outside, secure_state, was_installed_here
 from provisioner.rules.packages import Package
 from provisioner.rules.versions import dotted
 from provisioner.state import DISCARDED, discard
 
 log = logging.getLogger(__name__)
-
 Progress = Callable[[int], AbstractContextManager[Callable[[float], None]]]
 """Given the bytes to download, gives a function that shows how many of them are done."""
 
@@ -60,10 +61,63 @@ _CUT_SHORT = r"(?i)end of file|unexpected eof|connection (reset|closed)|error de
 _MARKERS = ("pixi", ".pixi-environment-fingerprint")
 
 
+def place_environment(project: Project, pixi: Pixi) -> Path:
+    ignore_state(project)
+    prefix = _ask_prefix(project, pixi)
+    if (
+        not is_plain_path(prefix)
+        and is_plain_path(pixi_cache("detached-environments", project.root))
+        and _detach(project)
+    ):
+        prefix = _ask_prefix(project, pixi)
+        log.info("the project's path has a space or a special character, so the environment goes in %s", prefix)
+    # pixi links to detached environments, and leaves that link as it is when the project has moved.
+    link = project.root / ".pixi" / "envs"
+    if link.is_symlink() and link.resolve() != prefix.parent.resolve():
+        link.unlink()
+    # Microsoft's compiler copes, so on Windows there is no reason to stop.
+    if not is_plain_path(prefix) and not WINDOWS:
+        raise MachineLacks(
+            f"nothing would build in {prefix}",
+            cause="space-in-path",
+            evidence="conda's gcc cannot link from a path with a space or a special character",
+            fix="pixi config set --global detached-environments /a/plain/folder",
+        )
+    return prefix
+
+
+def ignore_state(project: Project) -> None:
+    """Make the state folder, which git ignores whatever the project's .gitignore says."""
+    secure_state(project)
+    project.state.mkdir(parents=True, exist_ok=True)
+    (project.state / ".gitignore").write_text("*\n")
+
+
+def _ask_prefix(project: Project, pixi: Pixi) -> Path:
+    environments = cast(list[dict[str, Any]], pixi.json("info")["environments_info"])
+    return Path(next(entry["prefix"] for entry in environments if entry["name"] == project.stack_name))
+
+
+def _detach(project: Project) -> bool:
+    """Turn on pixi's setting for this checkout alone. A committed configuration is left as it is."""
+    config = project.root / ".pixi" / "config.toml"
+    refuse_outside(project.root, ".pixi/config.toml")
+    config.parent.mkdir(exist_ok=True)
+    if not config.exists():
+        with (config.parent / ".gitignore").open("a") as file:
+            file.write("\n*\n")
+    elif is_committed(project, config):
+        return False
+    document = tomlkit.parse(read_text(config, MAX_MANIFEST_BYTES) if config.exists() else "")
+    document["detached-environments"] = True
+    config.write_text(tomlkit.dumps(document), encoding="utf-8")
+    return True
+
+
 def install(locked: Locked, pixi: Pixi, prefix: Path, progress: Progress, *, repair: bool, offline: bool) -> None:
     """Install what the environment lacks of the lock. After a fault, or with `repair`, its files are checked too."""
     project, packages = locked.project, locked.lock.packages[host_platform()].values()
-    pkgs, dirty = pixi_cache("conda-packages", project.root), dirty_marker(project)
+    pkgs, dirty = pixi_cache("conda-packages", project.root), unfinished_marker(project)
     suspect = repair or dirty.exists() or has_cut_record(prefix)
     afresh, damaged = _inspect(project, prefix, suspect=suspect, read_contents=repair)
 
@@ -111,7 +165,7 @@ def install(locked: Locked, pixi: Pixi, prefix: Path, progress: Progress, *, rep
             record.unlink()
     if count := len(missing) + len(wheels):
         log.info("installing %d packages, %d of them from the cache", count, count - len(wanted) - len(wanted_wheels))
-    run_pixi_install(pixi, wanted, progress, wheel_bytes=wheel_bytes, prefix=prefix)
+    run_pixi_install(project, pixi, wanted, progress, wheel_bytes=wheel_bytes, prefix=prefix)
     if suspect:
         _repair_wheels(locked, pixi, prefix, read_contents=repair, offline=offline)
     prefix_note(project).write_text(str(prefix), encoding="utf-8")
@@ -120,17 +174,23 @@ def install(locked: Locked, pixi: Pixi, prefix: Path, progress: Progress, *, rep
 
 
 def run_pixi_install(
-    pixi: Pixi, wanted: Sequence[Package], progress: Progress, *, wheel_bytes: int = 0, prefix: Path | None = None
+    project: Project,
+    pixi: Pixi,
+    wanted: Sequence[Package],
+    progress: Progress,
+    *,
+    wheel_bytes: int = 0,
+    prefix: Path | None = None,
 ) -> None:
     """`wanted` and `wheel_bytes` are what has to be downloaded. `prefix` is checked afterwards."""
-    pkgs = pixi_cache("conda-packages", pixi.manifest.parent)
+    pkgs = pixi_cache("conda-packages", project.root)
     sizes = {cached_folder(package, pkgs): package.size for package in wanted}
     for attempts_left in reversed(range(_ATTEMPTS)):
         with progress(sum(sizes.values()) + wheel_bytes) as show:
             # pixi's own bars would need the terminal, and with it its errors, which can hold a token.
             result = pixi.attempt(
                 "install",
-                *("--locked", "--environment", ENVIRONMENT),
+                *("--locked", "--environment", project.stack_name),
                 on_tick=lambda pid: show(_downloaded(pid, sizes, wheel_bytes)),
             )
         # On a full disk pixi may crash, or report success although it could not write a package's record.
@@ -159,7 +219,7 @@ def _inspect(project: Project, prefix: Path, *, suspect: bool, read_contents: bo
             "git holds files of the environment, so it is made again from the lock; run: git rm -r --cached .pixi"
         )
         return True, {}
-    if moved(prefix):
+    if has_moved(prefix):
         log.info("the project has moved, so its environment is made again; built extensions need rebuilding")
         return True, {}
     if not suspect:
@@ -208,7 +268,7 @@ def _repair_wheels(locked: Locked, pixi: Pixi, prefix: Path, *, read_contents: b
         log.info("the cache's copy of %s is damaged too, so it is downloaded again", ", ".join(spoilt))
         remove_from_cache(spoilt, cache)
     check_hashes(pixi, wheels)
-    pixi.run("reinstall", "--locked", "--environment", ENVIRONMENT, *damaged)
+    pixi.run("reinstall", "--locked", "--environment", locked.project.stack_name, *damaged)
 
 
 def _refuse_own_indexes(pixi: Pixi, wheels: Sequence[LockedRequirement]) -> None:

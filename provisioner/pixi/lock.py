@@ -12,7 +12,7 @@ import rattler
 from rattler.exceptions import ParseCondaLockError
 
 from provisioner.errors import BadInput, CheckFailed
-from provisioner.pixi.text import ENVIRONMENT, LOCK, has_bom, read_text, refuse_merge_markers
+from provisioner.pixi.text import DEFAULT_STACK, LOCK, has_bom, read_text, refuse_merge_markers
 from provisioner.redact import redact, refuse_credentials
 from provisioner.resolve.catalog import as_package, channel_url
 from provisioner.rules.packages import Package
@@ -30,7 +30,7 @@ class Wheel:
 
 @dataclass(frozen=True, kw_only=True)
 class Lock:
-    """The default environment, by platform and then by package name."""
+    """One stack's part of pixi.lock. Packages are listed by platform, then by name."""
 
     channels: tuple[str, ...]
     packages: Mapping[str, Mapping[str, Package]]
@@ -39,15 +39,15 @@ class Lock:
     """For a platform that is locked in several different ways, pixi's name for the one that is here."""
 
 
-def read_lock(path: Path) -> Lock:
+def read_lock(path: Path, stack_name: str = DEFAULT_STACK) -> Lock:
     if not path.exists():
         raise CheckFailed(f"{LOCK} is missing", cause="stale-lock", fix="provision update, then commit it")
     text = read_text(path, MAX_LOCK_BYTES)
     refuse_merge_markers(path, text, fix=f"git checkout --theirs {LOCK}, then: provision update")
     try:
-        environment = _parse(path, text).environment(ENVIRONMENT)
+        environment = _parse(path, text).environment(stack_name)
         if environment is None:
-            raise CheckFailed(f"{LOCK} has no default environment", cause="stale-lock", fix="provision update")
+            raise CheckFailed(f"{LOCK} has no {stack_name} environment", cause="stale-lock", fix="provision update")
         packages: dict[str, dict[str, Package]] = {}
         wheels, names, chosen = {}, {}, {}
         # pixi may name a platform p1 or p2, and lock one subdir for several kinds of machine. Ours has CUDA.
@@ -82,10 +82,10 @@ def lock_text(channels: Sequence[str], records: Mapping[str, Sequence[rattler.Re
     """A lock of our own solves, for when pixi may not use the network."""
     platforms = {name: rattler.LockPlatform(name) for name in records}
     lock = rattler.LockFile(list(platforms.values()))
-    lock.set_channels(ENVIRONMENT, [rattler.LockChannel(f"{channel_url(channel)}/") for channel in channels])
+    lock.set_channels(DEFAULT_STACK, [rattler.LockChannel(f"{channel_url(channel)}/") for channel in channels])
     for name, platform in platforms.items():
         for record in records[name]:
-            lock.add_conda_package(ENVIRONMENT, platform, record)
+            lock.add_conda_package(DEFAULT_STACK, platform, record)
     with tempfile.TemporaryDirectory() as folder:
         lock.to_path(Path(folder, LOCK))
         return Path(folder, LOCK).read_text(encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Running pixi."""
+"""Find a pixi that is new enough, and run it."""
 
 import json
 import logging
@@ -6,15 +6,16 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from provisioner import process
 from provisioner.errors import BadInput
-from provisioner.folders import private_cache, private_cache_variables, user_cache
+from provisioner.folders import on_path, pixi_home, private_cache, private_cache_variables, user_cache
 from provisioner.pixi.failures import failure
-from provisioner.pixi.text import ENVIRONMENT, LOCK, bom_findings, credential_findings
-from provisioner.rules.versions import Version
+from provisioner.pixi.text import LOCK, bom_findings, credential_findings
+from provisioner.rules.versions import Version, dotted, version
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,9 @@ _IGNORED = (
 _WRITERS = ("lock", "install", "reinstall")
 _WRITING = "_PROVISION_WRITING"
 """Names the project in the variables of a pixi that changes it, so that one which outlives us can be found."""
+# From 0.71 pixi locks a platform with system requirements under a name such as p1. Only from this release on does it
+# reliably match such a name to the manifest; an older pixi calls the lock stale, and would write the old form back.
+_READS_NAMED_PLATFORMS: Version = (0, 72, 2)
 
 
 @dataclass(frozen=True)
@@ -102,10 +106,10 @@ class Pixi:
             log.info("a PyPI dependency must be built to be locked, so pixi installs the environment first")
             self.run("lock")
 
-    def lock_is_current(self, platform: str) -> process.Result:
+    def lock_is_current(self, stack_name: str, platform: str) -> process.Result:
         """Offline, and without writing: `pixi lock --check` would rewrite a stale lock."""
         # From 0.71 pixi lists nothing for a platform that it has named p1, which is an error unless as JSON.
-        only = ("--environment", ENVIRONMENT, "--platform", platform)
+        only = ("--environment", stack_name, "--platform", platform)
         return self.attempt("list", "--json", "--locked", "--no-install", *only)
 
     def json(self, verb: str, *arguments: str) -> dict[str, object]:
@@ -144,3 +148,57 @@ def _refuse_shell_text(root: Path) -> None:
             evidence=str(root),
             fix="rename the folder",
         )
+
+
+class Needed(NamedTuple):
+    version: Version
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return f"pixi {dotted(self.version)} or newer"
+
+
+def needed_pixi(manifest: Path) -> Needed:
+    """`provision run` comes here, so the files are only searched, not parsed."""
+    needs = [Needed(OLDEST_PIXI)]
+    if floor := re.search(r"""^\s*requires-pixi\s*=\s*["']\s*>=\s*([0-9.]+)""", _start_of(manifest), re.M):
+        needs.append(Needed(version(floor[1]), f"{manifest.name} requires it"))
+    if re.search(r"^- name: .+\n  subdir: ", _start_of(manifest.with_name(LOCK)), re.M):
+        needs.append(Needed(_READS_NAMED_PLATFORMS, f"{LOCK} has the form that pixi writes from 0.71 on"))
+    return max(needs, key=lambda needed: needed.version)
+
+
+def find_pixi(manifest: Path) -> Pixi | None:
+    oldest = needed_pixi(manifest).version
+    users = [Path(path)] if (path := on_path("pixi")) else []
+    for program in (*users, pixi_home() / "bin" / EXE, fetched_pixi(manifest.parent)):
+        if (found := pixi_version(program)) >= oldest:
+            return Pixi(program, manifest, found)
+    return None
+
+
+def get_pixi(manifest: Path, *, offline: bool = False) -> Pixi:
+    """The user's pixi if it is new enough for this project, else one fetched from conda-forge."""
+    if found := find_pixi(manifest):
+        return replace(found, offline=offline)
+    from provisioner.pixi.fetch import fetch_pixi
+    from provisioner.state import exclusive
+
+    program, needed = fetched_pixi(manifest.parent), needed_pixi(manifest)
+    with exclusive(program.parent):
+        # Another run may have fetched it while we waited.
+        if pixi_version(program) < needed.version:
+            fetch_pixi(program, manifest.parent, needed.version, needed.reason, offline=offline)
+    return Pixi(program, manifest, pixi_version(program), offline)
+
+
+def pixi_version(program: Path) -> Version:
+    told = re.search(r"^pixi ([0-9.]+)", process.run([program, "--version"], timeout=20).output, re.M)
+    return version(told[1]) if told else ()
+
+
+def _start_of(path: Path) -> str:
+    if not path.is_file():
+        return ""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(20_000)

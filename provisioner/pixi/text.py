@@ -9,8 +9,8 @@ from provisioner.findings import Finding
 from provisioner.redact import redact
 
 LOCK = "pixi.lock"
-ENVIRONMENT = "default"
-"""The pixi environment that holds the stack."""
+DEFAULT_STACK = "default"
+"""The name of a project's unnamed stack. Each stack is the pixi environment of its name."""
 
 
 def read_text(path: Path, limit: int) -> str:

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from provisioner.findings import Finding, errors, errors_first
 from provisioner.folders import project_settings
-from provisioner.pixi.bootstrap import find_pixi, needed_pixi
 from provisioner.pixi.failures import failure
 from provisioner.pixi.lock import MAX_LOCK_BYTES
+from provisioner.pixi.runner import find_pixi, needed_pixi
 from provisioner.pixi.text import LOCK, bom_findings, credential_findings, read_text
 from provisioner.process import quote
 from provisioner.project import generated
-from provisioner.project.activation import FOLDER, PLAN_FILE
+from provisioner.project.generated import FOLDER, PLAN_FILE
 from provisioner.project.git_files import uncommitted_ignored
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import FEATURE, for_platform
@@ -121,7 +121,7 @@ def _ask_pixi(locked: Locked) -> list[Finding]:
     if not (pixi := find_pixi(manifest)):
         needed = needed_pixi(manifest)
         return [_not_asked("pixi-missing", f"{needed} is not installed", needed.reason)]
-    result = pixi.lock_is_current(next(iter(locked.plans)))
+    result = pixi.lock_is_current(locked.project.stack_name, next(iter(locked.plans)))
     return [] if result.ok else failure("list", result.output).findings
 
 
@@ -178,7 +178,7 @@ def _stale_files(locked: Locked) -> Iterator[Finding]:
             yield _stale(name, _MISSING)
         elif generated.in_conflict(path.read_bytes()):
             yield _stale(name, "it has merge conflict markers")
-        elif generated.file_digest(path.read_bytes()) != digest:
+        elif generated.text_digest(path.read_bytes()) != digest:
             yield _stale(name, "it has been edited since provision wrote it; an update keeps a copy as .bak")
         elif lock_moved and name.endswith(".yml") and "/" not in name:
             yield _stale(name, f"{LOCK} has changed since it was written", follow_lock)

@@ -1,26 +1,26 @@
-"""Write provision's part into a manifest's text, and leave the rest as it was typed."""
+"""Edit a manifest's text: provision's part and the user's dependencies. The rest stays as it was typed."""
 
 import re
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import tomlkit
+from packaging.utils import canonicalize_name
 from tomlkit.exceptions import TOMLKitError
 
 from provisioner import toml
 from provisioner.errors import BadInput
 from provisioner.pixi.runner import OLDEST_PIXI
-from provisioner.pixi.text import ENVIRONMENT
-from provisioner.project.activation import FOLDER
-from provisioner.project.manifest import FEATURE, Manifest
+from provisioner.project.generated import FOLDER
+from provisioner.project.manifest import FEATURE, Manifest, for_platform
 from provisioner.project.project import subtable
 from provisioner.project.pypi import MAP_KEY, wanted_maps
 from provisioner.project.settings import Settings, inline_text, with_settings
 from provisioner.rendering import render
 from provisioner.resolve.search import Resolution
-from provisioner.resolve.specs import Spec, merge_specs
+from provisioner.resolve.specs import Spec, merge_specs, parse_spec
 from provisioner.resolve.trial import Choice
 from provisioner.rules.stack import COMPANIONS
 from provisioner.rules.versions import dotted, version
@@ -28,6 +28,8 @@ from provisioner.rules.versions import dotted, version
 _OUR_COMMENT = "# Written by provision"
 _TRAILING = re.compile(r"""(?:[^#"']|"(?:[^"\\]|\\.)*"|'[^']*')+(#.*)""")
 _HEADER = re.compile(r"\s*\[\[?([\w\s.\"'-]+)\]\]?\s*(#.*)?")
+Kind = Literal["conda", "pypi"]
+TABLES: dict[Kind, str] = {"conda": "dependencies", "pypi": "pypi-dependencies"}
 
 
 def replace_feature(text: str, stem: list[str], block: str) -> str:
@@ -157,7 +159,7 @@ def with_stack(
         pixi = _table(document, *stem)
         extend_workspace(pixi["workspace" if "workspace" in pixi else "project"], resolution)
         rich = has_rich_platforms(manifest.workspace)
-        text = _join_default_environment(document, stem)
+        text = _join_environment(document, stem, project.stack_name)
         text = with_settings(text, settings)
         text = replace_feature(text, stem, _feature_text(stem, resolution, extra, additions or Additions(), rich=rich))
         text = _with_name_map(replace(manifest, text=text, data=toml.loads(text)), stem)
@@ -186,13 +188,13 @@ def _with_name_map(manifest: Manifest, stem: list[str]) -> str:
     return tomlkit.dumps(document)
 
 
-def _join_default_environment(document: tomlkit.TOMLDocument, stem: list[str]) -> str:
+def _join_environment(document: tomlkit.TOMLDocument, stem: list[str], name: str) -> str:
     pixi = _table(document, *stem)
     if "environments" not in pixi:
         header = ".".join([*stem, "environments"])
-        return f'{tomlkit.dumps(document).rstrip()}\n\n[{header}]\n{ENVIRONMENT} = ["{FEATURE}"]\n'
-    pixi["environments"].setdefault(ENVIRONMENT, [])
-    features = pixi["environments"][ENVIRONMENT]
+        return f'{tomlkit.dumps(document).rstrip()}\n\n[{header}]\n{name} = ["{FEATURE}"]\n'
+    pixi["environments"].setdefault(name, [])
+    features = pixi["environments"][name]
     if isinstance(features, MutableMapping):
         features.setdefault("features", [])
         features = features["features"]
@@ -276,3 +278,77 @@ def _table(document: Any, *keys: str) -> Any:
     for key in keys:
         document = document[key]
     return document
+
+
+def user_names(manifest: Manifest, settings: Settings, platform: str) -> frozenset[str]:
+    """The packages that the manifest asks for itself, in conda's spelling and in PyPI's."""
+    tables = [table for feature in manifest.user_features() for table in for_platform(feature, platform)]
+    names = [name for table in tables for key in TABLES.values() for name in subtable(table, key)]
+    names += [parse_spec(package).name for package in settings.request.packages]
+    names += map(_name_in, _standard(manifest, manifest.data))
+    return frozenset({*(name.lower() for name in names), *map(canonicalize_name, names)})
+
+
+def with_dependency(manifest: Manifest, kind: Kind, name: str, value: str | Mapping[str, Any]) -> Manifest:
+    """It replaces any other of that name at the top, of either kind."""
+    document = tomlkit.parse(manifest.text)
+    pixi = _pixi(manifest, document)
+    for other, key in TABLES.items():
+        for spelled in _spellings(pixi.get(key, {}), name):
+            if (other, spelled) != (kind, name):
+                del pixi[key][spelled]
+    _drop_standard(manifest, document, name)
+    item = tomlkit.value(inline_text(value if isinstance(value, str) else dict(value)))
+    if TABLES[kind] in pixi:
+        pixi[TABLES[kind]][name] = item
+        return _with_text(manifest, tomlkit.dumps(document))
+    header = TABLES[kind] if manifest.project.manifest.name == "pixi.toml" else f"tool.pixi.{TABLES[kind]}"
+    return _with_text(manifest, f"{tomlkit.dumps(document).rstrip()}\n\n[{header}]\n{tomlkit.dumps({name: item})}")
+
+
+def without_dependency(manifest: Manifest, kinds: tuple[Kind, ...], name: str) -> Manifest | None:
+    """None where the default environment has no such dependency of the user's."""
+    document = tomlkit.parse(manifest.text)
+    found = "pypi" in kinds and _drop_standard(manifest, document, name)
+    for table in _user_tables(manifest, _pixi(manifest, document)):
+        for key in (TABLES[kind] for kind in kinds):
+            for spelled in _spellings(table.get(key, {}), name):
+                del table[key][spelled]
+                found = True
+    return _with_text(manifest, tomlkit.dumps(document)) if found else None
+
+
+def _user_tables(manifest: Manifest, pixi: Any) -> Iterator[Any]:
+    names = [name for name in manifest.default_environment().get("features", ()) if name != FEATURE]
+    for feature in (pixi, *(pixi.get("feature", {}).get(name, {}) for name in names)):
+        yield feature
+        yield from feature.get("target", {}).values()
+
+
+def _standard(manifest: Manifest, data: Any) -> Any:
+    """[project] dependencies, which pixi locks too where pyproject.toml is the manifest."""
+    return [] if manifest.project.manifest.name == "pixi.toml" else data.get("project", {}).get("dependencies", [])
+
+
+def _drop_standard(manifest: Manifest, document: Any, name: str) -> bool:
+    listed = _standard(manifest, document)
+    matching = [at for at, text in enumerate(listed) if canonicalize_name(_name_in(text)) == canonicalize_name(name)]
+    for at in reversed(matching):
+        del listed[at]
+    return bool(matching)
+
+
+def _name_in(requirement: object) -> str:
+    return re.split(r"[^\w.-]", str(requirement).strip())[0]
+
+
+def _spellings(table: Mapping[str, Any], name: str) -> list[str]:
+    return [key for key in table if canonicalize_name(key) == canonicalize_name(name)]
+
+
+def _pixi(manifest: Manifest, document: Any) -> Any:
+    return document if manifest.project.manifest.name == "pixi.toml" else document["tool"]["pixi"]
+
+
+def _with_text(manifest: Manifest, text: str) -> Manifest:
+    return replace(manifest, text=text, data=toml.loads(text))

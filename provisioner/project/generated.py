@@ -1,4 +1,4 @@
-"""The files that provision writes, and the record by which it knows whether they are current or edited."""
+"""Write the generated files, and the record that tells whether they are current or edited."""
 
 import json
 import logging
@@ -7,24 +7,69 @@ import re
 from codecs import BOM_UTF8
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
+from provisioner import portable
 from provisioner.errors import BadInput, CheckFailed
 from provisioner.pixi.lock import Lock
-from provisioner.pixi.text import LOCK, has_bom, read_text, refuse_merge_markers
+from provisioner.pixi.text import DEFAULT_STACK, LOCK, has_bom, read_text, refuse_merge_markers
 from provisioner.portable.plan import Plan
-from provisioner.project.activation import FOLDER, PLAN_FILE
 from provisioner.project.git_files import write_git_files
 from provisioner.project.manifest import Manifest
 from provisioner.project.project import MAX_MANIFEST_BYTES, Project
 from provisioner.project.settings import Settings, settings_table
 from provisioner.project.transaction import Transaction, edited_meanwhile
 from provisioner.project.trust import is_inside
-from provisioner.rules.versions import version
+from provisioner.rendering import template_path
+from provisioner.rules.architectures import architecture_entries
+from provisioner.rules.msvc import toolset_range, windows_flags
+from provisioner.rules.stack import Stack
+from provisioner.rules.versions import dotted, version
 from provisioner.state import content_digest
 
+FOLDER = ".provision"
+PLAN_FILE = f"{FOLDER}/stack.json"
+_WINDOWS_ONLY = {"activate.bat", "activate.ps1", "batch.py", "cmd.py", "vcvars.py", "visual_studio.py", "windows.py"}
+_LINUX_ONLY = {"activate.fish", "activate.sh", "linux.py", "shells.py", "system_views.py", "views.py", "wheels.py"}
+_SYSTEM_TOOLKIT_ONLY = {"system_views.py", "toolkits.py"}
 log = logging.getLogger(__name__)
 
 RECORD = f"{FOLDER}/generated.json"
+
+
+def plan_for(stack: Stack, *, system_toolkit: bool, ccache: bool) -> Plan:
+    plan = Plan(
+        cuda=dotted(stack.cuda[:2]),
+        torch=dotted(stack.torch),
+        toolkit="system" if system_toolkit else "environment",
+        architectures=architecture_entries(stack),
+    )
+    if not stack.windows:
+        return plan._replace(ccache=ccache)
+    toolsets, (nvcc, cl) = toolset_range(stack), windows_flags(stack)
+    return plan._replace(
+        msvc_min=dotted(toolsets.low), msvc_max=dotted(toolsets.high), nvcc_flags=tuple(nvcc), cl_flags=tuple(cl)
+    )
+
+
+def activation_files(plans: Mapping[str, Plan]) -> dict[str, str]:
+    """Each file's text, by its path in the project. No path of any one machine is in them."""
+    sources = {path.name: path for path in template_path("activation").glob("activate.*")}
+    sources |= {f"portable/{path.name}": path for path in Path(portable.__file__).parent.glob("*.py")}
+    names = {path.name for path in sources.values()}
+    needed = {name for platform, plan in plans.items() for name in names - _unused(platform, plan)}
+    files = {
+        f"{FOLDER}/{name}": path.read_text(encoding="utf-8")
+        for name, path in sorted(sources.items())
+        if path.name in needed
+    }
+    platforms = {name: {k: v for k, v in plan._asdict().items() if v} for name, plan in sorted(plans.items())}
+    return files | {PLAN_FILE: json.dumps({"platforms": platforms}, indent=2) + "\n"}
+
+
+def _unused(platform: str, plan: Plan) -> set[str]:
+    other_system = _LINUX_ONLY if platform.startswith("win") else _WINDOWS_ONLY
+    return other_system if plan.toolkit == "system" else other_system | _SYSTEM_TOOLKIT_ONLY
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +97,8 @@ def read_plans(project: Project) -> dict[str, Plan]:
     try:
         text = read_text(path, MAX_MANIFEST_BYTES)
         refuse_merge_markers(path, text, fix="provision update")
-        plans = {name: Plan.of(entry) for name, entry in json.loads(text)["platforms"].items()}
+        stacks = {DEFAULT_STACK: json.loads(text)["platforms"]}
+        plans = {platform: Plan.of(entry) for platform, entry in stacks[project.stack_name].items()}
         if plans and all(
             version(text) for plan in plans.values() for text in (plan.cuda, plan.torch, *plan.architectures)
         ):
@@ -65,7 +111,7 @@ def read_plans(project: Project) -> dict[str, Plan]:
     raise CheckFailed(f"{PLAN_FILE} is missing or damaged", cause="stale-file", fix="provision update")
 
 
-def file_digest(content: bytes) -> str:
+def text_digest(content: bytes) -> str:
     """The same whatever line endings and byte order mark git or an editor gave the file."""
     return content_digest(content.removeprefix(BOM_UTF8).replace(b"\r\n", b"\n"), 16)
 
@@ -99,21 +145,21 @@ def write_files(transaction: Transaction, project: Project, files: Mapping[str, 
     for name, text in files.items():
         content = (text.replace("\n", "\r\n") if name.endswith(".bat") else text).encode()
         now = transaction.read(name)
-        if now is not None and file_digest(now) == file_digest(content):
+        if now is not None and text_digest(now) == text_digest(content):
             # Scripts must have their own line endings. Anything else stays as git checked it out.
             if not name.startswith(FOLDER):
                 continue
         elif now is not None:
             _keep_if_edited(transaction, project, name, old)
         transaction.write(name, content)
-    return {name: file_digest(text.encode()) for name, text in files.items()}
+    return {name: text_digest(text.encode()) for name, text in files.items()}
 
 
 def remove_files(transaction: Transaction, project: Project, names: set[str], old: Record) -> None:
     """Remove generated files that are no longer wanted, unless they have been edited."""
     for name in sorted(names):
         path = project.root / name
-        if path.is_file() and file_digest(path.read_bytes()) == old.files[name]:
+        if path.is_file() and text_digest(path.read_bytes()) == old.files[name]:
             transaction.remove(name)
 
 
@@ -148,7 +194,7 @@ def keep_copy(transaction: Transaction, project: Project, name: str) -> str:
 def _keep_if_edited(transaction: Transaction, project: Project, name: str, old: Record) -> None:
     content = (project.root / name).read_bytes()
     # Both sides of a conflict are in git.
-    if file_digest(content) != old.files.get(name) and not in_conflict(content):
+    if text_digest(content) != old.files.get(name) and not in_conflict(content):
         log.warning("%s had been edited; that version is kept as %s", name, keep_copy(transaction, project, name))
 
 
@@ -157,4 +203,4 @@ def _is_own(project: Project, name: str) -> bool:
 
 
 def _data_digest(data: object) -> str:
-    return file_digest(json.dumps(data, sort_keys=True, default=str).encode())
+    return text_digest(json.dumps(data, sort_keys=True, default=str).encode())

@@ -52,6 +52,8 @@ def dependencies_of(package: Package) -> dict[str, str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Locked:
+    """The stack that `project.stack_name` names. Its lock and its plans are keyed by platform."""
+
     manifest: Manifest
     settings: Settings
     lock: Lock
@@ -65,7 +67,10 @@ class Locked:
                 f"there is no provision project in {project.root}", cause="no-project", fix="provision create"
             )
         return cls(
-            manifest=manifest, settings=manifest.settings, lock=read_lock(project.lock), plans=read_plans(project)
+            manifest=manifest,
+            settings=manifest.settings,
+            lock=read_lock(project.lock, project.stack_name),
+            plans=read_plans(project),
         )
 
     @property

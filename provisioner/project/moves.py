@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from provisioner.portable.plan import Plan
-from provisioner.project.activation import plan_for
+from provisioner.project.generated import plan_for
 from provisioner.project.locked import Locked
 from provisioner.resolve.search import Resolution
 from provisioner.rules.packages import CARRIED, Package

@@ -8,14 +8,17 @@ from typing import Any
 
 from provisioner import toml
 from provisioner.errors import BadInput
-from provisioner.pixi.text import LOCK, read_text, refuse_merge_markers
+from provisioner.pixi.text import DEFAULT_STACK, LOCK, read_text, refuse_merge_markers
 
 MAX_MANIFEST_BYTES = 1_000_000
 
 
 @dataclass(frozen=True)
 class Project:
+    """A project's files, and which of its stacks a command works on."""
+
     manifest: Path
+    stack_name: str = DEFAULT_STACK
 
     @property
     def root(self) -> Path:
@@ -24,6 +27,11 @@ class Project:
     @property
     def lock(self) -> Path:
         return self.root / LOCK
+
+    @property
+    def prefix(self) -> Path:
+        """Where pixi puts the stack's environment, unless its settings detach it."""
+        return self.root / ".pixi" / "envs" / self.stack_name
 
     @property
     def state(self) -> Path:

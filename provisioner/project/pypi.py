@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 from provisioner.errors import BadInput
 from provisioner.pixi.lock import MAX_LOCK_BYTES, Wheel
 from provisioner.pixi.text import LOCK, read_text
-from provisioner.project.activation import FOLDER
+from provisioner.project.generated import FOLDER
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest, for_platform
 from provisioner.project.project import subtable

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from provisioner.errors import BadInput
 from provisioner.findings import Finding
 from provisioner.pixi.text import read_text
-from provisioner.project.activation import FOLDER
+from provisioner.project.generated import FOLDER
 from provisioner.project.locked import Locked
 from provisioner.project.project import Project
 from provisioner.sources.extension import Folder

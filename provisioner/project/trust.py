@@ -6,7 +6,6 @@ from pathlib import Path
 
 from provisioner.errors import BadInput
 from provisioner.folders import environments_are_detached
-from provisioner.pixi.text import ENVIRONMENT
 from provisioner.portable.plan import read_cache, toolkit_choice_file
 from provisioner.project.project import Project
 
@@ -60,7 +59,7 @@ def secure_state(project: Project) -> None:
     for path in project.state.glob("*") if own else project.state.rglob("*"):
         if path.is_symlink() and not (is_inside(project.state, path) or (own and path.is_dir())):
             path.unlink()
-    # A choice that an earlier release saved is kept. A clone can bring a program only inside itself.
+    # --toolkit is saved before the first install, so that choice stays. A clone can bring a program only inside itself.
     choice = Path(toolkit_choice_file(str(project.root)))
     nvcc = read_cache(str(choice))
     if not own and choice.is_file() and not _is_elsewhere(project, nvcc):
@@ -82,14 +81,14 @@ def installed_for(project: Project, prefix: Path) -> bool:
 
 def _refuse_links(project: Project, pixi: Path) -> None:
     """A link to another disk is the user's own if pixi has already installed this project there."""
-    prefix = pixi / "envs" / ENVIRONMENT
+    prefix = project.prefix
     # Only records outside the project count, since a clone can bring any inside it.
     if not (_is_elsewhere(project, str(prefix)) and installed_for(project, prefix)):
         fix = "remove the link; to use another disk: pixi config set --global detached-environments FOLDER"
         refuse_outside(project.root, ".pixi", fix=fix)
         # pixi itself makes `envs` a link to detached environments, and does not follow it.
         if not is_inside(project.root, prefix) and not environments_are_detached(project.root):
-            refuse_outside(project.root, f".pixi/envs/{ENVIRONMENT}", fix=fix)
+            refuse_outside(project.root, f".pixi/envs/{project.stack_name}", fix=fix)
     for entry in pixi.iterdir():
         if entry.name not in ("envs", "config.toml") and not is_inside(pixi, entry):
             refuse_outside(project.root, f".pixi/{entry.name}")

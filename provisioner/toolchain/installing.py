@@ -14,16 +14,16 @@ from rattler.package_streaming import download_and_extract
 
 from provisioner.errors import MachineLacks, NetworkOrDisk
 from provisioner.folders import user_cache
-from provisioner.install.damage import cached_copy_is_whole
 from provisioner.install.downloads import cached_folder, check_disk, is_cached
-from provisioner.install.placement import usable
+from provisioner.install.installed import is_plain_path
+from provisioner.install.repair import cached_copy_is_whole
 from provisioner.install.with_pixi import Progress, run_pixi_install
 from provisioner.machine.python import Python
-from provisioner.pixi.bootstrap import get_pixi
 from provisioner.pixi.lock import lock_text
-from provisioner.pixi.runner import end_orphans
+from provisioner.pixi.runner import end_orphans, get_pixi
 from provisioner.pixi.text import LOCK
 from provisioner.portable.plan import WINDOWS, host_platform
+from provisioner.project.project import Project
 from provisioner.redact import redact
 from provisioner.resolve.catalog import CONDA_FORGE, ChannelCatalog
 from provisioner.resolve.search import Resolution
@@ -100,7 +100,7 @@ def folder_for(resolution: Resolution) -> Path:
     identity = ascii([host_platform(), resolution.toolkit, resolution.channels, sorted(map(str, choice.pins))])
     cuda = dotted(choice.stack.cuda[:2])
     folder = toolchains_folder() / f"cuda-{cuda}-{content_digest(f'{cuda}{identity}', 8)}"
-    if not (WINDOWS or usable(folder)):
+    if not (WINDOWS or is_plain_path(folder)):
         raise MachineLacks(
             f"nothing would build with a toolchain in {folder.parent}",
             cause="space-in-path",
@@ -152,7 +152,7 @@ def _install(folder: Path, resolution: Resolution, catalog: ChannelCatalog, prog
     # Locked from the solve whose size was shown, which also needs no network.
     records = catalog.solve_records(resolution.channels, platform, choice.pins, [], choice.stack.cuda)
     (folder / LOCK).write_text(lock_text(resolution.channels, {platform: records}), encoding="utf-8")
-    run_pixi_install(get_pixi(manifest, offline=catalog.offline), wanted, progress)
+    run_pixi_install(Project(manifest), get_pixi(manifest, offline=catalog.offline), wanted, progress)
     _drop_run_path(prefix)
     programs = [path for pattern in ("nvcc*", "ninja*", "*-c++") for path in _programs(prefix, pattern)]
     return Toolchain(

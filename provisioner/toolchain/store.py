@@ -12,6 +12,7 @@ from provisioner.folders import user_cache
 from provisioner.machine.python import Python
 from provisioner.portable.activation import system
 from provisioner.portable.plan import WINDOWS, Plan, Target, write_if_changed
+from provisioner.project.project import Project
 from provisioner.rules.architectures import default_gpus
 from provisioner.rules.judge import judge
 from provisioner.rules.stack import Stack
@@ -60,7 +61,7 @@ def toolchains_folder() -> Path:
 
 
 def prefix_in(folder: Path) -> Path:
-    return folder / ".pixi" / "envs" / "default"
+    return Project(folder / "pixi.toml").prefix
 
 
 def read_record(folder: Path) -> Toolchain | None:

@@ -11,8 +11,8 @@ from typing import Literal
 from provisioner.checks.preflight import driver_errors
 from provisioner.errors import CheckFailed, ProvisionError
 from provisioner.findings import Finding
-from provisioner.pixi.bootstrap import get_pixi
 from provisioner.pixi.lock import read_lock
+from provisioner.pixi.runner import get_pixi
 from provisioner.portable.plan import host_platform, toolkit_choice_file
 from provisioner.project.checking import overrides
 from provisioner.project.locked import Locked
@@ -216,7 +216,7 @@ def _previous(manifest: Manifest) -> Locked | None:
     with suppress(CheckFailed):
         if manifest.settings:
             return Locked.read(manifest.project)
-        read_lock(manifest.project.lock)
+        read_lock(manifest.project.lock, manifest.project.stack_name)
     return None
 
 

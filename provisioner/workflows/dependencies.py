@@ -14,11 +14,11 @@ from provisioner import process
 from provisioner.errors import BadInput, NoStack
 from provisioner.extensions.targets import describe, label, parse_target
 from provisioner.pixi.lock import Lock
+from provisioner.project.editing import Kind, with_dependency, without_dependency
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest
 from provisioner.project.project import Project
 from provisioner.project.requirements import FittedRequirement, read_repository_record
-from provisioner.project.requirements_editing import Kind, with_dependency, without_dependency
 from provisioner.project.settings import Settings, extension_table, read_extensions, refuse_credential
 from provisioner.resolve.catalog import CONDA_FORGE, ChannelCatalog
 from provisioner.resolve.request import parse_channel, parse_each, parse_package

@@ -58,7 +58,7 @@ def _of_project(project: Project, timeout: float) -> Diagnosis:
     from provisioner.install import installed
     from provisioner.project.locked import Locked
 
-    unexamined = Python(executable=installed.python_in(project.root / ".pixi" / "envs" / "default"), environ=os.environ)
+    unexamined = Python(executable=installed.python_in(project.prefix), environ=os.environ)
     machine, found = Machine(platform=host_platform(), python=unexamined, driver=probe_driver()), []
     try:
         locked = Locked.read(project)
@@ -107,7 +107,7 @@ def _lock_and_machine(locked: "Locked", *, trusted: bool) -> list[Finding]:
 
 def _strays(locked: "Locked", prefix: Path) -> list[Finding]:
     from provisioner.install.installed import conda_marker
-    from provisioner.install.strays import find_strays
+    from provisioner.install.repair import find_strays
     from provisioner.process import quote
 
     if not (strays := find_strays(locked, prefix)):

@@ -12,9 +12,9 @@ from provisioner.extensions.request import package_variables
 from provisioner.port import copy
 from provisioner.port.copy import apply_patch
 from provisioner.port.plan import plan_port
-from provisioner.project.activation import FOLDER
+from provisioner.project.generated import FOLDER
 from provisioner.project.locked import Locked
-from provisioner.project.manifest_indexes import location_of
+from provisioner.project.manifest import location_of
 from provisioner.project.pypi import pypi_options
 from provisioner.project.settings import Settings, extension_table
 from provisioner.rendering import template_path

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from provisioner.project.manifest import Manifest
-from provisioner.project.manifest_indexes import declared_indexes, read_options, recorded_indexes
+from provisioner.project.manifest import Manifest, declared_indexes, read_options, recorded_indexes
 from provisioner.project.project import Project
 from provisioner.project.requirements import read_repository_record
 from provisioner.scan.pip_file import Entry

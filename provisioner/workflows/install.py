@@ -11,13 +11,19 @@ from provisioner.checks.preflight import check_machine
 from provisioner.errors import BadInput, CheckFailed
 from provisioner.findings import errors
 from provisioner.install import installed, verified, with_pixi
-from provisioner.install.installed import conda_environment, conda_unfinished, dirty_marker, environment_of, python_in
-from provisioner.install.placement import ignore_state, place_environment
-from provisioner.install.strays import find_strays, note_exact, remove_strays
+from provisioner.install.installed import (
+    conda_environment,
+    conda_unfinished,
+    environment_of,
+    python_in,
+    unfinished_marker,
+)
+from provisioner.install.repair import find_strays, note_exact, remove_strays
 from provisioner.install.with_conda import find_conda, install_with_conda
+from provisioner.install.with_pixi import ignore_state, place_environment
 from provisioner.machine.environment import Environment, foreign
 from provisioner.machine.python import find_python
-from provisioner.pixi.bootstrap import get_pixi
+from provisioner.pixi.runner import get_pixi
 from provisioner.portable.plan import WINDOWS, host_platform, toolkit_choice_file
 from provisioner.project.checking import drift, lock_findings
 from provisioner.project.locked import Locked, host_plan
@@ -124,10 +130,10 @@ def save_toolkit_choice(project: Project, nvcc: str) -> None:
 def _with_pixi(locked: Locked, context: Context, finish: Finish, *, repair: bool) -> Ready:
     reporter = context.reporter
     pixi = get_pixi(locked.project.manifest, offline=context.offline)
-    prefix = place_environment(pixi)
+    prefix = place_environment(locked.project, pixi)
     _warn_of_long_paths(locked, prefix, reporter)
     run = partial(with_pixi.install, locked, pixi, prefix, reporter.downloading, repair=repair, offline=context.offline)
-    _make_exact(locked, prefix, dirty_marker(locked.project), run)
+    _make_exact(locked, prefix, unfinished_marker(locked.project), run)
     reporter.installed(prefix.resolve())
     if context.verify and not repair and verified.is_untouched(locked, prefix):
         skip_stages(reporter, UNCHANGED)

@@ -12,8 +12,7 @@ from provisioner.machine.gpus import probe_driver
 from provisioner.portable import toolkits
 from provisioner.portable.plan import Problem, host_platform
 from provisioner.project.generated import read_record
-from provisioner.project.manifest import Manifest
-from provisioner.project.manifest_indexes import names_pytorch_index, torch_limits
+from provisioner.project.manifest import Manifest, names_pytorch_index, torch_limits
 from provisioner.resolve.catalog import ChannelCatalog, channel_name
 from provisioner.resolve.channels import Channels
 from provisioner.resolve.conflicts import Command

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from provisioner.install.installed import dirty_marker
+from provisioner.install.installed import unfinished_marker
 from provisioner.pixi.runner import end_orphans
 from provisioner.project.project import Project
 from provisioner.project.transaction import Transaction
@@ -25,7 +25,7 @@ def working_in(project: Project, *, dry_run: bool = False) -> Iterator[None]:
         return
     with exclusive_for_all(project.root):
         secure_state(project)
-        if transaction.unfinished or dirty_marker(project).exists():
+        if transaction.unfinished or unfinished_marker(project).exists():
             end_orphans(project.root)
         if transaction.unfinished:
             log.info("undoing the changes of an interrupted run")

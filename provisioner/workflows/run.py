@@ -19,7 +19,7 @@ class Launch(NamedTuple):
 def run(command: Sequence[str], *, offline: bool = False) -> Launch:
     """A program with exactly these arguments, or one of the manifest's tasks."""
     from provisioner.install.installed import activate, active_conda_prefix, installed_prefix
-    from provisioner.pixi.bootstrap import get_pixi
+    from provisioner.pixi.runner import get_pixi
     from provisioner.project.project import find_project
 
     project = find_project()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from provisioner.folders import user_cache
 from provisioner.install.installed import activate
-from provisioner.install.placement import ignore_state
+from provisioner.install.with_pixi import ignore_state
 from provisioner.machine.environment import Environment
 from provisioner.portable.plan import WINDOWS
 from provisioner.project.project import find_project

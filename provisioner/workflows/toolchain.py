@@ -16,7 +16,7 @@ from provisioner.portable.activation import system
 from provisioner.portable.common import architecture_variables
 from provisioner.portable.plan import host_platform
 from provisioner.process import quote, without_clone
-from provisioner.project.activation import plan_for
+from provisioner.project.generated import plan_for
 from provisioner.resolve.request import SOURCES
 from provisioner.rules.architectures import architecture_entries
 from provisioner.rules.judge import judge

@@ -10,8 +10,8 @@ from provisioner.pixi.lock import lock_text, read_lock
 from provisioner.pixi.runner import Pixi
 from provisioner.pixi.text import LOCK
 from provisioner.project import generated
-from provisioner.project.activation import activation_files, plan_for
 from provisioner.project.editing import Additions, with_stack
+from provisioner.project.generated import activation_files, plan_for
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest
 from provisioner.project.pypi import name_map_files
@@ -101,7 +101,12 @@ class _Attempts:
             )
             for platform, choice in resolution.choices.items()
         }
-        locked = Locked(manifest=manifest, settings=settings, lock=read_lock(manifest.project.lock), plans=plans)
+        locked = Locked(
+            manifest=manifest,
+            settings=settings,
+            lock=read_lock(manifest.project.lock, manifest.project.stack_name),
+            plans=plans,
+        )
         if broken := errors(finding for platform in plans for finding in locked.findings(platform)):
             raise NoStack.of(broken)
         return self(additions) if self.sources.overlooked_any(locked) else locked
@@ -143,5 +148,5 @@ def _lock_offline(
             for platform, choice in resolution.choices.items()
         }
         transaction.write(LOCK, lock_text(channels, records).encode())
-    if not pixi.lock_is_current(next(iter(resolution.choices))).ok:
+    if not pixi.lock_is_current(transaction.project.stack_name, next(iter(resolution.choices))).ok:
         raise NetworkOrDisk(f"pixi needs the network to bring {LOCK} up to date", fix="run it without --offline")

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from provisioner.pixi.bootstrap import get_pixi
+from provisioner.pixi.runner import get_pixi
 from provisioner.project.project import project_in
 from tests.support.mirror import Mirror, User
 from tests.support.packages import write_channels

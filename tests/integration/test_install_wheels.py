@@ -9,8 +9,7 @@ import pip
 import pytest
 import yaml
 
-from provisioner.pixi.bootstrap import pixi_version
-from provisioner.pixi.runner import HAS_OFFLINE_MODE
+from provisioner.pixi.runner import HAS_OFFLINE_MODE, pixi_version
 from tests.support import conda
 from tests.support.mirror import committed_files
 from tests.support.packages import SITE

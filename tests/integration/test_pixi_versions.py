@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from provisioner.pixi.bootstrap import pixi_version
 from provisioner.pixi.lock import read_lock
+from provisioner.pixi.runner import pixi_version
 from tests.support.mirror import committed_files
 from tests.support.team import INSTALL, append, edit
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from provisioner.pixi.bootstrap import get_pixi
+from provisioner.pixi.runner import get_pixi
 from provisioner.project.project import project_in
 from tests.support.building import git, repository
 from tests.support.cli import provision

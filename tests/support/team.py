@@ -51,7 +51,7 @@ def append(path, text):
 
 def assert_whole(project):
     """Every package of the lock, and no other, is installed with its own files."""
-    from provisioner.install.damage import damaged_packages
+    from provisioner.install.repair import damaged_packages
     from provisioner.pixi.lock import read_lock
     from provisioner.portable.plan import host_platform
     from provisioner.project.project import project_in

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from provisioner.portable.plan import Plan
-from provisioner.project.activation import activation_files
+from provisioner.project.generated import activation_files
 from tests.support.visual_studio import Machine, put
 
 LAB = Path(os.environ.get("PROVISION_TEST_WINE") or "no-lab").absolute()

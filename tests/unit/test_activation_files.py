@@ -16,7 +16,7 @@ from provisioner.portable.common import architecture_variables, base_changes
 from provisioner.portable.plan import Plan, Target
 from provisioner.portable.visual_studio import Toolset
 from provisioner.portable.wheels import add_wheels
-from provisioner.project.activation import activation_files
+from provisioner.project.generated import activation_files
 from provisioner.rendering import template_path
 from tests.support.cli import linux_only
 from tests.support.existing_python import make_venv, torch_files

@@ -12,7 +12,7 @@ from packaging.tags import parse_tag
 from packaging.version import Version
 
 from provisioner.errors import BadInput
-from provisioner.project.manifest_indexes import read_options, write_options
+from provisioner.project.manifest import read_options, write_options
 from provisioner.scan.requirements import indexes_in_files, read_requirements
 from provisioner.scan.tree import Tree
 from provisioner.sources.client import IndexClient

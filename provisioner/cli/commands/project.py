@@ -22,7 +22,7 @@ from provisioner.cli.options import (
 from provisioner.errors import BadInput
 
 if TYPE_CHECKING:
-    from provisioner.project.requirements_editing import Kind
+    from provisioner.project.editing import Kind
     from provisioner.workflows.change import Changed
     from provisioner.workflows.change_options import ChangeOptions
     from provisioner.workflows.context import Context

@@ -10,8 +10,7 @@ from packaging.utils import canonicalize_name
 
 from provisioner.errors import BadInput, CheckFailed, ProvisionError
 from provisioner.extensions.fetch import pin, sources_of
-from provisioner.project.manifest import Manifest
-from provisioner.project.manifest_indexes import location_of
+from provisioner.project.manifest import Manifest, location_of
 from provisioner.project.requirements import FittedRequirement
 from provisioner.rules.versions import Version, dotted, version
 from provisioner.scan.repository import builds_with_torch, compiles

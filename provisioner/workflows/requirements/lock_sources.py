@@ -12,8 +12,8 @@ from packaging.utils import canonicalize_name
 from provisioner.errors import BadInput, NoStack
 from provisioner.project.editing import Additions
 from provisioner.project.locked import Locked
-from provisioner.project.manifest import Manifest
-from provisioner.project.manifest_indexes import (
+from provisioner.project.manifest import (
+    Manifest,
     as_requirements,
     declared_indexes,
     declared_requirements,

@@ -9,10 +9,9 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from provisioner.errors import BadInput, CheckFailed, NoStack, ProvisionError
-from provisioner.project.editing import Additions
+from provisioner.project.editing import Additions, user_names
 from provisioner.project.locked import Locked
 from provisioner.project.requirements import FittedRequirement, RepositoryRecord
-from provisioner.project.requirements_editing import user_names
 from provisioner.rules.known_packages import needs_numpy_1
 from provisioner.rules.versions import version
 from provisioner.workflows.requirements.conda import CondaSide, spec_of

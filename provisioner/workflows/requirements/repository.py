@@ -4,11 +4,10 @@ import logging
 from dataclasses import dataclass, replace
 
 from provisioner.errors import NetworkOrDisk
+from provisioner.project.editing import user_names
 from provisioner.project.generated import read_record
-from provisioner.project.manifest import Manifest
-from provisioner.project.manifest_indexes import location_of
+from provisioner.project.manifest import Manifest, location_of
 from provisioner.project.requirements import RepositoryRecord, digest_of, input_digests, read_repository_record
-from provisioner.project.requirements_editing import user_names
 from provisioner.project.settings import Settings
 from provisioner.redact import redact
 from provisioner.resolve.catalog import ChannelCatalog
