@@ -6,12 +6,12 @@ from pathlib import Path
 
 from provisioner.port.occurrences import Survey, survey
 from provisioner.port.scripts.flags import companion_needs
+from provisioner.port.table import Rule
 from provisioner.rules.stack import COMPANIONS, Need, Stack
 from provisioner.scan.metadata import read_folder
 from provisioner.scan.pip_file import INVALID, Entry
 from provisioner.scan.source import SourceFile
 from provisioner.scan.specs import Limit, conda_limits, index_limits, marker_systems, pip_limits, version_limits
-from provisioner.scan.table import Rule
 from provisioner.scan.tree import Tree
 
 # Markers that test Python's version are judged with this one, or the nearest that the project allows.

@@ -8,9 +8,9 @@ from pathlib import Path
 from provisioner.findings import Finding, errors_first
 from provisioner.port import diff
 from provisioner.port.occurrences import survey
+from provisioner.port.table import Rule, system_of
 from provisioner.rules.stack import Stack
 from provisioner.scan.source import EVERYWHERE, Change, Occurrence, SourceFile
-from provisioner.scan.table import Rule, system_of
 from provisioner.scan.tree import Tree
 
 _SHOWN = 5

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
+from provisioner.port.table import Rule
 from provisioner.rules.stack import Need, Subject
 from provisioner.rules.versions import Span
-from provisioner.scan.table import Rule
 
 Systems = frozenset[str]
 """The operating systems on which something applies."""

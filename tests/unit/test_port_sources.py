@@ -4,7 +4,7 @@ import pytest
 
 from provisioner.port.needs import scan
 from provisioner.port.plan import plan_port
-from provisioner.scan.table import rules
+from provisioner.port.table import rules
 from tests.support import old_sources
 from tests.support.porting import LINUX, WINDOWS, ported, ported_tree
 from tests.support.scanning import EXTENSION, brief

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from provisioner.port.cpp.preprocessor import Branches
 from provisioner.port.cpp.tokens import END, Tokens
 from provisioner.port.needs import scan
+from provisioner.port.table import rules
 from provisioner.rules.stack import Stack
 from provisioner.rules.tables import causes
 from provisioner.scan.source import EVERYWHERE, NOWHERE
-from provisioner.scan.table import rules
 from tests.support.scanning import EXTENSION, needs_of
 from tests.support.trees import write_tree
 

@@ -9,9 +9,9 @@ from functools import cache, cached_property
 
 from provisioner.port.cpp.preprocessor import Branch, Branches
 from provisioner.port.cpp.tokens import END, Argument, Directive, Tokens
+from provisioner.port.table import Rule
 from provisioner.rules.tables import data_folder
 from provisioner.scan.source import Occurrence, SourceFile, Splice
-from provisioner.scan.table import Rule
 
 WORD = re.compile(r"[A-Za-z_]\w*")
 _DEFINE = re.compile(r"#[ \t]{0,40}define[\s\\]+(\w+)")

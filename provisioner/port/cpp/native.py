@@ -11,9 +11,9 @@ from provisioner.port.cpp.includes import Includes, reached_systems
 from provisioner.port.cpp.patterns import Pattern, match_patterns, patterns
 from provisioner.port.cpp.preprocessor import Branches
 from provisioner.port.cpp.tokens import Tokens
+from provisioner.port.table import Rule, rule_table, rules
 from provisioner.rules.stack import Stack
 from provisioner.scan.source import Occurrence
-from provisioner.scan.table import Rule, rules, scan_table
 from provisioner.scan.tree import Tree
 
 _TORCH = r"""[<"](?:torch|ATen|c10|THC?)/|\b(?:(?:at|torch|c10)::|AT_[A-Z]|TH(?:C|Float|Double|Arg|Error|Assert))"""
@@ -159,7 +159,7 @@ class Native:
 
 def _gives(rule: Rule, header: str) -> bool:
     """A need must be certain, so for it any header may bring another with it, unless the table knows better."""
-    silent = [*rule.not_given_by, *scan_table()["plain_headers"]]
+    silent = [*rule.not_given_by, *rule_table()["plain_headers"]]
     might = rule.effect == "breaks" and not cpp_rules.matches_header(header, silent)
     return might or cpp_rules.matches_header(header, rule.given_by)
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from provisioner.port.scripts.script import Builders, Script
+from provisioner.port.table import Rule, rule_table, system_of
 from provisioner.rules.architectures import Architecture, cudas_for, torch_accepts
 from provisioner.rules.stack import Gpu, Stack
 from provisioner.rules.versions import Span, Version, dotted, undotted, version
 from provisioner.scan.python import Text
 from provisioner.scan.source import Occurrence, Splice
-from provisioner.scan.table import Rule, scan_table, system_of
 
 FLAGS = re.compile(r"\s*(?:[-/]|arch=|sm_[0-9]|compute_[0-9])")
 """The start of a string that holds compiler flags."""
@@ -40,7 +40,7 @@ class _Fixed:
     @property
     def cudas(self) -> Span:
         cudas = cudas_for(self.capability) or Span()
-        return replace(cudas, low=max(cudas.low, version(scan_table()["suffix"].get(self.suffix, ""))))
+        return replace(cudas, low=max(cudas.low, version(rule_table()["suffix"].get(self.suffix, ""))))
 
     def refused(self, stack: Stack) -> bool:
         by_nvcc = stack.cuda not in self.cudas if stack.cuda else bool(self.cudas.high)

@@ -8,10 +8,10 @@ from itertools import takewhile
 
 from provisioner.port.scripts.architectures import FLAGS, fixed_architectures
 from provisioner.port.scripts.script import Builders, Script
+from provisioner.port.table import Rule, rules
 from provisioner.rules.stack import Need, Stack
 from provisioner.scan.python import Text, parse_script
 from provisioner.scan.source import EVERYWHERE, WINDOWS, Occurrence, SourceFile, Splice
-from provisioner.scan.table import Rule, rules
 
 _HOST_FLAGS = ("cxx", "extra_cflags", "extra_compile_args")
 _NVCC_FLAGS = ("nvcc", "extra_cuda_cflags")

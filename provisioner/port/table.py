@@ -62,7 +62,7 @@ def system_of(stack: Stack) -> str:
     return "windows" if stack.windows else "linux"
 
 
-def scan_table() -> dict[str, Any]:
+def rule_table() -> dict[str, Any]:
     return table("scan", "scan")
 
 
@@ -75,12 +75,12 @@ def rules(*kinds: str) -> list[Rule]:
 @cache
 def _rules() -> list[Rule]:
     library = {"kind": "header", "subject": "package", "why": "it includes {}", "id": "library"}
-    rows = [*scan_table()["rule"], *_thrust_rows(), *(library | row for row in scan_table()["library"])]
+    rows = [*rule_table()["rule"], *_thrust_rows(), *(library | row for row in rule_table()["library"])]
     return [_rule(dict(row)) for row in rows]
 
 
 def _thrust_rows() -> Iterator[dict[str, Any]]:
-    thrust = scan_table()["thrust"]
+    thrust = rule_table()["thrust"]
     for header, names in thrust["names"].items():
         yield {
             "id": "include-thrust",
