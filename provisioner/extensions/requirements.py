@@ -1,17 +1,16 @@
 """Which of a package's requirements pip may install, so that it changes nothing that is to stay."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
 
 from provisioner import process
 from provisioner.findings import Finding
+from provisioner.rules.requirement_syntax import marker_holds, parse_release, parse_requirements
 from provisioner.rules.stack import COMPANIONS
 
 # Programs that conda installs with no record that pip could see.
@@ -69,7 +68,7 @@ def sort_requirements(texts: Iterable[str], installed: Installed) -> Sorted:
 def constraints(installed: Installed) -> str:
     """A constraints file that holds torch and all that has to stay."""
     held = sorted({"torch", *installed.locked})
-    pins = [f"{name}=={installed.versions[name]}" for name in held if _parsed(installed.versions.get(name, ""))]
+    pins = [f"{name}=={installed.versions[name]}" for name in held if parse_release(installed.versions.get(name, ""))]
     barred = [f"{name}<0" for name in _barred(installed)]
     return "".join(f"{line}\n" for line in [*pins, *barred])
 
@@ -90,30 +89,17 @@ def with_extras(texts: Iterable[str], extras: Iterable[str]) -> list[str]:
     ]
 
 
-def applicable(texts: Iterable[str], markers: Mapping[str, str]) -> Iterator[Requirement]:
-    for text in texts:
-        try:
-            requirement = Requirement(text)
-            if not requirement.marker or requirement.marker.evaluate({**markers, "extra": ""}):
-                yield requirement
-        except (InvalidRequirement, UndefinedComparison, UndefinedEnvironmentName):
-            continue  # pip refuses such a project itself, and names the requirement.
+def applicable(texts: Iterable[str], markers: Mapping[str, str]) -> list[Requirement]:
+    return [requirement for requirement in parse_requirements(texts) if marker_holds(requirement.marker, markers)]
 
 
 def _allows(requirement: Requirement, present: str) -> bool:
     """conda-forge's 2.5.1.post303 and a wheel's 2.5.1+cu118 are both the release 2.5.1."""
-    parsed = _parsed(present)
+    parsed = parse_release(present)
     if not parsed:
         return True
     clauses = Requirement("x" + ",".join(str(clause).partition("+")[0] for clause in requirement.specifier)).specifier
     return any(clauses.contains(text, prereleases=True) for text in (parsed.public, parsed.base_version))
-
-
-def _parsed(text: str) -> Version | None:
-    try:
-        return Version(text)
-    except InvalidVersion:
-        return None
 
 
 def _left_alone(requirement: Requirement, present: str | None, python: Path | None) -> Finding:

@@ -18,9 +18,9 @@ from provisioner.extensions.requirements import PROGRAMS, Installed
 from provisioner.folders import user_cache
 from provisioner.machine.environment import Environment, RunLog
 from provisioner.machine.python import Python
-from provisioner.portable.plan import WINDOWS
+from provisioner.portable.plan import WINDOWS, host_platform
 from provisioner.rendering import template_path
-from provisioner.rules.versions import dotted
+from provisioner.rules.requirement_syntax import marker_environment
 
 _MARK = "provision-answer "
 
@@ -65,12 +65,11 @@ class Session:
                 versions[name] = package.version
                 if not self.environment.prefix or _is_locked(package, self.environment.prefix):
                     locked.add(name)
-        release = self.python.version
         return Installed(
             versions=versions,
             locked=frozenset(locked),
             programs=frozenset(filter(self.log.which, PROGRAMS)),
-            markers={"python_version": dotted(release[:2]), "python_full_version": dotted(release)},
+            markers=marker_environment(host_platform(), self.python.version),
             python=None if self.environment.prefix else self.environment.python,
         )
 

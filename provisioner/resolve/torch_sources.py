@@ -25,11 +25,12 @@ from provisioner.rules.packages import (
     wheel_cuda,
     wheel_cudnn,
 )
+from provisioner.rules.requirement_syntax import select_for_platform
 from provisioner.rules.stack import Stack, TorchOrigin
 from provisioner.rules.tables import table
 from provisioner.rules.torch import caps, oldest_created
 from provisioner.rules.versions import Span, Version, dotted, version
-from provisioner.sources.index import File, Index, applying, pytorch_index
+from provisioner.sources.index import File, Index, pytorch_index
 
 TorchFrom = Literal["conda", "wheels", "installed"]
 _PYTHONS = [(3, minor) for minor in range(8, 20)]
@@ -133,7 +134,7 @@ class Wheels:
         }
         ranked = []
         for file, required in zip(files.values(), _in_parallel(self._index.requirements, files.values()), strict=True):
-            accepted = _accepted_torch(spec.name, file, applying(required or [], platform, build.python))
+            accepted = _accepted_torch(spec.name, file, select_for_platform(required or [], platform, build.python))
             if accepted is not None and torch.release in accepted:
                 exact = any(limit.operator == "==" for limit in accepted)
                 later = bool(file.uploaded and torch.uploaded and file.uploaded > torch.uploaded + _SAME_RELEASE)
@@ -181,7 +182,7 @@ class Wheels:
         if required is None:
             return None
         brought = {}
-        for needed in applying(required, platform, python):
+        for needed in select_for_platform(required, platform, python):
             least = [limit.version for limit in needed.specifier if limit.operator in ("==", ">=", "~=")]
             brought[str(canonicalize_name(needed.name))] = least[0] if least else ""
             if canonicalize_name(needed.name) == "cuda-toolkit":

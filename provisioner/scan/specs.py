@@ -4,16 +4,14 @@ import re
 from collections.abc import Iterator
 from urllib.parse import unquote
 
-from packaging.markers import InvalidMarker, Marker, UndefinedComparison, UndefinedEnvironmentName
-
+from provisioner.rules.requirement_syntax import marker_environment, marker_holds, split_clauses
 from provisioner.rules.stack import Subject
-from provisioner.rules.versions import Span, Version, dotted, undotted, version
-from provisioner.scan.source import EVERYWHERE, NOWHERE, Systems
+from provisioner.rules.versions import Span, Version, undotted, version
+from provisioner.scan.source import Systems
 
 Limit = tuple[Subject, Span, str]
 """With the words that state it. These are never a URL, which may hold a credential."""
 
-_CLAUSE = re.compile(r"(===?|~=|!=|<=?|>=?|[=^~])?\s*v?([0-9][0-9.]*)[^\s,]*")
 _PIP = re.compile(r"(torch|torchvision|torchaudio)(?![\w.-])\s*(?:\[[^\]]*\])?\s*\(?([=<>~!^][^;)]*)", re.I)
 _WHEEL = re.compile(r"(?:^|[/\s])torch-([0-9][\w.+]*)-[^/\s]*\.whl", re.I)
 _INDEX = re.compile(r"\S*/whl/(?:\w+/)?cu([0-9]{2,3})\b")
@@ -24,10 +22,7 @@ _CONDA_SUBJECTS: dict[str, Subject] = {
     "pytorch-cuda": "cuda",
     "python": "python",
 }
-_MARKER_VALUES = {
-    "linux": {"os_name": "posix", "sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"},
-    "windows": {"os_name": "nt", "sys_platform": "win32", "platform_system": "Windows", "platform_machine": "AMD64"},
-}
+_PLATFORMS = {"linux": "linux-64", "windows": "win-64"}
 LONGEST_REQUIREMENT = 1000
 
 
@@ -80,21 +75,16 @@ def version_limits(subject: Subject, spec: str, stated: str) -> Iterator[Limit]:
 
 
 def marker_systems(marker: str, python: Version) -> Systems:
-    """Where an environment marker holds."""
-    if not marker.strip():
-        return EVERYWHERE
-    common = {"python_version": dotted(python), "python_full_version": f"{dotted(python)}.0", "extra": ""}
-    try:
-        parsed = Marker(marker.strip())
-        return frozenset(system for system, values in _MARKER_VALUES.items() if parsed.evaluate(common | values))
-    except (InvalidMarker, UndefinedComparison, UndefinedEnvironmentName, RecursionError):
-        return NOWHERE
+    """Return the systems on which an environment marker holds."""
+    return frozenset(
+        system for system, platform in _PLATFORMS.items() if marker_holds(marker, marker_environment(platform, python))
+    )
 
 
 def _span(spec: str) -> Span:
     lows: list[Version] = [()]
     highs: list[Version] = [()]
-    for sign, digits in _CLAUSE.findall(spec):
+    for sign, digits in split_clauses(spec):
         numbers = version(digits)[:3]
         if sign in ("", "=", "==", "===", ">=", "~=", "^", "~"):
             lows.append(numbers)

@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from packaging.metadata import parse_email
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.tags import Tag
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version as Release
@@ -19,6 +19,7 @@ from unearth.collector import IndexPage, parse_html_page, parse_json_response
 
 from provisioner.errors import BadInput, Unreachable
 from provisioner.redact import redact
+from provisioner.rules.requirement_syntax import parse_requirements
 from provisioner.sources.index import File, Indexes, Source, default_index, is_public, local_path, pytorch_index
 from provisioner.sources.mirrors import addresses, show_sources
 from provisioner.sources.transport import JSON, NotCached, Transport
@@ -133,13 +134,7 @@ class IndexClient:
 
     def requirements(self, wheel: File) -> list[Requirement] | None:
         metadata = self.transport.metadata(wheel.url, str(wheel.hashes), has_file=wheel.has_metadata)
-        if metadata is None:
-            return None
-        required = []
-        for line in parse_email(metadata)[0].get("requires_dist", []):
-            with suppress(InvalidRequirement):
-                required.append(Requirement(line))
-        return required
+        return None if metadata is None else parse_requirements(parse_email(metadata)[0].get("requires_dist", []))
 
     def sha256(self, file: File) -> str:
         """Return a file's hash as its index states it, or else by reading it."""

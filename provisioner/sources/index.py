@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cache
@@ -11,14 +11,14 @@ from typing import Protocol
 from urllib.parse import urlsplit
 
 from packaging.requirements import Requirement
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.specifiers import SpecifierSet
 from packaging.tags import Tag, compatible_tags, cpython_tags
 from packaging.version import Version as Release
 
 from provisioner.redact import refuse_credentials
-from provisioner.rules.versions import Version, dotted
+from provisioner.rules.requirement_syntax import MACHINES, full_python_version, parse_limits
+from provisioner.rules.versions import Version
 
-_MACHINES = {"linux-64": "x86_64", "linux-aarch64": "aarch64"}
 # What pixi assumes of a Linux machine.
 _GLIBC = (2, 28)
 
@@ -84,13 +84,13 @@ class File:
 
     def runs_on(self, platform: str, glibc: Version = ()) -> bool:
         """Return whether a wheel is for a platform. `glibc` counts where it is newer than pixi assumes."""
-        if {"any", f"linux_{_MACHINES[platform]}" if platform in _MACHINES else "win_amd64"} & self._platforms:
+        if {"any", "win_amd64" if platform == "win-64" else f"linux_{MACHINES[platform]}"} & self._platforms:
             return True
         return () < self.oldest_glibc(platform) <= max(glibc, _GLIBC)
 
     def oldest_glibc(self, platform: str) -> Version:
         """Return the glibc that a wheel needs, or () unless it is a manylinux wheel for this platform."""
-        pattern = rf"manylinux(?:[0-9]+|_([0-9]+)_([0-9]+))_{_MACHINES.get(platform)}"
+        pattern = rf"manylinux(?:[0-9]+|_([0-9]+)_([0-9]+))_{MACHINES[platform]}"
         matches = filter(None, (re.fullmatch(pattern, name) for name in self._platforms))
         return min(((int(match[1] or 2), int(match[2] or 17)) for match in matches), default=())
 
@@ -164,23 +164,6 @@ def pytorch_index(cuda: Version = ()) -> str:
     return root.rstrip("/") + (f"/cu{cuda[0]}{cuda[1]}" if cuda else "")
 
 
-def applying(
-    requirements: Iterable[Requirement], platform: str, python: Version, extras: Iterable[str] = ()
-) -> list[Requirement]:
-    """Return those whose markers hold on a platform."""
-    windows = platform.startswith("win")
-    markers = {
-        "os_name": "nt" if windows else "posix",
-        "sys_platform": "win32" if windows else "linux",
-        "platform_system": "Windows" if windows else "Linux",
-        "platform_machine": _MACHINES.get(platform, "AMD64"),
-        "python_version": dotted(python[:2]),
-        "python_full_version": dotted((*python[:2], 99)),
-    }
-    cases = [markers | {"extra": extra} for extra in ("", *extras)]
-    return [needed for needed in requirements if not needed.marker or any(map(needed.marker.evaluate, cases))]
-
-
 @cache
 def _python_tags(python: Version) -> set[tuple[str, str]]:
     own = f"cp{python[0]}{python[1]}"
@@ -190,7 +173,4 @@ def _python_tags(python: Version) -> set[tuple[str, str]]:
 
 @cache
 def _allows(requires_python: str, python: Version) -> bool:
-    try:
-        return dotted((*python[:2], 99)) in SpecifierSet(requires_python)
-    except InvalidSpecifier:
-        return True
+    return full_python_version(python[:2]) in parse_limits(requires_python)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from provisioner import process
@@ -23,6 +23,7 @@ from provisioner.project.settings import Settings, extension_table, read_extensi
 from provisioner.resolve.catalog import CONDA_FORGE, ChannelCatalog
 from provisioner.resolve.request import parse_channel, parse_each, parse_package
 from provisioner.resolve.specs import Spec, parse_spec
+from provisioner.rules.requirement_syntax import parse_requirement
 from provisioner.rules.stack import COMPANIONS
 from provisioner.rules.versions import version
 from provisioner.scan.metadata import METADATA, read_folder
@@ -57,7 +58,7 @@ class Adding:
         if "://" in text or text.startswith((".", "git@")) or os.path.isabs(text):
             self._located(text)
             return
-        on_pypi = _requirement(text) if kind != "conda" else None
+        on_pypi = parse_requirement(text) if kind != "conda" else None
         if kind == "pypi" and not on_pypi:
             raise BadInput(f"{text!r} is not a PyPI requirement", evidence='write it like tqdm or "tqdm>=4.66"')
         spec = spec_of(on_pypi.name.lower(), str(on_pypi.specifier)) if on_pypi else parse_spec(text)
@@ -179,13 +180,6 @@ class Adding:
             self.catalog.index.transport.copy(address.partition("#")[0], hashes)
         where = {"url": address} if "://" in address else {"path": _relative(Path(address), self.locked.project)}
         self._put("pypi", name, where)
-
-
-def _requirement(text: str) -> Requirement | None:
-    try:
-        return Requirement(text)
-    except InvalidRequirement:
-        return None
 
 
 def in_project(extension: Extension, folder: Folder, project: Project) -> Extension:

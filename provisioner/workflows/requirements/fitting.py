@@ -5,9 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
-from packaging.markers import InvalidMarker, UndefinedComparison, UndefinedEnvironmentName
-from packaging.requirements import InvalidRequirement
-from packaging.requirements import Requirement as Pep508
 from packaging.specifiers import SpecifierSet
 
 from provisioner.project.requirements import FittedRequirement
@@ -17,11 +14,11 @@ from provisioner.resolve.consent import (
     address_of,
 )
 from provisioner.rules.known_packages import intended_name
+from provisioner.rules.requirement_syntax import marker_environment, marker_holds
 from provisioner.rules.stack import COMPANIONS
 from provisioner.scan.pip_file import Entry
 from provisioner.scan.requirements import Requirement, Requirements
 from provisioner.sources.extension import Archive
-from provisioner.sources.index import applying
 from provisioner.sources.transport import hash_mismatch
 from provisioner.workflows.requirements.conda import CondaRequirements, CondaSide, specs_of
 from provisioner.workflows.requirements.fetched import Fetched, url_address
@@ -113,13 +110,11 @@ class Fitting:
         return kept
 
     def _applies(self, wanted: Requirement, platform: str) -> bool:
-        try:
-            marked = Pep508(f"x; {wanted.marker}" if wanted.marker else "x")
-            return bool(applying([marked], platform, self.sides[platform].stack.python))
-        except (InvalidRequirement, InvalidMarker, UndefinedComparison, UndefinedEnvironmentName):
+        holds = marker_holds(wanted.marker, marker_environment(platform, self.sides[platform].stack.python[:2]))
+        if holds is None:
             path, _, line = wanted.place.rpartition(":")
             self.unread.append(Entry(path, int(line), "unread", f"pip would not understand {wanted.marker}"))
-            return False
+        return bool(holds)
 
     def _fit_pypi(
         self, stated: Sequence[Requirement], moved: list[FittedRequirement], limits: Sequence[Requirement]

@@ -5,19 +5,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from provisioner.errors import BadInput, CheckFailed, ProvisionError
 from provisioner.extensions.fetch import pin, sources_of
 from provisioner.project.manifest import Manifest, location_of
 from provisioner.project.requirements import FittedRequirement
+from provisioner.rules.requirement_syntax import parse_limits, select_for_platform
 from provisioner.rules.versions import Version, dotted, version
 from provisioner.scan.repository import builds_with_torch, compiles
 from provisioner.scan.tree import Tree
 from provisioner.sources.client import IndexClient
 from provisioner.sources.extension import Archive
-from provisioner.sources.index import File, applying
+from provisioner.sources.index import File
 from provisioner.sources.transport import hash_mismatch
 from provisioner.workflows.requirements.names import is_ours, left_out, looser, relaxed
 
@@ -61,7 +61,7 @@ class IndexSide:
         return location_of(hashed, self.root)
 
     def _wheels(self, name: str, limits: str, platform: str, python: Version) -> list[File]:
-        wanted, released = _specifier(limits), set(self.index.wheels(name))
+        wanted, released = parse_limits(limits), set(self.index.wheels(name))
         return [file for file in self.usable(name, platform, python) if file in released and file.release in wanted]
 
     def leads_to_archive(self, taken: FittedRequirement, python: Version, present: Collection[str]) -> bool:
@@ -75,7 +75,7 @@ class IndexSide:
                 if not wheels:
                     return True
                 needs = self.index.requirements(max(wheels, key=lambda wheel: wheel.release)) or []
-                for needed in applying(needs, taken.platform, python):
+                for needed in select_for_platform(needs, taken.platform, python):
                     below[canonicalize_name(needed.name)] = str(needed.specifier)
             level = {name: limits for name, limits in below.items() if name not in seen and not is_ours(name, "pypi")}
         return False
@@ -93,7 +93,7 @@ class IndexSide:
 
     def has_compiled_wheels(self, name: str, limits: str = "") -> bool:
         """For any Python and platform."""
-        wanted, wheels = _specifier(limits), self.index.wheels(name)
+        wanted, wheels = parse_limits(limits), self.index.wheels(name)
         return any(wheel.release in wanted and all(tag.platform != "any" for tag in wheel.tags) for wheel in wheels)
 
     def fit(self, taken: FittedRequirement, python: Version) -> FittedRequirement | Archive:
@@ -107,7 +107,7 @@ class IndexSide:
             return left_out(taken, "the Python index has no such package")
         if taken.hashes:
             return self._fit_hashed(taken, python)
-        if has_wheel(taken.version) or _specifier(taken.version).prereleases:
+        if has_wheel(taken.version) or parse_limits(taken.version).prereleases:
             return taken
         no_wheel = self._no_wheel(taken, python)
         if self.has_compiled_wheels(name, taken.version) and has_wheel(""):
@@ -132,7 +132,7 @@ class IndexSide:
 
     def _fit_hashed(self, taken: FittedRequirement, python: Version) -> FittedRequirement | Archive:
         """Take one of the files that the requirement's hashes allow, and never another."""
-        limits = _specifier(taken.version)
+        limits = parse_limits(taken.version)
         usable = [
             file for file in self.usable(taken.name, taken.platform, python) if limits.contains(file.release, True)
         ]
@@ -160,10 +160,3 @@ class IndexSide:
         with suppress(CheckFailed):
             return bool(self.index.transport.copy(file.url, hashes))
         return False
-
-
-def _specifier(limits: str) -> SpecifierSet:
-    try:
-        return SpecifierSet(limits)
-    except InvalidSpecifier:
-        return SpecifierSet()

@@ -23,9 +23,10 @@ from provisioner.project.manifest import (
 )
 from provisioner.project.settings import Settings
 from provisioner.resolve.search import Resolution
+from provisioner.rules.requirement_syntax import select_for_platform
 from provisioner.sources.client import IndexClient, stated_hashes
 from provisioner.sources.extension import Archive
-from provisioner.sources.index import File, Source, applying, choose_file, local_path
+from provisioner.sources.index import File, Source, choose_file, local_path
 from provisioner.workflows.requirements.index import IndexSide
 from provisioner.workflows.requirements.names import pypi_name
 
@@ -90,7 +91,7 @@ class LockSources:
     def _wanted(self, platform: str, entries: Mapping[str, Any]) -> list[Requirement]:
         choice = self.resolution.choices[platform]
         stack = {pin.name: pin.version for pin in choice.wheels}
-        declared = applying(declared_requirements(self.manifest, platform), platform, choice.stack.python)
+        declared = select_for_platform(declared_requirements(self.manifest, platform), platform, choice.stack.python)
         overlooked = map(Requirement, sorted(self._overlooked.get(platform, ())))
         return [*as_requirements(entries), *as_requirements(stack), *declared, *overlooked]
 
@@ -123,7 +124,7 @@ class LockSources:
                     )
                 self._files[platform][name] = file
             if file and file.tags:
-                pending += applying(self.index.requirements(file) or (), platform, python, now[1])
+                pending += select_for_platform(self.index.requirements(file) or (), platform, python, now[1])
         references = {}
         for name, file in self._files[platform].items():
             if file.url.startswith("file:") and file.hashes:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from provisioner.project.requirements import FittedRequirement
 from provisioner.rules.known_packages import is_standard, name_on_index
+from provisioner.rules.requirement_syntax import split_clauses
 from provisioner.rules.versions import Version, version
 
 _TORCH = r"torch|pytorch|torchvision|torchaudio|triton|pytorch-triton|python|pip|setuptools|wheel|ninja|cuda-toolkit"
@@ -20,7 +21,6 @@ _OURS = {
         r"|vs20[0-9]{2}.*|vc|vc14.*|ucrt|_.*|mkl.*|blas|(?:intel|llvm)-openmp"
     ),
 }
-_CLAUSE = re.compile(r"(===?|~=|!=|<=?|>=?|=)?\s*([0-9][\w.!]*?)(?:\.?\*|\+[\w.]*)?(?=[,|\s]|$)")
 
 
 def is_ours(name: str, kind: str) -> bool:
@@ -42,7 +42,7 @@ def looser(limits: str) -> list[str]:
 
     Staying within a major version matters most for NumPy, which wheels that were built for 1 cannot load in 2.
     """
-    clauses = _CLAUSE.findall(limits)
+    clauses = split_clauses(limits)
     floors = [number for sign, number in clauses if sign not in ("<", "<=", "!=")]
     if not floors:
         return [""] if limits else []
@@ -56,7 +56,7 @@ def looser(limits: str) -> list[str]:
 
 
 def is_capped(taken: FittedRequirement) -> bool:
-    return any(sign not in (">", ">=", "!=") for sign, _ in _CLAUSE.findall(taken.version))
+    return any(sign not in (">", ">=", "!=") for sign, _ in split_clauses(taken.version))
 
 
 def relaxed(taken: FittedRequirement, why: str, fits: Callable[[str], bool] = lambda limits: True) -> FittedRequirement:
