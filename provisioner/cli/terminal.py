@@ -58,8 +58,8 @@ class Terminal:
         from provisioner.extensions.targets import describe, label
 
         if requirements:
-            output.result["requirements"] = [asdict(taken) for taken in requirements]
-            names = sorted({taken.name for taken in requirements if taken.status == "locked"})
+            output.result["requirements"] = [asdict(each) for each in requirements]
+            names = sorted({each.name for each in requirements if each.status == "locked"})
             more = f", and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
             output.say(f"the repository's requirements: {', '.join(names[:_MOST_NAMES]) or 'none'}{more}")
         if extensions:

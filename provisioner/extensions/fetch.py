@@ -149,7 +149,7 @@ def _pin_git(source: Git, index: "IndexClient") -> dict[str, str]:
 def _pin_archive(source: Archive, index: "IndexClient", python: Version) -> dict[str, str]:
     if "://" in source.requirement:
         return {"sha256": _download(source, index)}
-    from provisioner.sources.archives import find_archive
+    from provisioner.sources.client import find_archive
 
     best, wanted = find_archive(source, index, python), Requirement(source.requirement)
     extras = f"[{','.join(sorted(wanted.extras))}]" if wanted.extras else ""
@@ -171,7 +171,7 @@ def _download(source: Git | Archive, index: "IndexClient") -> str:
         if isinstance(source, Git):
             identity = check_out(source, folder)
         else:
-            from provisioner.sources.archives import unpack
+            from provisioner.sources.client import unpack
 
             identity = unpack(source, index, folder, Path(holder))
         with appearing_whole(_cache() / identity[:20]) as draft:

@@ -1,14 +1,13 @@
 """Read a manifest: provision's part, and the user's channels, indexes and dependencies."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from provisioner.errors import BadInput
@@ -18,6 +17,7 @@ from provisioner.redact import redact, refuse_credentials
 from provisioner.resolve.catalog import channel_name
 from provisioner.resolve.constraints import Constraint
 from provisioner.resolve.specs import Spec, parse_spec
+from provisioner.rules.requirement_syntax import parse_requirements
 from provisioner.rules.versions import version
 from provisioner.sources.index import Indexes, Source, default_index, local_path, pytorch_index
 from provisioner.sources.settings import Role, Setting, combine, gather
@@ -142,7 +142,7 @@ class Manifest:
         """The user's conda dependencies in the default environment."""
         return list(self._specs(self.user_features(), platform, _KINDS))
 
-    def user_wants(self, platforms: tuple[str, ...]) -> list[Constraint]:
+    def user_constraints(self, platforms: tuple[str, ...]) -> list[Constraint]:
         """The user's dependencies and constraints, each once where all platforms share it."""
         where: dict[tuple[Spec, bool], list[str]] = {}
         python = subtable(self.data, "project").get("requires-python") if self.pixi != self.data else None
@@ -304,7 +304,7 @@ def declared_requirements(manifest: Manifest, platform: str) -> list[Requirement
     """Return the user's PyPI dependencies in the default environment."""
     entries = _pypi_entries(manifest, manifest.user_features(), [platform])
     standard = subtable(manifest.data, "project").get("dependencies") if manifest.pixi != manifest.data else None
-    listed = _parsed(standard if isinstance(standard, list) else [])
+    listed = parse_requirements(standard if isinstance(standard, list) else [])
     return [*(wanted for name, _, entry in entries for wanted in as_requirements({name: entry})), *listed]
 
 
@@ -316,7 +316,7 @@ def as_requirements(entries: Mapping[str, Any]) -> list[Requirement]:
         extras = ",".join(map(str, entry["extras"])) if isinstance(entry.get("extras"), list) else ""
         limits = " @ file:" if {"path", "url", "git"} & set(entry) else str(entry.get("version", "*"))
         texts.append(f"{name}[{extras}]{'' if limits == '*' else limits}")
-    return list(_parsed(texts))
+    return parse_requirements(texts)
 
 
 def names_in_other_environments(manifest: Manifest) -> set[str]:
@@ -362,13 +362,6 @@ def _pypi_entries(
             for table in for_platform(feature, platform):
                 for name, entry in subtable(table, "pypi-dependencies").items():
                     yield name.lower(), platform, entry if isinstance(entry, dict) else {"version": entry}
-
-
-def _parsed(texts: Iterable[object]) -> Iterator[Requirement]:
-    """Leave out what is not a requirement, which pixi reports."""
-    for text in texts:
-        with suppress(InvalidRequirement):
-            yield Requirement(str(text))
 
 
 def _default_features(manifest: Manifest) -> list[dict[str, Any]]:

@@ -55,8 +55,8 @@ class RepositoryRecord:
     fetched: Mapping[str, str] = field(default_factory=dict)
     """The name of the extension that each requirement has become."""
     fitted_to: str = ""
-    """A digest of all that `taken` was decided from."""
-    taken: Sequence[FittedRequirement] = ()
+    """A digest of all that `requirements` was decided from."""
+    requirements: Sequence[FittedRequirement] = ()
     channels: Sequence[str] = ()
     pypi_options: Mapping[str, Any] = field(default_factory=dict)
     computed: bool = False
@@ -64,13 +64,13 @@ class RepositoryRecord:
 
     @property
     def waiting(self) -> list[str]:
-        return list(dict.fromkeys(taken.name for taken in self.taken if taken.status == "waiting"))
+        return list(dict.fromkeys(each.name for each in self.requirements if each.status == "waiting"))
 
     def text(self) -> str:
         """With a line for each requirement."""
-        rest = {key: value for key, value in asdict(self).items() if value and key != "taken"}
+        rest = {key: value for key, value in asdict(self).items() if value and key != "requirements"}
         lines = [f"  {json.dumps(key)}: {json.dumps(value, sort_keys=True)}" for key, value in rest.items()]
-        rows = [json.dumps({key: value for key, value in asdict(taken).items() if value}) for taken in self.taken]
+        rows = [json.dumps({key: value for key, value in asdict(each).items() if value}) for each in self.requirements]
         listed = '  "taken": [' + ",".join(f"\n    {row}" for row in rows) + "\n  ]"
         return "{\n" + ",\n".join([*lines, listed]) + "\n}\n"
 
@@ -79,9 +79,10 @@ def read_repository_record(project: Project) -> RepositoryRecord:
     """An empty one where it is missing or damaged."""
     try:
         stored = json.loads(read_text(project.root / REPOSITORY_FILE, _MAX_BYTES))
-        record = RepositoryRecord(**{**stored, "taken": [FittedRequirement(**row) for row in stored["taken"]]})
+        requirements = [FittedRequirement(**row) for row in stored.pop("taken")]
+        record = RepositoryRecord(requirements=requirements, **stored)
         texts = [*record.inputs.values(), *record.found, *record.fetched.values(), *record.channels]
-        texts += [text for taken in record.taken for text in (taken.name, taken.version, *taken.source.values())]
+        texts += [text for each in record.requirements for text in (each.name, each.version, *each.source.values())]
         return record if all(isinstance(text, str) for text in texts) else RepositoryRecord()
     except (OSError, ValueError, LookupError, TypeError, AttributeError, BadInput):
         return RepositoryRecord()

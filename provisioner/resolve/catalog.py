@@ -1,12 +1,13 @@
-"""The Catalog of real channels, through py-rattler and with pixi's configuration."""
+"""Read and solve conda channels through py-rattler, with pixi's configuration."""
 
 import asyncio
 import re
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 from urllib.parse import urlsplit
 
 import rattler
@@ -15,11 +16,10 @@ from rattler.exceptions import GatewayError, InvalidChannelError, SolverError
 from provisioner.errors import BadInput, Unreachable, cache_failure
 from provisioner.folders import pixi_cache
 from provisioner.redact import redact
-from provisioner.resolve.metadata import NoSuchChannel, Solved, Unsolvable
 from provisioner.resolve.specs import Spec, match_spec
 from provisioner.rules.packages import Package
 from provisioner.rules.versions import Version, dotted
-from provisioner.sources.index import Indexes, Source
+from provisioner.sources.index import Index, Indexes, Source
 from provisioner.sources.mirrors import pixi_config, show_sources
 from provisioner.sources.settings import user_indexes
 
@@ -36,6 +36,35 @@ _DISK_ERROR = re.compile(
     r"quota exceeded|not a directory|file exists|failed to create directory"
 )
 _T = TypeVar("_T")
+
+
+class NoSuchChannel(Unreachable):
+    pass
+
+
+@dataclass(frozen=True)
+class Solved:
+    packages: Mapping[str, Package]
+
+
+@dataclass(frozen=True)
+class Unsolvable:
+    account: str
+    """The solver's own."""
+
+
+class Catalog(Protocol):
+    @property
+    def index(self) -> Index:
+        """Python indexes, through the same mirrors."""
+
+    def packages(self, channel: str, platform: str, name: str) -> list[Package]:
+        """Every build of a package on one channel."""
+
+    def solve(
+        self, channels: Sequence[str], platform: str, specs: Sequence[Spec], limits: Sequence[Spec], cuda: Version
+    ) -> Solved | Unsolvable:
+        """The packages that pixi would choose. `limits` restrict packages without asking for them."""
 
 
 class ChannelCatalog:

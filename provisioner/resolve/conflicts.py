@@ -7,19 +7,15 @@ from itertools import combinations
 
 from provisioner.errors import NoStack, ProvisionError, Unreachable
 from provisioner.findings import Finding, errors
-from provisioner.resolve.candidates import candidates, judge_candidate
-from provisioner.resolve.catalog import CONDA_FORGE
-from provisioner.resolve.channels import Channels
-from provisioner.resolve.constraints import PARTS, Constraint, Wants
+from provisioner.resolve.catalog import CONDA_FORGE, Unsolvable
+from provisioner.resolve.constraints import PARTS, Constraint, Constraints
 from provisioner.resolve.find import find
-from provisioner.resolve.finder import Blocked, Finder, blocked_error, listed
-from provisioner.resolve.metadata import Unsolvable
 from provisioner.resolve.request import Request
-from provisioner.resolve.search import Resolution
+from provisioner.resolve.search import Blocked, Channels, Finder, Resolution, blocked_error, join_with_and
 from provisioner.resolve.specs import parse_spec
 from provisioner.resolve.toolkits import CondaForge
 from provisioner.resolve.torch_sources import CondaTorch, TorchSource, Wheels
-from provisioner.resolve.trial import Failures
+from provisioner.resolve.trial import Failures, candidates, judge_candidate
 from provisioner.rules.stack import Stack
 from provisioner.rules.torch import oldest_created
 from provisioner.rules.versions import Version, dotted
@@ -29,18 +25,23 @@ Command = Callable[..., str]
 """Writes a request, and any more flags, as the command that the user is running."""
 
 
-def broken_rules(wants: Wants) -> list[Finding]:
-    """The rules that forbid these wants together, whatever the channels have."""
-    cuda = wants.exact("cuda")
+def broken_rules(constraints: Constraints) -> list[Finding]:
+    """The rules that forbid these constraints together, whatever the channels have."""
+    cuda = constraints.exact("cuda")
     # A major alone cannot be judged: its minors have different limits.
     stack = Stack(
-        cuda=cuda if len(cuda) > 1 else (), torch=wants.exact("torch"), gcc=wants.exact("gcc"), gpus=wants.gpus
+        cuda=cuda if len(cuda) > 1 else (),
+        torch=constraints.exact("torch"),
+        gcc=constraints.exact("gcc"),
+        gpus=constraints.gpus,
     )
-    on_each = [replace(stack, platform=name, gcc=() if name == "win-64" else stack.gcc) for name in wants.platforms]
+    on_each = [
+        replace(stack, platform=name, gcc=() if name == "win-64" else stack.gcc) for name in constraints.platforms
+    ]
     return errors(finding for one in on_each or [stack] for finding in judge_candidate(one))
 
 
-def explain_conflict(finder: Finder, conflict: Wants, failures: Failures) -> str:
+def explain_conflict(finder: Finder, conflict: Constraints, failures: Failures) -> str:
     """`failures` are those of a search for the conflict itself."""
     torch = conflict.exact("torch")
     if torch and torch < oldest_created()[: len(torch)]:
@@ -48,17 +49,19 @@ def explain_conflict(finder: Finder, conflict: Wants, failures: Failures) -> str
     if broken := broken_rules(conflict):
         return broken[0].evidence
     channels = finder.channels.all([])
-    for want in conflict.items:
+    for constraint in conflict.items:
         if (
-            want.spec
-            and not want.is_companion
+            constraint.spec
+            and not constraint.is_companion
             and not any(
-                want.spec.allows(package.version)
+                constraint.spec.allows(package.version)
                 for channel in channels
-                for package in finder.catalog.packages(channel, want.platform or conflict.platforms[0], want.spec.name)
+                for package in finder.catalog.packages(
+                    channel, constraint.platform or conflict.platforms[0], constraint.spec.name
+                )
             )
         ):
-            return f"no package matches {want.spec} on {listed(channels)}"
+            return f"no package matches {constraint.spec} on {join_with_and(channels)}"
     if instead := _instead(finder, conflict):
         return instead
     if failures.account:
@@ -69,7 +72,7 @@ def explain_conflict(finder: Finder, conflict: Wants, failures: Failures) -> str
         other = "the newest torch on offer for it does not fit" if not torch and last.cause in _TORCH_CAUSES else ""
         return "\n".join(filter(None, [other, last.summary, last.evidence]))
     if companions := conflict.companions(conflict.platforms[0]):
-        return f"no build of {listed([str(spec) for spec in companions])} is made for a torch that fits"
+        return f"no build of {join_with_and([str(spec) for spec in companions])} is made for a torch that fits"
     # Windows wheels bring no headers, so PyTorch's index cannot make up for a gap in the toolkit.
     if (
         finder.request.torch_from == "wheels"
@@ -77,7 +80,7 @@ def explain_conflict(finder: Finder, conflict: Wants, failures: Failures) -> str
         and (gaps := _toolkit_gaps(finder, conflict))
     ):
         return gaps
-    wanted = next((want for want in reversed(conflict.items) if want.kind in PARTS), None)
+    wanted = next((constraint for constraint in reversed(conflict.items) if constraint.kind in PARTS), None)
     sources: dict[str, TorchSource] = {}
     if finder.request.torch_from != "wheels":
         sources["conda-forge offers"] = CondaTorch(finder.catalog)
@@ -90,9 +93,9 @@ def explain_conflict(finder: Finder, conflict: Wants, failures: Failures) -> str
     )
 
 
-def _instead(finder: Finder, conflict: Wants) -> str:
+def _instead(finder: Finder, conflict: Constraints) -> str:
     """The version that the stack has of a package that the user pins otherwise."""
-    specs, found = [want.spec for want in conflict.items if want.spec], None
+    specs, found = [constraint.spec for constraint in conflict.items if constraint.spec], None
     with suppress(Blocked):
         found = find(finder, conflict.without("package")) if specs else None
     for platform, choice in found.choices.items() if found else ():
@@ -105,7 +108,7 @@ def _instead(finder: Finder, conflict: Wants) -> str:
     return ""
 
 
-def _toolkit_gaps(finder: Finder, conflict: Wants) -> str:
+def _toolkit_gaps(finder: Finder, conflict: Constraints) -> str:
     """The parts of the wanted toolkit that conda-forge lacks."""
     cuda, forge = conflict.exact("cuda"), CondaForge(finder.catalog)
     for platform in conflict.platforms:
@@ -117,13 +120,15 @@ def _toolkit_gaps(finder: Finder, conflict: Wants) -> str:
                 if isinstance(finder.catalog.solve([CONDA_FORGE], platform, [minor, part], [], cuda), Unsolvable)
             ]
             if gaps:
-                return f"conda-forge has no {listed(gaps)} for CUDA {dotted(cuda)} on {platform}"
+                return f"conda-forge has no {join_with_and(gaps)} for CUDA {dotted(cuda)} on {platform}"
     return ""
 
 
-def _on_offer(finder: Finder, torch: TorchSource, conflict: Wants, want: Constraint | None, platform: str) -> str:
-    """The versions that there are of the wanted part, given the other wants."""
-    catalog, kind = finder.catalog, want.kind if want else "torch"
+def _on_offer(
+    finder: Finder, torch: TorchSource, conflict: Constraints, constraint: Constraint | None, platform: str
+) -> str:
+    """The versions that there are of the wanted part, given the other constraints."""
+    catalog, kind = finder.catalog, constraint.kind if constraint else "torch"
     offered = list(candidates(CondaForge(catalog), torch, platform, conflict.without(kind)))
     values: set[Version]
     if kind == "python":
@@ -135,69 +140,71 @@ def _on_offer(finder: Finder, torch: TorchSource, conflict: Wants, want: Constra
     else:
         nvcc = ", ".join(map(dotted, CondaForge(catalog).minors(platform))) or "none"
         name = f"nvcc {nvcc}, and torch built for CUDA" if torch.name == "conda" else "torch built for CUDA"
-        values = {build.cuda for build in torch.builds(platform, Wants(()))}
+        values = {build.cuda for build in torch.builds(platform, Constraints(()))}
     return f"{name} {', '.join(map(dotted, sorted(values)))}" if values else "no CUDA build of torch"
 
 
-def no_stack(finder: Finder, wants: Wants, command: Command) -> NoStack:
-    def possible(some: Wants) -> bool:
+def no_stack(finder: Finder, constraints: Constraints, command: Command) -> NoStack:
+    def possible(some: Constraints) -> bool:
         try:
             return bool(find(finder, some))
         except Blocked:
             return True
 
-    conflict = _broken_pair(wants) or _conflict(wants, possible)
+    conflict = _broken_pair(constraints) or _conflict(constraints, possible)
     finder.failures = failures = Failures()
     possible(conflict)
     finder.failures = Failures()
 
-    named = [want for want in conflict.items if want.kind != "platform"]
-    labels = [want.label for want in sorted(named, key=lambda want: want.kind not in PARTS)]
+    named = [constraint for constraint in conflict.items if constraint.kind != "platform"]
+    labels = [constraint.label for constraint in sorted(named, key=lambda constraint: constraint.kind not in PARTS)]
     platforms = " and ".join(conflict.platforms)
-    summary = f"no stack has {listed(labels)} on {platforms}" if labels else f"no stack is on offer for {platforms}"
-    fixes = [f"change or remove {want.label}" for want in named if want.origin == "manifest"]
-    nearest = _nearest(finder, wants)
+    summary = (
+        f"no stack has {join_with_and(labels)} on {platforms}" if labels else f"no stack is on offer for {platforms}"
+    )
+    fixes = [f"change or remove {constraint.label}" for constraint in named if constraint.origin == "manifest"]
+    nearest = _nearest(finder, constraints)
     if finder.request.toolkit == "system" and not (nearest and nearest.cuda == finder.request.cuda != ()):
         # Another CUDA would be a toolkit to install first, where conda-forge's needs nothing.
-        nearest = _nearest_on_forge(finder, wants)
+        nearest = _nearest_on_forge(finder, constraints)
     fixes = [command(nearest), *fixes] if nearest and nearest != finder.request else fixes
     return NoStack(
         summary,
         evidence="\n".join([explain_conflict(finder, conflict, failures), *_unread(finder)]),
-        fix="\nor: ".join([*_from_the_other_source(finder, wants, command), *fixes]) or "provision list",
+        fix="\nor: ".join([*_from_the_other_source(finder, constraints, command), *fixes]) or "provision list",
         detail=failures.account,
     )
 
 
-def blocked(finder: Finder, wants: Wants, block: Blocked, command: Command) -> ProvisionError:
+def blocked(finder: Finder, constraints: Constraints, block: Blocked, command: Command) -> ProvisionError:
     """Every way forward when the stack needs a channel or an index that we may not or cannot read."""
     request = finder.request
     pinned = replace(request, cuda=request.cuda if len(request.cuda) > 1 else block.extra.cuda)
-    other = _from_the_other_source(finder, wants, command)
-    nearest = None if other else _nearest_on_forge(finder, wants)
+    other = _from_the_other_source(finder, constraints, command)
+    nearest = None if other else _nearest_on_forge(finder, constraints)
     return blocked_error(
         block,
-        wants,
+        constraints,
         "" if block.failure else command(request, "--yes"),
         command(replace(pinned, toolkit="system", channels=())),
         command(nearest) if nearest else "".join(other),
     )
 
 
-def solves(finder: Finder, wants: Wants) -> bool:
+def solves(finder: Finder, constraints: Constraints) -> bool:
     """Whether there is a stack that needs no more consent."""
     try:
-        return bool(find(finder, wants))
+        return bool(find(finder, constraints))
     except (Blocked, Unreachable):
         return False
 
 
-def _from_the_other_source(finder: Finder, wants: Wants, command: Command) -> list[str]:
+def _from_the_other_source(finder: Finder, constraints: Constraints, command: Command) -> list[str]:
     """The same request with torch from elsewhere, where it is held to one source and the other has a stack."""
     if not finder.request.torch_from:
         return []
     request = replace(finder.request, torch_from="wheels" if finder.request.torch_from == "conda" else "conda")
-    return [command(request)] if solves(replace(finder, request=request), wants) else []
+    return [command(request)] if solves(replace(finder, request=request), constraints) else []
 
 
 def _unread(finder: Finder) -> list[str]:
@@ -207,66 +214,80 @@ def _unread(finder: Finder) -> list[str]:
 def distance(stack: Stack, missed: Sequence[Constraint]) -> int:
     """How far a stack's versions lie from those that were wanted."""
     total = 0
-    for want in missed:
-        if value := getattr(stack, want.kind):
-            ends = want.among or filter(None, (want.span.low, want.span.high))
+    for constraint in missed:
+        if value := getattr(stack, constraint.kind):
+            ends = constraint.among or filter(None, (constraint.span.low, constraint.span.high))
             total += min((abs(_scale(value) - _scale(end)) for end in ends), default=0)
     return total
 
 
-def _broken_pair(wants: Wants) -> Wants | None:
-    """Two wants that a rule forbids together, whatever the channels have."""
-    platforms = [want for want in wants.items if want.kind == "platform"]
-    for pair in combinations(wants.without("platform", "package").items, 2):
-        if broken_rules(Wants((*platforms, *pair))):
-            return Wants((*platforms, *pair))
+def _broken_pair(constraints: Constraints) -> Constraints | None:
+    """Two constraints that a rule forbids together, whatever the channels have."""
+    platforms = [constraint for constraint in constraints.items if constraint.kind == "platform"]
+    for pair in combinations(constraints.without("platform", "package").items, 2):
+        if broken_rules(Constraints((*platforms, *pair))):
+            return Constraints((*platforms, *pair))
     return None
 
 
-def _conflict(wants: Wants, possible: Callable[[Wants], bool]) -> Wants:
-    """A set of wants that cannot be met, from which none can be left out."""
-    least = wants
-    for want in reversed(wants.items):
-        rest = Wants(tuple(other for other in least.items if other != want))
+def _conflict(constraints: Constraints, possible: Callable[[Constraints], bool]) -> Constraints:
+    """A set of constraints that cannot be met, from which none can be left out."""
+    least = constraints
+    for constraint in reversed(constraints.items):
+        rest = Constraints(tuple(other for other in least.items if other != constraint))
         if rest.platforms and not possible(rest):
             least = rest
     # A version that no stack has is still best explained by what the CUDA that was asked for does have.
-    kinds = {want.kind for want in least.items} - {"platform"}
-    pinned = any(want.origin == "manifest" for want in least.items)
+    kinds = {constraint.kind for constraint in least.items} - {"platform"}
+    pinned = any(constraint.origin == "manifest" for constraint in least.items)
     if pinned or (kinds and kinds <= {"torch", "python", "gcc"}):
-        return Wants(tuple(want for want in wants.items if want in least.items or want.kind == "cuda"))
+        return Constraints(
+            tuple(
+                constraint for constraint in constraints.items if constraint in least.items or constraint.kind == "cuda"
+            )
+        )
     # Without the torch that was asked for, the evidence would be about some other torch.
     if "cuda" in kinds and "gpu" in kinds:
-        return Wants(tuple(want for want in wants.items if want in least.items or want.kind == "torch"))
+        return Constraints(
+            tuple(
+                constraint
+                for constraint in constraints.items
+                if constraint in least.items or constraint.kind == "torch"
+            )
+        )
     return least
 
 
-def _nearest_on_forge(finder: Finder, wants: Wants) -> Request | None:
+def _nearest_on_forge(finder: Finder, constraints: Constraints) -> Request | None:
     request = replace(finder.request, toolkit="conda-forge", channels=())
-    wants = Wants(tuple(want for want in wants.items if not want.among))
-    nearest = _nearest(replace(finder, request=request, channels=Channels()), wants)
+    constraints = Constraints(tuple(constraint for constraint in constraints.items if not constraint.among))
+    nearest = _nearest(replace(finder, request=request, channels=Channels()), constraints)
     # Left out, the source would stay as it is stored.
     return nearest and replace(nearest, toolkit="conda-forge" if finder.request.toolkit else "")
 
 
-def _nearest(finder: Finder, wants: Wants) -> Request | None:
-    """Keep every want that can be kept, and come as near as possible to the versions that cannot."""
+def _nearest(finder: Finder, constraints: Constraints) -> Request | None:
+    """Keep every constraint that can be kept, and come as near as possible to the versions that cannot."""
 
-    def solve(some: Wants, using: Finder = finder) -> Resolution | None:
+    def solve(some: Constraints, using: Finder = finder) -> Resolution | None:
         try:
             return find(using, some) if some.platforms else None
         except Blocked:
             return None
 
-    kept, dropped = Wants(()), []
-    for want in wants.items:
-        if solve(kept.plus(want)):
-            kept = kept.plus(want)
+    kept, dropped = Constraints(()), []
+    for constraint in constraints.items:
+        if solve(kept.plus(constraint)):
+            kept = kept.plus(constraint)
         else:
-            dropped.append(want)
-    if not kept.platforms or (wants.gpus and not kept.gpus) or any(want.origin == "manifest" for want in dropped):
+            dropped.append(constraint)
+    if (
+        not kept.platforms
+        or (constraints.gpus and not kept.gpus)
+        or any(constraint.origin == "manifest" for constraint in dropped)
+    ):
         return None
-    moved = [want for want in dropped if want.kind in PARTS]
+    moved = [constraint for constraint in dropped if constraint.kind in PARTS]
 
     def far(resolution: Resolution) -> int:
         return sum(distance(choice.stack, moved) for choice in resolution.choices.values())
@@ -281,19 +302,20 @@ def _nearest(finder: Finder, wants: Wants) -> Request | None:
     if not found:
         return None
     request = finder.request
-    specs = [want.spec for want in dropped]
+    specs = [constraint.spec for constraint in dropped]
     request = replace(
         request,
         platforms=tuple(kept.platforms),
         gpus=kept.gpus,
         packages=tuple(text for text in request.packages if parse_spec(text) not in specs),
     )
-    for want in moved:
+    for constraint in moved:
         values = {
-            getattr(choice.stack, want.kind)[: 1 if want.kind == "gcc" else 2] for choice in found.choices.values()
+            getattr(choice.stack, constraint.kind)[: 1 if constraint.kind == "gcc" else 2]
+            for choice in found.choices.values()
         }
-        shared = min(values) if len(values) == 1 else min(values)[:1] if want.kind == "cuda" else ()
-        request = replace(request, **{want.kind: shared})  # type: ignore[arg-type]
+        shared = min(values) if len(values) == 1 else min(values)[:1] if constraint.kind == "cuda" else ()
+        request = replace(request, **{constraint.kind: shared})  # type: ignore[arg-type]
     return request
 
 

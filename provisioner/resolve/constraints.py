@@ -1,4 +1,4 @@
-"""A request taken apart into single wants, so that those in conflict can be named."""
+"""A request taken apart into single constraints, so that those in conflict can be named."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Constraint:
     installs: bool = True
     """False for a spec that only restricts a package."""
     platform: str = ""
-    """For a package, the one platform that wants it."""
+    """For a package, the one platform that it applies to."""
 
     @property
     def is_companion(self) -> bool:
@@ -37,45 +37,59 @@ class Constraint:
 
 
 @dataclass(frozen=True)
-class Wants:
+class Constraints:
     items: tuple[Constraint, ...]
 
     @classmethod
-    def exactly(cls, part: Part, value: Version) -> "Wants":
+    def exactly(cls, part: Part, value: Version) -> "Constraints":
         return cls((Constraint(kind=part, label=f"{PARTS[part]} {dotted(value)}", span=Span(value, value)),))
 
-    def plus(self, *more: Constraint) -> "Wants":
-        return Wants((*self.items, *more))
+    def plus(self, *more: Constraint) -> "Constraints":
+        return Constraints((*self.items, *more))
 
-    def without(self, *kinds: str) -> "Wants":
-        return Wants(tuple(want for want in self.items if want.kind not in kinds))
+    def without(self, *kinds: str) -> "Constraints":
+        return Constraints(tuple(constraint for constraint in self.items if constraint.kind not in kinds))
 
     @property
     def platforms(self) -> list[str]:
-        return [want.platform for want in self.items if want.kind == "platform"]
+        return [constraint.platform for constraint in self.items if constraint.kind == "platform"]
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
-        return tuple(want.gpu for want in self.items if want.gpu)
+        return tuple(constraint.gpu for constraint in self.items if constraint.gpu)
 
     def specs(self, platform: str, *, installs: bool = True) -> list[Spec]:
         """The conda packages to solve for. A companion is left to torch's source, unless the manifest asks conda."""
-        return [spec for spec, want in self._packages(platform) if want.installs == installs and not want.is_companion]
+        return [
+            spec
+            for spec, constraint in self._packages(platform)
+            if constraint.installs == installs and not constraint.is_companion
+        ]
 
     def companions(self, platform: str) -> list[Spec]:
-        return merge_specs(spec for spec, want in self._packages(platform) if want.is_companion)
+        return merge_specs(spec for spec, constraint in self._packages(platform) if constraint.is_companion)
 
     def _packages(self, platform: str) -> list[tuple[Spec, Constraint]]:
-        return [(want.spec, want) for want in self.items if want.spec and want.platform in ("", platform)]
+        return [
+            (constraint.spec, constraint)
+            for constraint in self.items
+            if constraint.spec and constraint.platform in ("", platform)
+        ]
 
     def exact(self, part: Part) -> Version:
         """The most precise version that is asked for outright."""
-        asked = [want.span.low for want in self.items if want.kind == part and want.span.low == want.span.high]
+        asked = [
+            constraint.span.low
+            for constraint in self.items
+            if constraint.kind == part and constraint.span.low == constraint.span.high
+        ]
         return max(asked, key=len, default=())
 
     def allow(self, part: Part, value: Version, platform: str = "") -> bool:
-        limits = [want for want in self.items if want.kind == part]
-        if not all(value in want.span and (not want.among or value in want.among) for want in limits):
+        limits = [constraint for constraint in self.items if constraint.kind == part]
+        if not all(
+            value in constraint.span and (not constraint.among or value in constraint.among) for constraint in limits
+        ):
             return False
         specs = self.specs(platform) + self.specs(platform, installs=False)
         releases = [dotted((*value, patch)) for patch in range(4)] if part == "cuda" else [dotted(value)]
@@ -84,8 +98,8 @@ class Wants:
 
 def constraints_of(
     request: Request, pins: Iterable[Constraint], driver_cuda: Version, installed: Sequence[Version]
-) -> Wants:
-    """The wants of a request, those least open to change first. `installed` are toolkits, of which one is wanted."""
+) -> Constraints:
+    """Return a request's constraints, those least open to change first. One of `installed` has to be the toolkit."""
     items = [Constraint(kind="platform", label=name, platform=name) for name in request.platforms]
     items += [Constraint(kind="gpu", label=str(gpu), gpu=gpu) for gpu in request.gpus]
     if driver_cuda and not request.cuda:
@@ -97,12 +111,12 @@ def constraints_of(
     items += pins
     for part in PARTS:
         if value := getattr(request, part):
-            items += Wants.exactly(part, value[:2] if part == "cuda" else value).items
+            items += Constraints.exactly(part, value[:2] if part == "cuda" else value).items
     items += [Constraint(kind="package", label=text, spec=parse_spec(text)) for text in request.packages]
-    return Wants(tuple(items))
+    return Constraints(tuple(items))
 
 
-def want_of_need(need: Need) -> Constraint:
+def constraint_of_need(need: Need) -> Constraint:
     if need.package:
         return Constraint(kind="package", label=str(need), origin="scan", spec=Spec(need.package))
     allowed = need.allowed

@@ -1,85 +1,95 @@
-"""Try the sources of torch and of the toolkit in order, asking for consent where one needs it."""
+"""Try the sources of torch and of nvcc in order, asking for consent where one needs it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from provisioner.errors import Unreachable
+from provisioner.errors import NoStack, Unreachable
 from provisioner.findings import errors
-from provisioner.resolve.candidates import judge_candidate
-from provisioner.resolve.channels import PYTORCH
+from provisioner.resolve.catalog import Catalog
 from provisioner.resolve.consent import Ask, ExtraChannels
-from provisioner.resolve.constraints import Wants
-from provisioner.resolve.finder import Blocked, Finder, first_found
-from provisioner.resolve.search import Resolution, viable
+from provisioner.resolve.constraints import Constraint, Constraints, constraints_of
+from provisioner.resolve.request import Request
+from provisioner.resolve.search import (
+    PYTORCH,
+    Blocked,
+    Channels,
+    Finder,
+    Resolution,
+    blocked_error,
+    first_found,
+    viable,
+)
 from provisioner.resolve.toolkits import CondaForge, SystemToolkit, label_version
-from provisioner.resolve.torch_sources import CondaTorch, ExpectedWheels, TorchSource, Wheels
-from provisioner.resolve.trial import Failures
+from provisioner.resolve.torch_sources import CondaTorch, ExpectedWheels, InstalledTorch, TorchSource, Wheels
+from provisioner.resolve.trial import CCACHE, Failures, judge_candidate
 from provisioner.rules.cuda import release, releases
 from provisioner.rules.judge import judge
 from provisioner.rules.stack import Stack
 from provisioner.rules.torch import pytorch_channel_builds
-from provisioner.rules.versions import Span, Version
+from provisioner.rules.versions import Span, Version, dotted
 from provisioner.sources.index import pytorch_index
 
 _OLDEST_CUDA = (11, 6)
 
 
-def find_toolkit(finder: Finder, wants: Wants, torch: TorchSource, ask: Ask | None) -> Resolution | None:
-    first = finder.first_toolkit(wants, torch)
+def find_toolkit(finder: Finder, constraints: Constraints, torch: TorchSource, ask: Ask | None) -> Resolution | None:
+    first = finder.first_toolkit(constraints, torch)
     if first:
-        found = finder.search(wants, first, torch)
-        if found or finder.request.toolkit or viable(finder.trial(wants.without("python"), first, torch)):
+        found = finder.search(constraints, first, torch)
+        if found or finder.request.toolkit or viable(finder.trial(constraints.without("python"), first, torch)):
             return found
-    extras = _labels(finder, wants, torch, insisted=not first)
-    return first_found(extras, lambda extra: _search_toolkit_with_consent(finder, extra, wants, torch, ask))
+    extras = _labels(finder, constraints, torch, insisted=not first)
+    return first_found(extras, lambda extra: _search_toolkit_with_consent(finder, extra, constraints, torch, ask))
 
 
-def _labels(finder: Finder, wants: Wants, torch: TorchSource, *, insisted: bool) -> Iterator[ExtraChannels]:
+def _labels(finder: Finder, constraints: Constraints, torch: TorchSource, *, insisted: bool) -> Iterator[ExtraChannels]:
     """NVIDIA's labels for the CUDA minors that would do, the newest first."""
-    named = [label_version(label)[:2] for label in finder.named_labels(wants)]
-    for cuda in sorted(named or finder.system(wants, torch).minors(""), reverse=True):
-        on_forge = all(cuda in CondaForge(finder.catalog).minors(platform) for platform in wants.platforms)
+    named = [label_version(label)[:2] for label in finder.named_labels(constraints)]
+    for cuda in sorted(named or finder.system(constraints, torch).minors(""), reverse=True):
+        on_forge = all(cuda in CondaForge(finder.catalog).minors(platform) for platform in constraints.platforms)
         helps = insisted or (release(cuda) and not on_forge)
-        if helps and viable(finder.trial(wants, SystemToolkit(finder.catalog, (cuda,)), torch)):
+        if helps and viable(finder.trial(constraints, SystemToolkit(finder.catalog, (cuda,)), torch)):
             yield ExtraChannels(
                 cuda=cuda,
-                channels=(finder.labels(wants, cuda)[0],),
+                channels=(finder.labels(constraints, cuda)[0],),
                 toolkit_is_enough=True,
                 installed=finder.installed().get(cuda, "") if finder.request.toolkit != "nvidia" else "",
             )
 
 
 def _search_toolkit_with_consent(
-    finder: Finder, extra: ExtraChannels, wants: Wants, torch: TorchSource, ask: Ask | None
+    finder: Finder, extra: ExtraChannels, constraints: Constraints, torch: TorchSource, ask: Ask | None
 ) -> Resolution | None:
     if finder.channels.lacking_consent(extra.channels):
         answer = finder.obtain_consent(extra, ask)
         if answer == "system":
-            return finder.search(wants, SystemToolkit(finder.catalog, (extra.cuda,)), torch)
+            return finder.search(constraints, SystemToolkit(finder.catalog, (extra.cuda,)), torch)
         if not answer:
             raise Blocked(extra)
     try:
-        return finder.search_labels(wants, extra.cuda, torch)
+        return finder.search_labels(constraints, extra.cuda, torch)
     except Unreachable as failure:
         raise Blocked(extra, failure) from None
 
 
 def find_conda(
-    finder: Finder, wants: Wants, ask: Ask | None, companions_from: Wheels | None = None
+    finder: Finder, constraints: Constraints, ask: Ask | None, companions_from: Wheels | None = None
 ) -> Resolution | None:
     forge = CondaTorch(finder.catalog, companions_from=companions_from)
-    if toolkit := finder.first_toolkit(wants, forge):
-        if found := finder.search(wants, toolkit, forge):
+    if toolkit := finder.first_toolkit(constraints, forge):
+        if found := finder.search(constraints, toolkit, forge):
             return found
         # Another channel is worth asking for only where conda-forge has nothing to try.
-        if finder.request.toolkit == "conda-forge" or viable(finder.trial(wants.without("python"), toolkit, forge)):
+        if finder.request.toolkit == "conda-forge" or viable(
+            finder.trial(constraints.without("python"), toolkit, forge)
+        ):
             return None
-    extras = _extra_channels(finder, wants, forge)
-    return first_found(extras, lambda extra: _search_with_consent(finder, extra, wants, forge, ask))
+    extras = _extra_channels(finder, constraints, forge)
+    return first_found(extras, lambda extra: _search_with_consent(finder, extra, constraints, forge, ask))
 
 
 def _search_with_consent(
-    finder: Finder, extra: ExtraChannels, wants: Wants, forge: CondaTorch, ask: Ask | None
+    finder: Finder, extra: ExtraChannels, constraints: Constraints, forge: CondaTorch, ask: Ask | None
 ) -> Resolution | None:
     lacking = finder.channels.lacking_consent(extra.channels)
     # Naming the label alone is enough where conda-forge has some torch for it.
@@ -87,14 +97,14 @@ def _search_with_consent(
     if lacking and not enough:
         answer = finder.obtain_consent(extra, ask)
         if answer == "system":
-            return finder.search(wants, SystemToolkit(finder.catalog, (extra.cuda,)), forge)
+            return finder.search(constraints, SystemToolkit(finder.catalog, (extra.cuda,)), forge)
         if not answer:
             raise Blocked(extra)
     may_use_pytorch = PYTORCH in extra.channels and not finder.channels.lacking_consent([PYTORCH])
     attempts = [(forge, True), *[(CondaTorch(finder.catalog, PYTORCH), True)] * may_use_pytorch, (forge, False)]
     try:
         for torch, exact_only in attempts:
-            if found := finder.search_labels(wants, extra.cuda, torch, exact_only=exact_only):
+            if found := finder.search_labels(constraints, extra.cuda, torch, exact_only=exact_only):
                 return found
     except Unreachable as failure:
         raise Blocked(extra, failure) from None
@@ -103,78 +113,82 @@ def _search_with_consent(
     return None
 
 
-def _extra_channels(finder: Finder, wants: Wants, forge: CondaTorch) -> Iterator[ExtraChannels]:
+def _extra_channels(finder: Finder, constraints: Constraints, forge: CondaTorch) -> Iterator[ExtraChannels]:
     """The CUDA minors that other channels may have a stack for, the best first. It reads only conda-forge."""
-    asked, toolkit = wants.exact("cuda"), finder.request.toolkit
-    minors = [label_version(label)[:2] for label in finder.named_labels(wants)]
+    asked, toolkit = constraints.exact("cuda"), finder.request.toolkit
+    minors = [label_version(label)[:2] for label in finder.named_labels(constraints)]
     if not minors and toolkit == "system":
-        minors = finder.system(wants, forge).minors("")
+        minors = finder.system(constraints, forge).minors("")
     insisted = bool(minors) or toolkit == "nvidia"
     exactly = (
-        {build.cuda for platform in wants.platforms for build in forge.builds(platform, wants)} if insisted else ()
+        {build.cuda for platform in constraints.platforms for build in forge.builds(platform, constraints)}
+        if insisted
+        else ()
     )
     for cuda in sorted(minors or releases(), key=lambda cuda: (cuda in exactly, cuda), reverse=True):
-        if not wants.allow("cuda", cuda) or not (insisted or release(cuda)):
+        if not constraints.allow("cuda", cuda) or not (insisted or release(cuda)):
             continue
-        built = [_forge_cudas(forge, wants, platform, cuda) for platform in wants.platforms]
+        built = [_forge_cudas(forge, constraints, platform, cuda) for platform in constraints.platforms]
         exact = all(cuda in cudas for cudas in built)
-        pytorch = not exact and "linux-aarch64" not in wants.platforms and _pytorch_may_have(wants, cuda)
-        forge_has_nvcc = all(cuda in CondaForge(finder.catalog).minors(platform) for platform in wants.platforms)
+        pytorch = not exact and "linux-aarch64" not in constraints.platforms and _pytorch_may_have(constraints, cuda)
+        forge_has_nvcc = all(cuda in CondaForge(finder.catalog).minors(platform) for platform in constraints.platforms)
         label_helps = all(built) and (insisted or (not forge_has_nvcc and (exact or cuda == asked)))
         if not pytorch and (not label_helps or toolkit == "system"):
             continue
-        gcc = () if wants.platforms == ["win-64"] else wants.exact("gcc")
-        stack = Stack(cuda=cuda, gpus=wants.gpus, gcc=gcc, torch=wants.exact("torch"))
+        gcc = () if constraints.platforms == ["win-64"] else constraints.exact("gcc")
+        stack = Stack(cuda=cuda, gpus=constraints.gpus, gcc=gcc, torch=constraints.exact("torch"))
         if broken := errors(judge_candidate(stack)):
             finder.failures.refusals += broken
         else:
             yield ExtraChannels(
                 cuda=cuda,
-                channels=(finder.labels(wants, cuda)[0], *[PYTORCH] * pytorch),
+                channels=(finder.labels(constraints, cuda)[0], *[PYTORCH] * pytorch),
                 toolkit_is_enough=all(built) and toolkit != "system",
                 installed=finder.installed().get(cuda, "") if toolkit != "nvidia" else "",
             )
 
 
-def _forge_cudas(forge: CondaTorch, wants: Wants, platform: str, cuda: Version) -> set[Version]:
+def _forge_cudas(forge: CondaTorch, constraints: Constraints, platform: str, cuda: Version) -> set[Version]:
     """The CUDA versions of conda-forge's wanted torch builds that this toolkit could serve."""
     return {
         build.cuda
-        for build in forge.builds(platform, wants)
-        if build.cuda[0] == cuda[0] and build.cuda <= cuda and wants.allow("torch", build.version, platform)
+        for build in forge.builds(platform, constraints)
+        if build.cuda[0] == cuda[0] and build.cuda <= cuda and constraints.allow("torch", build.version, platform)
     }
 
 
-def _pytorch_may_have(wants: Wants, cuda: Version) -> bool:
+def _pytorch_may_have(constraints: Constraints, cuda: Version) -> bool:
     return any(
-        built == cuda and wants.allow("torch", torch) and not errors(judge(Stack(torch=torch, gpus=wants.gpus)))
+        built == cuda
+        and constraints.allow("torch", torch)
+        and not errors(judge(Stack(torch=torch, gpus=constraints.gpus)))
         for torch, built in pytorch_channel_builds()
     )
 
 
-def find_wheels(finder: Finder, wants: Wants, ask: Ask | None) -> Resolution | None:
+def find_wheels(finder: Finder, constraints: Constraints, ask: Ask | None) -> Resolution | None:
     own = Wheels(finder.catalog)
     if finder.channels.pytorch_index:
-        return find_toolkit(finder, wants, replace(own, variants=_variants(finder, wants)), ask)
+        return find_toolkit(finder, constraints, replace(own, variants=_variants(finder, constraints)), ask)
 
-    found = _without_asking(finder, wants, own)
+    found = _without_asking(finder, constraints, own)
     if isinstance(found, Resolution) and found.exact:
         return found
-    extra = _what_to_ask(finder, wants, has_stack=isinstance(found, Resolution))
+    extra = _what_to_ask(finder, constraints, has_stack=isinstance(found, Resolution))
     if (extra.worth_asking or finder.request.torch_from) and finder.obtain_consent(extra, ask) == "nvidia":
         try:
-            return find_wheels(finder, wants, ask)
+            return find_wheels(finder, constraints, ask)
         except Unreachable as failure:
             raise Blocked(extra, failure) from None
     if not found and extra.worth_asking:
         raise Blocked(extra)
-    return find_toolkit(finder, wants, own, ask)
+    return find_toolkit(finder, constraints, own, ask)
 
 
-def _what_to_ask(finder: Finder, wants: Wants, *, has_stack: bool) -> ExtraChannels:
+def _what_to_ask(finder: Finder, constraints: Constraints, *, has_stack: bool) -> ExtraChannels:
     """PyTorch's index, with any channel that the stack expected from it needs, so that one question covers both."""
-    expected = _without_asking(replace(finder, failures=Failures()), wants, ExpectedWheels())
-    extra = ExtraChannels(cuda=wants.exact("cuda"), channels=(), index=pytorch_index(), worth_asking=False)
+    expected = _without_asking(replace(finder, failures=Failures()), constraints, ExpectedWheels())
+    extra = ExtraChannels(cuda=constraints.exact("cuda"), channels=(), index=pytorch_index(), worth_asking=False)
     if isinstance(expected, Blocked):
         lacking = tuple(finder.channels.lacking_consent(expected.extra.channels))
         return replace(extra, cuda=expected.extra.cuda, channels=lacking, worth_asking=not has_stack)
@@ -184,39 +198,39 @@ def _what_to_ask(finder: Finder, wants: Wants, *, has_stack: bool) -> ExtraChann
     return extra
 
 
-def _without_asking(finder: Finder, wants: Wants, torch: TorchSource) -> Resolution | Blocked | None:
+def _without_asking(finder: Finder, constraints: Constraints, torch: TorchSource) -> Resolution | Blocked | None:
     try:
-        return find_toolkit(finder, wants, torch, None)
+        return find_toolkit(finder, constraints, torch, None)
     except Blocked as block:
         return block
 
 
-def _variants(finder: Finder, wants: Wants) -> list[Version]:
+def _variants(finder: Finder, constraints: Constraints) -> list[Version]:
     """The CUDA minors whose torch a wanted toolkit could serve. PyTorch's index has no list of them."""
-    on_forge = {cuda for platform in wants.platforms for cuda in CondaForge(finder.catalog).minors(platform)}
+    on_forge = {cuda for platform in constraints.platforms for cuda in CondaForge(finder.catalog).minors(platform)}
     minors = sorted(cuda for cuda in {*releases(), *on_forge} if cuda >= _OLDEST_CUDA)
-    wanted = [cuda for cuda in minors if wants.allow("cuda", cuda)]
+    wanted = [cuda for cuda in minors if constraints.allow("cuda", cuda)]
     return [built for built in minors if any(built in Span(cuda[:1], cuda) for cuda in wanted)]
 
 
-def find(finder: Finder, wants: Wants, ask: Ask | None = None) -> Resolution | None:
-    """conda where it meets every want, else wheels, else conda's torch with its companions from wheels.
+def find(finder: Finder, constraints: Constraints, ask: Ask | None = None) -> Resolution | None:
+    """conda where it meets every constraint, else wheels, else conda's torch with its companions from wheels.
 
     Without `ask`, only what already has consent is read. Raises Blocked where consent could help.
     """
     if finder.request.torch_from == "wheels":
-        return find_wheels(finder, wants, ask)
+        return find_wheels(finder, constraints, ask)
     blocks = []
     try:
-        if found := find_conda(finder, wants, ask):
+        if found := find_conda(finder, constraints, ask):
             return found
     except Blocked as block:
         blocks.append(block)
     others: list[Callable[[], Resolution | None]] = (
-        [] if finder.request.torch_from else [lambda: find_wheels(finder, wants, ask)]
+        [] if finder.request.torch_from else [lambda: find_wheels(finder, constraints, ask)]
     )
-    if any(wants.companions(platform) for platform in wants.platforms if platform != "win-64"):
-        others.append(lambda: find_conda(finder, wants, None, Wheels(finder.catalog)))
+    if any(constraints.companions(platform) for platform in constraints.platforms if platform != "win-64"):
+        others.append(lambda: find_conda(finder, constraints, None, Wheels(finder.catalog)))
     for other in others:
         try:
             if not finder.unread and (found := other()):
@@ -228,3 +242,40 @@ def find(finder: Finder, wants: Wants, ask: Ask | None = None) -> Resolution | N
     if blocks:
         raise blocks[0]
     return None
+
+
+def resolve_toolchain(
+    catalog: Catalog,
+    stack: Stack,
+    *,
+    toolkit: str = "",
+    dev_packages: Sequence[str] = (),
+    ask: Ask,
+    installed: Callable[[], Mapping[Version, str]],
+    command: Callable[..., str],
+    limits: Sequence[Constraint] = (),
+) -> Resolution:
+    """`stack` holds the platform, torch, Python and GPUs. `command` writes the user's command with more flags."""
+    request = Request(toolkit=toolkit, platforms=(stack.platform,), gpus=stack.gpus)
+    extras = [] if stack.windows else [Constraint(kind="package", label=CCACHE.name, spec=CCACHE)]
+    finder = Finder(catalog=catalog, request=request, channels=Channels(), installed=installed, extras=extras)
+    constraints = constraints_of(request, limits, (), list(installed()) if toolkit == "system" else ())
+    try:
+        found = find_toolkit(finder, constraints, InstalledTorch(stack, dev_packages), ask)
+    except Blocked as block:
+        with_consent = "" if block.failure else command("--yes")
+        raise blocked_error(block, constraints, with_consent, command("--toolkit", "system")) from None
+    if found:
+        return found
+    if refusals := finder.failures.refusals:
+        raise NoStack.of([refusals[-1]])
+    raise NoStack(
+        f"no toolchain fits torch {dotted(stack.torch)} with CUDA {dotted(stack.torch_cuda)} on {stack.platform}",
+        evidence="the packages for it do not solve together; --verbose shows the solver's account"
+        if finder.failures.account
+        else f"it needs nvcc {dotted(stack.torch_cuda)} or a later {stack.torch_cuda[0]}.x, and none is on offer",
+        fix=""
+        if toolkit == "system"
+        else f"{command('--toolkit', 'system')}    # with NVIDIA's CUDA Toolkit installed",
+        detail=finder.failures.account,
+    )

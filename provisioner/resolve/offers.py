@@ -4,18 +4,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from provisioner.findings import errors
-from provisioner.resolve.candidates import candidates
-from provisioner.resolve.channels import Channels
-from provisioner.resolve.constraints import Wants
-from provisioner.resolve.metadata import Catalog
+from provisioner.resolve.catalog import Catalog
+from provisioner.resolve.constraints import Constraints
+from provisioner.resolve.search import Channels
 from provisioner.resolve.toolkits import CondaForge, SystemToolkit, ToolkitSource
 from provisioner.resolve.torch_sources import CondaTorch, ExpectedWheels, TorchFrom, TorchSource, Wheels
-from provisioner.resolve.trial import Trial
+from provisioner.resolve.trial import Trial, candidates
 from provisioner.rules.stack import Stack
 from provisioner.rules.torch import pytorch_channel_builds
 from provisioner.rules.versions import Version
 
-_ANY = Wants(())
+_ANY = Constraints(())
 _NO_NVCC = "NVIDIA's channel, or an installed toolkit"
 
 
@@ -67,7 +66,9 @@ def _solved(catalog: Catalog, torch: TorchSource, platform: str) -> dict[Version
 def _with_toolkit(
     catalog: Catalog, toolkit: ToolkitSource, torch: TorchSource, platform: str, needs: str
 ) -> dict[Version, Offer]:
-    trial = Trial(catalog=catalog, toolkit=toolkit, torch=torch, channels=Channels().all([]), wants=_ANY, bare=True)
+    trial = Trial(
+        catalog=catalog, toolkit=toolkit, torch=torch, channels=Channels().all([]), constraints=_ANY, bare=True
+    )
     usable = [
         candidate
         for candidate in candidates(toolkit, torch, platform, _ANY)

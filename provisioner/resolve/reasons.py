@@ -3,12 +3,11 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from provisioner.resolve.candidates import BEST_GCC, BEST_PYTHON
 from provisioner.resolve.catalog import channel_name
 from provisioner.resolve.request import Request
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.torch_sources import WheelPin
-from provisioner.resolve.trial import Choice
+from provisioner.resolve.trial import BEST_GCC, BEST_PYTHON, Choice
 from provisioner.rules.architectures import architecture_entries
 from provisioner.rules.cuda import nearest_release, newest_cudnn
 from provisioner.rules.msvc import toolset_range

@@ -8,11 +8,10 @@ from provisioner.findings import Finding
 from provisioner.resolve import conflicts
 from provisioner.resolve.conflicts import Command
 from provisioner.resolve.consent import Ask
-from provisioner.resolve.constraints import Constraint, Wants, want_of_need
+from provisioner.resolve.constraints import Constraint, Constraints, constraint_of_need
 from provisioner.resolve.find import find, find_conda
-from provisioner.resolve.finder import Blocked, Finder, listed
 from provisioner.resolve.request import Request
-from provisioner.resolve.search import Resolution
+from provisioner.resolve.search import Blocked, Finder, Resolution, join_with_and
 from provisioner.resolve.specs import Spec
 from provisioner.resolve.trial import CCACHE
 from provisioner.rules.stack import COMPANIONS, Need
@@ -57,7 +56,7 @@ def _finding(group: Sequence[Unmet], found: Resolution, request: Request, comman
     if all(miss.need.liftable for miss in group):
         fixes.append(f"{command(request, '--port')}    # builds a ported copy; `provision port` shows the edits")
     if block := next((miss.block for miss in group if miss.block), None):
-        lines.append(f"meeting it needs {listed(block.extra.sources)}")
+        lines.append(f"meeting it needs {join_with_and(block.extra.sources)}")
         if block.failure:
             lines.append(block.failure.findings[0].summary)
         else:
@@ -77,9 +76,8 @@ def _instead(miss: Unmet, found: Resolution) -> str:
     need = miss.need
     if need.package:
         lacking = [name for name, choice in found.choices.items() if need.package not in choice.packages]
-        return (
-            f"no build of it fits the stack on {listed(list(filter(need.applies_to, lacking)) or list(found.choices))}"
-        )
+        platforms = list(filter(need.applies_to, lacking)) or list(found.choices)
+        return f"no build of it fits the stack on {join_with_and(platforms)}"
     chosen = sorted({dotted(getattr(choice.stack, need.subject)[:3]) for choice in found.choices.values()} - {""})
     name = {"cuda": "CUDA", "python": "Python"}.get(need.subject, need.subject)
     return f"the stack has {name} {' and '.join(chosen)}"
@@ -103,11 +101,13 @@ class Resolved:
     """The limits that the stack only comes as near to as it can."""
 
 
-def resolve(finder: Finder, wants: Wants, needs: Sequence[Need], ask: Ask, command: conflicts.Command) -> Resolved:
-    linux = [platform for platform in wants.platforms if platform != "win-64"]
-    needs = [need for need in needs if any(map(need.applies_to, wants.platforms))]
+def resolve(
+    finder: Finder, constraints: Constraints, needs: Sequence[Need], ask: Ask, command: conflicts.Command
+) -> Resolved:
+    linux = [platform for platform in constraints.platforms if platform != "win-64"]
+    needs = [need for need in needs if any(map(need.applies_to, constraints.platforms))]
     optional = [need for need in needs if need.package and need.package not in COMPANIONS]
-    extras = [(Spec(need.package), list(filter(need.applies_to, wants.platforms))) for need in optional]
+    extras = [(Spec(need.package), list(filter(need.applies_to, constraints.platforms))) for need in optional]
     extras += [(CCACHE, linux)] if finder.request.ccache else []
     finder.extras = [
         Constraint(kind="package", label=spec.name, spec=spec, platform=platform)
@@ -116,10 +116,10 @@ def resolve(finder: Finder, wants: Wants, needs: Sequence[Need], ask: Ask, comma
     ]
 
     limits = sorted((need for need in needs if need not in optional), key=_importance)
-    found, met, unmet = _fit(finder, wants, limits, ask, command)
-    why_wheels = _why_wheels(finder, wants, met) if found.torch_from == "wheels" else ""
+    found, met, unmet = _fit(finder, constraints, limits, ask, command)
+    why_wheels = _why_wheels(finder, constraints, met) if found.torch_from == "wheels" else ""
     for need in optional:
-        where = filter(need.applies_to, wants.platforms)
+        where = filter(need.applies_to, constraints.platforms)
         if all(need.package in found.choices[platform].packages for platform in where):
             met.append(need)
         else:
@@ -143,11 +143,11 @@ def _importance(need: Need) -> tuple[bool, int]:
 
 
 def _fit(
-    finder: Finder, wants: Wants, needs: Sequence[Need], ask: Ask, command: conflicts.Command
+    finder: Finder, constraints: Constraints, needs: Sequence[Need], ask: Ask, command: conflicts.Command
 ) -> tuple[Resolution, list[Need], list[Unmet]]:
     def attempt(*some: Need, using: Finder = finder) -> Resolution | Blocked | None:
         try:
-            return find(using, wants.plus(*map(want_of_need, some)), ask if using is finder else None)
+            return find(using, constraints.plus(*map(constraint_of_need, some)), ask if using is finder else None)
         except Blocked as block:
             return block
 
@@ -156,9 +156,9 @@ def _fit(
         return whole, list(needs), []
     found = attempt() if needs else whole
     if isinstance(found, Blocked):
-        raise conflicts.blocked(finder, wants, found, command)
+        raise conflicts.blocked(finder, constraints, found, command)
     if not found:
-        raise conflicts.no_stack(finder, wants, command)
+        raise conflicts.no_stack(finder, constraints, command)
 
     met: list[Need] = []
     unmet: list[Unmet] = []
@@ -176,24 +176,24 @@ def _fit(
             rivals = [other for other in met if possible and not attempt(other, need, using=quietly)]
             wheels = replace(finder, request=replace(finder.request, torch_from="wheels"))
             on_wheels = finder.request.torch_from == "conda" and conflicts.solves(
-                wheels, wants.plus(*map(want_of_need, [*met, need]))
+                wheels, constraints.plus(*map(constraint_of_need, [*met, need]))
             )
             unmet.append(Unmet(need, rivals=tuple(rivals), wheels_would_do=on_wheels))
 
-    missed = [want_of_need(miss.need) for miss in unmet if not miss.need.package]
+    missed = [constraint_of_need(miss.need) for miss in unmet if not miss.need.package]
     if missed:
         nearest = replace(finder, distance=lambda stack: conflicts.distance(stack, missed))
         with suppress(Blocked):
-            found = find(nearest, wants.plus(*map(want_of_need, met))) or found
+            found = find(nearest, constraints.plus(*map(constraint_of_need, met))) or found
     return found, met, unmet
 
 
-def _why_wheels(finder: Finder, wants: Wants, met: Sequence[Need]) -> str:
+def _why_wheels(finder: Finder, constraints: Constraints, met: Sequence[Need]) -> str:
     if finder.request.torch_from:
         return ""
     for count in range(len(met) + 1):
         try:
-            if find_conda(finder, wants.plus(*map(want_of_need, met[:count])), None):
+            if find_conda(finder, constraints.plus(*map(constraint_of_need, met[:count])), None):
                 continue
             without = ""
         except Blocked as block:

@@ -12,9 +12,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version as Release
 
-from provisioner.resolve.catalog import CONDA_FORGE
-from provisioner.resolve.constraints import Wants
-from provisioner.resolve.metadata import Catalog
+from provisioner.resolve.catalog import CONDA_FORGE, Catalog
+from provisioner.resolve.constraints import Constraints
 from provisioner.resolve.specs import Spec
 from provisioner.rules.packages import (
     CARRIED,
@@ -84,8 +83,8 @@ class TorchSource(Protocol):
     def channels(self) -> tuple[str, ...]:
         """Those that must come before conda-forge."""
 
-    def builds(self, platform: str, wants: Wants) -> list[TorchBuild]:
-        """Its CUDA builds. It may leave out those that the wants forbid, to read less."""
+    def builds(self, platform: str, constraints: Constraints) -> list[TorchBuild]:
+        """Its CUDA builds. It may leave out those that the constraints forbid, to read less."""
 
     def pins(self, build: TorchBuild, platform: str, companions: Sequence[Spec]) -> Pins | None:
         """How to ask for a build with torchvision or torchaudio. None where it has no such companion."""
@@ -100,12 +99,12 @@ class Wheels:
     channels = ()
     _files: dict[tuple[TorchBuild, str], File] = field(default_factory=dict)
 
-    def builds(self, platform: str, wants: Wants) -> list[TorchBuild]:
+    def builds(self, platform: str, constraints: Constraints) -> list[TorchBuild]:
         # PyPI's torch for Windows is built for the CPU only.
         own = "" if platform.startswith("win") and self._index.is_default() else self._index.index_of("torch")
         indexes = [*filter(None, [own]), *map(pytorch_index, self.variants)]
         found: dict[TorchBuild, TorchBuild] = {}
-        for builds in _in_parallel(lambda index: self._builds_on(index, platform, wants), indexes):
+        for builds in _in_parallel(lambda index: self._builds_on(index, platform, constraints), indexes):
             for build in builds:
                 found.setdefault(replace(build, index=""), build)
         return list(found.values())
@@ -141,7 +140,7 @@ class Wheels:
                 ranked.append(((exact, not later, file.release), file))
         return self._pin(spec.name, max(ranked, key=lambda pair: pair[0])[1], index) if ranked else None
 
-    def _builds_on(self, index: str, platform: str, wants: Wants) -> list[TorchBuild]:
+    def _builds_on(self, index: str, platform: str, constraints: Constraints) -> list[TorchBuild]:
         releases: dict[Release, list[File]] = {}
         for file in self._index.wheels("torch", index):
             if file.runs_on(platform):
@@ -149,7 +148,7 @@ class Wheels:
         wanted = [
             files
             for release, files in releases.items()
-            if release.release >= oldest_created() and wants.allow("torch", release.release, platform)
+            if release.release >= oldest_created() and constraints.allow("torch", release.release, platform)
         ]
         builds = []
         for files, cuda in zip(
@@ -226,21 +225,21 @@ class ExpectedWheels:
     name: TorchFrom = "wheels"
     channels = ()
 
-    def builds(self, platform: str, wants: Wants) -> list[TorchBuild]:
+    def builds(self, platform: str, constraints: Constraints) -> list[TorchBuild]:
         rows = table("torch_wheels")["release"]
         known = [(version(torch), row) for row in rows for torch in row["torch"]]
-        asked, newest = wants.exact("torch"), known[-1][0]
+        asked, newest = constraints.exact("torch"), known[-1][0]
         later = [(asked, rows[-1])] if asked > newest and asked[0] == newest[0] else []
         by_cuda: dict[Version, dict[Version, tuple[Version, list[Version]]]] = {}
         for torch, row in (*known, *later):
             pythons = [
                 python
                 for python in _EXPECTED_PYTHONS
-                if python in Span.parse(row["python"]) and wants.allow("python", python)
+                if python in Span.parse(row["python"]) and constraints.allow("python", python)
             ]
             if (
                 pythons
-                and wants.allow("torch", torch, platform)
+                and constraints.allow("torch", torch, platform)
                 and (platform != "linux-aarch64" or torch >= _FIRST_FOR_ARM)
             ):
                 for cuda in row["pytorch"]:
@@ -268,7 +267,7 @@ class CondaTorch:
     def channels(self) -> tuple[str, ...]:
         return () if self.channel == CONDA_FORGE else (self.channel,)
 
-    def builds(self, platform: str, wants: Wants) -> list[TorchBuild]:
+    def builds(self, platform: str, constraints: Constraints) -> list[TorchBuild]:
         found = []
         for package in self.catalog.packages(self.channel, platform, "pytorch"):
             cuda, python = torch_cuda(package), re.search(r"py3\.?([0-9]{1,2})(?![0-9t])", package.build)
@@ -306,7 +305,7 @@ def _beside_conda(wheels: Wheels, companion: Spec, build: TorchBuild, platform: 
     if build.origin != "conda-forge" or build.version < CXX11_ABI_WHEELS:
         return None
     digits = 1 if companion.name == "torchvision" else 2
-    for twin in wheels.builds(platform, Wants.exactly("torch", build.version)):
+    for twin in wheels.builds(platform, Constraints.exactly("torch", build.version)):
         if (twin.python, twin.cuda[:digits]) == (build.python, build.cuda[:digits]):
             return wheels.companion(companion, twin, platform)
     return None
@@ -320,7 +319,7 @@ class InstalledTorch:
     name: TorchFrom = "installed"
     channels = ()
 
-    def builds(self, platform: str, wants: Wants) -> list[TorchBuild]:
+    def builds(self, platform: str, constraints: Constraints) -> list[TorchBuild]:
         stack = self.stack
         return [
             TorchBuild(

@@ -1,28 +1,123 @@
-"""From a candidate to pins that are known to solve."""
+"""List the candidate stacks that metadata offers, and find pins for one that are known to solve."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 from provisioner.findings import Finding, errors
-from provisioner.resolve.candidates import Candidate, gcc_choices
-from provisioner.resolve.catalog import CONDA_FORGE, channel_url
-from provisioner.resolve.constraints import Constraint, Wants
-from provisioner.resolve.metadata import Catalog, Unsolvable
+from provisioner.resolve.catalog import CONDA_FORGE, Catalog, Unsolvable, channel_url
+from provisioner.resolve.constraints import Constraint, Constraints
 from provisioner.resolve.specs import Spec, merge_specs, parse_spec, series
 from provisioner.resolve.toolkits import ToolkitSource
 from provisioner.resolve.torch_sources import Pins, TorchBuild, TorchSource, WheelPin
-from provisioner.rules.cuda import newest_cudnn
+from provisioner.rules import architectures
+from provisioner.rules.cuda import newest_cudnn, releases
+from provisioner.rules.judge import judge
 from provisioner.rules.packages import Package, judge_packages, stack_of
 from provisioner.rules.stack import Stack
 from provisioner.rules.torch import caps
 from provisioner.rules.versions import Version, dotted
 
+# Later releases refuse code that was written for earlier ones: setup.py tricks in Python 3.13, and in gcc 13,
+# sources that relied on <cstdint> coming with other headers.
+BEST_PYTHON = (3, 12)
+BEST_GCC = 12
+OLDEST_PYTHON = (3, 8)
 # setuptools 82 dropped pkg_resources, which many setup.py files import.
 SETUPTOOLS_BELOW: Version = (82,)
 # Far below the glibc 2.41 that clashes with CUDA's math headers, and no newer than the machines that pixi assumes.
 _SYSROOT = ">=2.17,<2.29"
 CONVENIENCES: tuple[Spec, ...] = (Spec("cmake"), Spec("packaging"), Spec("psutil"), Spec("wheel"))
 CCACHE = Spec("ccache", ">=4.8")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    stack: Stack
+    """CUDA and torch, with no Python or gcc yet."""
+    builds: tuple[TorchBuild, ...]
+    """A build of that torch for each Python, the best first."""
+    findings: tuple[Finding, ...]
+
+    @property
+    def strains_gpu(self) -> bool:
+        """Whether a target GPU is served only through PTX, or by code for an older one."""
+        return any(map(architectures.concerns_gpu, self.findings))
+
+
+def candidates(
+    toolkit: ToolkitSource, torch: TorchSource, platform: str, constraints: Constraints
+) -> Iterator[Candidate]:
+    """Each toolkit with each torch of its major and no newer minor, the oldest torch first.
+
+    Those that break a rule are included.
+    """
+    minors = [cuda for cuda in toolkit.minors(platform) if constraints.allow("cuda", cuda, platform)]
+    arm_variant = next((spec.build for spec in constraints.specs(platform) if spec.name == "arm-variant"), "")
+    by_python: dict[tuple[Version, Version], dict[Version, TorchBuild]] = {}
+    for build in torch.builds(platform, constraints) if minors else ():
+        by_python.setdefault((build.version, build.cuda), {})[build.python] = build
+    for (release, built), builds in sorted(by_python.items()):
+        pythons = [python for python in builds if python >= OLDEST_PYTHON and constraints.allow("python", python)]
+        if not (pythons and constraints.allow("torch", release, platform)):
+            continue
+        ranked = tuple(builds[python] for python in sorted(pythons, key=_python_rank))
+        for cuda in minors:
+            if cuda[0] == built[0] and cuda >= built:
+                stack = Stack(
+                    platform=platform,
+                    cuda=cuda,
+                    torch=release,
+                    torch_cuda=built,
+                    torch_origin=ranked[0].origin,
+                    arm_variant=arm_variant,
+                )
+                stack = replace(stack, gpus=constraints.gpus) if constraints.gpus else _with_default_gpus(stack)
+                findings = judge_candidate(replace(stack, gcc=() if stack.windows else constraints.exact("gcc")))
+                yield Candidate(stack=stack, builds=ranked, findings=findings)
+
+
+@cache
+def judge_candidate(stack: Stack) -> tuple[Finding, ...]:
+    """The rules pass a GPU that they do not know, but no CUDA that they do know can compile for it."""
+    known = architectures.known_capabilities()
+    unknown = [
+        Finding(
+            cause="nvcc-too-old-for-gpu",
+            summary=f"no CUDA up to {dotted(releases()[-1])} compiles for {gpu}",
+            evidence="check the number with: nvidia-smi --query-gpu=compute_cap --format=csv",
+        )
+        for gpu in stack.gpus
+        if () < stack.cuda[:2] <= releases()[-1]
+        and gpu.capability not in known
+        and not architectures.covered(gpu, known)
+    ]
+    return (*unknown, *judge(stack))
+
+
+def gcc_choices(catalog: Catalog, channel: str, stack: Stack, constraints: Constraints) -> list[Version]:
+    """The versions of gcc to try, the best first: a major where all its releases will do, else a minor."""
+    offered = {package.numbers[:2] for package in catalog.packages(channel, stack.platform, f"gxx_{stack.platform}")}
+    stack = replace(stack, gpus=())
+    without_gcc = set(judge_candidate(stack))
+    added = {gcc: set(judge_candidate(replace(stack, gcc=gcc))) - without_gcc for gcc in offered}
+    usable = {gcc for gcc in offered if constraints.allow("gcc", gcc) and not errors(added[gcc])}
+    ranks = {}
+    for gcc in usable:
+        whole_major = all(other in usable for other in offered if other[0] == gcc[0])
+        rank = (bool(added[gcc]), not whole_major, gcc[0] > BEST_GCC, abs(gcc[0] - BEST_GCC), -gcc[1])
+        ranks[gcc[:1] if whole_major else gcc] = rank
+    return sorted(ranks, key=lambda gcc: ranks[gcc])
+
+
+def _python_rank(python: Version) -> tuple[int, bool]:
+    return abs(python[1] - BEST_PYTHON[1]), python > BEST_PYTHON
+
+
+@cache
+def _with_default_gpus(stack: Stack) -> Stack:
+    """The default targets never rule a stack out: it takes those that it can serve."""
+    return replace(stack, gpus=architectures.default_gpus(stack))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +153,7 @@ class Trial:
     toolkit: ToolkitSource
     torch: TorchSource
     channels: Sequence[str]
-    wants: Wants
+    constraints: Constraints
     extras: Sequence[Constraint] = ()
     """Added where they fit, like the toolkit's conveniences."""
     python: Version = ()
@@ -92,7 +187,7 @@ class Trial:
                         packages=packages,
                         findings=tuple(findings),
                         wheels=torch.wheels,
-                        asked=tuple(self.wants.specs(stack.platform)),
+                        asked=tuple(self.constraints.specs(stack.platform)),
                     )
                 self.failures.refusals += errors(findings)
                 self.failures.account = ""
@@ -123,7 +218,7 @@ class Trial:
                 python = self._python_pins(stack, build)
                 if not parts_solve([], python):
                     continue
-                torch = self.torch.pins(build, stack.platform, self.wants.companions(stack.platform))
+                torch = self.torch.pins(build, stack.platform, self.constraints.companions(stack.platform))
                 if not torch:
                     continue
                 toolkit = [spec for spec in whole_toolkit if spec.name not in torch.needless]
@@ -152,7 +247,7 @@ class Trial:
         for cap in caps(stack):
             if self.torch.name == "conda" or cap.package in below:
                 below[cap.package] = min(cap.below, below.get(cap.package, cap.below))
-        pins = [series("python", max(build.python, self.wants.exact("python"), key=len)), Spec("pip")]
+        pins = [series("python", max(build.python, self.constraints.exact("python"), key=len)), Spec("pip")]
         pins += [Spec(name, f"<{dotted(limit)}") for name, limit in below.items()]
         # Python.h included crypt.h until 3.9, and conda's sysroot does not have it.
         return [*pins, Spec("libxcrypt")] if build.python < (3, 9) and not stack.windows else pins
@@ -160,14 +255,18 @@ class Trial:
     def _compiler_pins(self, stack: Stack) -> list[list[Spec]]:
         if stack.windows:
             return [[]]
-        asked = self.wants.exact("gcc")
+        asked = self.constraints.exact("gcc")
         return [
             [series(f"gxx_{stack.platform}", max(gcc, asked, key=len)), Spec(f"sysroot_{stack.platform}", _SYSROOT)]
-            for gcc in gcc_choices(self.catalog, CONDA_FORGE, stack, self.wants)
+            for gcc in gcc_choices(self.catalog, CONDA_FORGE, stack, self.constraints)
         ]
 
     def _optional(self, stack: Stack, torch: Pins) -> list[Spec]:
-        extras = [want.spec for want in self.extras if want.spec and want.platform in ("", stack.platform)]
+        extras = [
+            constraint.spec
+            for constraint in self.extras
+            if constraint.spec and constraint.platform in ("", stack.platform)
+        ]
         tools = CONVENIENCES
         if self.torch.name == "installed":
             tools = (Spec("cuda-driver-dev"),) if self.toolkit.name == "conda-forge" else ()
@@ -193,8 +292,8 @@ class Trial:
         return first + self._fitting(stack, [*pins, *first], optional[len(optional) // 2 :])
 
     def _solve(self, stack: Stack, pins: Sequence[Spec]) -> Mapping[str, Package] | None:
-        specs = [*pins, *self.wants.specs(stack.platform)]
-        limits = self.wants.specs(stack.platform, installs=False)
+        specs = [*pins, *self.constraints.specs(stack.platform)]
+        limits = self.constraints.specs(stack.platform, installs=False)
         answer = self.catalog.solve(self.channels, stack.platform, specs, limits, stack.cuda)
         if isinstance(answer, Unsolvable):
             self.failures.account = answer.account

@@ -18,8 +18,8 @@ from provisioner.project.checking import overrides
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest
 from provisioner.project.moves import lock_moves, pinned_moves
+from provisioner.resolve.catalog import Catalog
 from provisioner.resolve.consent import Ask
-from provisioner.resolve.metadata import Catalog
 from provisioner.resolve.request import Request
 from provisioner.resolve.search import Resolution
 from provisioner.rules.cuda import nearest_release

@@ -30,7 +30,7 @@ from provisioner.scan.metadata import METADATA, read_folder
 from provisioner.scan.repository import folder_of
 from provisioner.scan.requirements import package_name
 from provisioner.scan.tree import Tree
-from provisioner.sources.archives import url_hashes
+from provisioner.sources.client import url_hashes
 from provisioner.sources.extension import Archive, Extension, Folder
 from provisioner.sources.index import is_public
 from provisioner.workflows.change import Changed, apply
@@ -298,7 +298,7 @@ def _is_called(extension: Extension, name: str, project: Project) -> bool:
 
 def _not_removable(name: str, locked: Locked) -> BadInput:
     plain = canonicalize_name(name)
-    for taken in read_repository_record(locked.project).taken:
+    for taken in read_repository_record(locked.project).requirements:
         if canonicalize_name(taken.name) == plain:
             return BadInput(
                 f"{name} comes from {taken.place}", fix="take it out of that file, then run: provision update"

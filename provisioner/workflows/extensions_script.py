@@ -18,8 +18,7 @@ from provisioner.project.manifest import location_of
 from provisioner.project.pypi import pypi_options
 from provisioner.project.settings import Settings, extension_table
 from provisioner.rendering import template_path
-from provisioner.sources.archives import find_archive
-from provisioner.sources.client import IndexClient
+from provisioner.sources.client import IndexClient, find_archive
 from provisioner.sources.extension import Archive, Extension, Folder
 
 log = logging.getLogger(__name__)

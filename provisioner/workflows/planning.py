@@ -13,16 +13,14 @@ from provisioner.portable import toolkits
 from provisioner.portable.plan import Problem, host_platform
 from provisioner.project.generated import read_record
 from provisioner.project.manifest import Manifest, names_pytorch_index, torch_limits
-from provisioner.resolve.catalog import ChannelCatalog, channel_name
-from provisioner.resolve.channels import Channels
+from provisioner.resolve.catalog import Catalog, ChannelCatalog, channel_name
 from provisioner.resolve.conflicts import Command
 from provisioner.resolve.consent import Ask
 from provisioner.resolve.constraints import constraints_of
-from provisioner.resolve.finder import Finder
-from provisioner.resolve.metadata import Catalog
 from provisioner.resolve.offers import offers
 from provisioner.resolve.request import Request, parse_channel
 from provisioner.resolve.resolver import Resolved, resolve
+from provisioner.resolve.search import Channels, Finder
 from provisioner.resolve.specs import parse_spec
 from provisioner.rules.cuda import oldest_driver
 from provisioner.rules.judge import judge
@@ -88,7 +86,7 @@ def plan(
         request, gpus_from = replace(request, gpus=tuple(dict.fromkeys(present))), "this machine's"
 
     from_specs = [parse_channel(spec.channel) for spec in map(parse_spec, request.packages) if spec.channel]
-    pins = [*manifest.user_wants(request.platforms), *torch_limits(manifest, request.platforms)]
+    pins = [*manifest.user_constraints(request.platforms), *torch_limits(manifest, request.platforms)]
     finder = Finder(
         catalog=catalog,
         request=request,

@@ -181,7 +181,7 @@ def _resolve_and_install(
     own: Stack, packages: Sequence[str], source: str, named: str, context: Context, command: Command
 ) -> tuple[Toolchain | None, Stack]:
     from provisioner.resolve.catalog import ChannelCatalog
-    from provisioner.resolve.toolchain import resolve_toolchain
+    from provisioner.resolve.find import resolve_toolchain
     from provisioner.toolchain.installing import folder_for, install_toolchain, to_download
 
     catalog = ChannelCatalog(None, offline=context.offline)

@@ -6,8 +6,7 @@ from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 
 from provisioner.errors import Unreachable
-from provisioner.resolve.catalog import channel_url
-from provisioner.resolve.metadata import NoSuchChannel, Solved, Unsolvable
+from provisioner.resolve.catalog import NoSuchChannel, Solved, Unsolvable, channel_url
 from provisioner.resolve.specs import parse_spec
 from provisioner.rules.packages import Package
 from provisioner.sources.index import File, default_index, pytorch_index

@@ -9,7 +9,7 @@ from provisioner.cli import output
 from provisioner.cli.app import invoke
 from provisioner.errors import MachineLacks, NoStack
 from provisioner.machine.gpus import Driver
-from provisioner.resolve.toolchain import resolve_toolchain
+from provisioner.resolve.find import resolve_toolchain
 from provisioner.rules.stack import Gpu, Stack
 from provisioner.workflows import list as listing
 from provisioner.workflows import planning

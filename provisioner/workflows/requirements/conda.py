@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 
 from provisioner.errors import BadInput, NetworkOrDisk
 from provisioner.project.requirements import FittedRequirement
-from provisioner.resolve.catalog import CONDA_FORGE, channel_name
-from provisioner.resolve.channels import vendor
+from provisioner.resolve.catalog import CONDA_FORGE, Catalog, Solved, channel_name
 from provisioner.resolve.consent import NO_CONSENT, address_of
-from provisioner.resolve.metadata import Catalog, Solved
+from provisioner.resolve.search import vendor
 from provisioner.resolve.specs import Spec, match_spec, parse_spec
 from provisioner.rules.packages import Package
 from provisioner.rules.stack import Stack

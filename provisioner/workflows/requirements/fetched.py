@@ -17,8 +17,7 @@ from provisioner.scan.metadata import METADATA, read_folder
 from provisioner.scan.repository import builds_with_torch, compiles
 from provisioner.scan.requirements import Requirement, Requirements, classify, package_name
 from provisioner.scan.tree import Tree
-from provisioner.sources.archives import url_hashes
-from provisioner.sources.client import IndexClient
+from provisioner.sources.client import IndexClient, url_hashes
 from provisioner.sources.extension import Archive, Extension, Folder, Git
 from provisioner.workflows.requirements.names import left_out
 

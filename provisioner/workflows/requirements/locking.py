@@ -63,9 +63,11 @@ class Locking:
         """`only` names the PyPI requirements to keep."""
         conda, shared = {}, []
         for platform, side in self.sides.items():
-            some, conda[platform] = side.share([taken for taken in self.record.taken if taken.platform == platform])
+            some, conda[platform] = side.share(
+                [taken for taken in self.record.requirements if taken.platform == platform]
+            )
             shared += some
-        self.record = replace(self.record, taken=shared)
+        self.record = replace(self.record, requirements=shared)
         kept = [taken for taken in self._pypi() if only is None or taken.name in only]
         pypi = {
             platform: {taken.name: _entry(taken) for taken in kept if taken.platform == platform} for platform in conda
@@ -74,7 +76,7 @@ class Locking:
         return Additions(conda=conda, pypi=pypi, channels=self.record.channels, pypi_options=options)
 
     def _pypi(self) -> list[FittedRequirement]:
-        return [taken for taken in self.record.taken if taken.kind == "pypi" and taken.status == "locked"]
+        return [taken for taken in self.record.requirements if taken.kind == "pypi" and taken.status == "locked"]
 
     def _mend(self, error: ProvisionError, attempt: Attempt) -> bool:
         """False where the repository's requirements are not what failed."""
@@ -103,9 +105,9 @@ class Locking:
             (replace(taken, status="waiting", why=_WAITS) if waits else self._relaxed(taken, account))
             if taken.name in names and taken in (candidates if blamed else self._pypi())
             else taken
-            for taken in self.record.taken
+            for taken in self.record.requirements
         ]
-        self.record = replace(self.record, taken=mended)
+        self.record = replace(self.record, requirements=mended)
         return True
 
     def _need_building(self, candidates: Sequence[FittedRequirement]) -> list[FittedRequirement]:
@@ -137,7 +139,7 @@ class Locking:
         held: list[FittedRequirement] = []
         for platform in platforms:
             side = self.sides[platform]
-            here = [taken for taken in self.record.taken if taken.platform == platform]
+            here = [taken for taken in self.record.requirements if taken.platform == platform]
             specs = side.share(here)[1]
             packages = side.solve(specs) or {}
             in_conda = {pypi_name(name): name for name in packages if not is_ours(name, "conda")}
@@ -153,12 +155,12 @@ class Locking:
                         )
                     )
                     break
-        self.record = replace(self.record, taken=[*self.record.taken, *held])
+        self.record = replace(self.record, requirements=[*self.record.requirements, *held])
         return bool(held)
 
     def _constrain(self, locked: Locked) -> bool:
         """Where the lock breaks a limit on a package that only others require, that limit becomes a requirement."""
-        before = self.record.taken
+        before = self.record.requirements
         for limit in (*self.constraints, *_unstated_limits(locked)):
             key, python = (limit.platform, limit.name), self.sides[limit.platform].stack.python
             present = _locked_version(locked, *key)
@@ -169,8 +171,10 @@ class Locking:
             new = replace(old, version=f"{old.version},{limit.version}".lstrip(","), why=limit.why) if old else limit
             if not self.index.has_wheel(new.name, new.version, new.platform, python):
                 old, new = None, left_out(limit, "no such version has a wheel that fits")
-            self.record = replace(self.record, taken=[*(taken for taken in self.record.taken if taken != old), new])
-        return self.record.taken != before
+            self.record = replace(
+                self.record, requirements=[*(taken for taken in self.record.requirements if taken != old), new]
+            )
+        return self.record.requirements != before
 
     def _check_hashes(self, locked: Locked) -> None:
         """A constraint's hashes hold for a package that only others require, too."""

@@ -37,10 +37,10 @@ def report(repository: Repository, fitted: Fitted, resolution: Resolution, chang
         adding = process.quote(["provision", "add", "--extension", folder])
         log.info("%s compiles too, but seems to be a copy or not in use; to build it: %s", folder, adding)
     if not change.edit:
-        reporter.repository(fitted.locking.record.taken, settings.extensions)
+        reporter.repository(fitted.locking.record.requirements, settings.extensions)
     elif change.edit.saved.settings and change.edit.saved.settings.extensions != settings.extensions:
         reporter.repository((), settings.extensions)
-    reporter.findings(requirement_findings(fitted, before.taken, command))
+    reporter.findings(requirement_findings(fitted, before.requirements, command))
     if settings.extensions and settings.request.scan and not change.edit:
         reporter.findings(_port_findings(repository, settings, resolution, change))
 
@@ -61,7 +61,7 @@ def requirement_findings(
     """One line for each that is not as asked, the most serious first. What an earlier change said is not repeated."""
     record, said = fitted.locking.record, {_line(taken) for taken in earlier if taken.status != "waiting"}
     platforms: dict[str, list[FittedRequirement]] = {}
-    for taken in sorted(record.taken, key=lambda taken: taken.status == "locked"):
+    for taken in sorted(record.requirements, key=lambda taken: taken.status == "locked"):
         if taken.why and _line(taken) not in said:
             platforms.setdefault(_line(taken), []).append(taken)
     found = list(_unread(fitted, command))

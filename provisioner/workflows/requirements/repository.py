@@ -10,9 +10,8 @@ from provisioner.project.manifest import Manifest, location_of
 from provisioner.project.requirements import RepositoryRecord, digest_of, input_digests, read_repository_record
 from provisioner.project.settings import Settings
 from provisioner.redact import redact
-from provisioner.resolve.catalog import ChannelCatalog
+from provisioner.resolve.catalog import Catalog, ChannelCatalog
 from provisioner.resolve.consent import Consent
-from provisioner.resolve.metadata import Catalog
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import parse_spec
 from provisioner.rules.stack import COMPANIONS, Need
@@ -140,7 +139,7 @@ def fit_repository(
                 found=repo.found,
                 fetched=fetched.now,
                 fitted_to=key(settings),
-                taken=fitting.taken,
+                requirements=fitting.taken,
                 channels=fitting.channels,
                 pypi_options=_named_by_files(manifest, repo),
                 computed=any(entry.text == COMPUTED for entry in fitting.unread),
