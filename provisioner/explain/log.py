@@ -17,9 +17,8 @@ from itertools import accumulate, islice
 from provisioner.errors import BadInput
 from provisioner.redact import printable
 from provisioner.rules.tables import table
+from provisioner.text import to_utf8
 
-# What `>>` in cmd or Git Bash appends to a file that PowerShell began.
-_APPENDED = re.compile(rb"\n\x00((?=[^\x00]{0,200}?[ -~]{12})[^\x00]+(?:\n(?!\x00)|\Z))")
 _JSON = re.compile(rb'\s{0,100}(?:\{\s{0,100}"|\[\s{0,100}["{])')
 _TEXT_KEYS = ("log", "message", "MESSAGE", "msg", "error", "stream")
 _BREAK = re.compile(rb"\\[nx]")
@@ -79,21 +78,6 @@ _NAMED_MARGINS = {
     "\t": re.compile(r"\n[^\t\n]{1,120}\t[^\t\n]{1,120}\t\ufeff?(?=[0-9]{4}-[0-9]{2}-)"),
     " |": re.compile(r"\n[A-Za-z](?=([\w.-]{1,60}))\1 {1,30}\|(?!\S)"),
 }
-
-
-def as_utf8(data: bytes) -> bytes:
-    """Text in a legacy code page is left as it is."""
-    if data.startswith(bytes(4)):  # A file that was truncated while a build wrote to it.
-        data = data.lstrip(b"\0") or data
-    # json's detector tells UTF-8, -16 and -32 apart, with or without a byte order mark.
-    encoding = json.detect_encoding(data)
-    if encoding.startswith("utf-8"):
-        return data.removeprefix(b"\xef\xbb\xbf")
-    little_endian = encoding == "utf-16-le" or data.startswith(b"\xff\xfe")
-    parts = _APPENDED.split(data) if little_endian else [data]
-    return b"\n".join(
-        part if index % 2 else part.decode(encoding, "replace").encode() for index, part in enumerate(parts)
-    )
 
 
 def plain(data: bytes) -> bytes:
@@ -224,7 +208,10 @@ def check_size(size: int) -> None:
 class Log:
     def __init__(self, log: str | bytes) -> None:
         check_size(len(log))
-        data = as_utf8(log.encode(errors="replace") if isinstance(log, str) else log)
+        data = log.encode(errors="replace") if isinstance(log, str) else log
+        if data.startswith(bytes(4)):  # A file that was truncated while a build wrote to it.
+            data = data.lstrip(b"\0") or data
+        data = to_utf8(data)
         if isinstance(log, bytes) and len(_BINARY.findall(data[:_PIECE])) > len(data[:_PIECE]) / 20:
             raise BadInput("this is a binary file, not a build log", fix="if it is compressed, unpack it first")
         reader = io.BytesIO(plain(data))

@@ -7,6 +7,7 @@ from pathlib import Path
 from provisioner.errors import BadInput
 from provisioner.findings import Finding
 from provisioner.redact import redact
+from provisioner.text import is_utf8, plain_text
 
 LOCK = "pixi.lock"
 DEFAULT_STACK = "default"
@@ -18,10 +19,10 @@ def read_text(path: Path, limit: int) -> str:
         raise BadInput(f"{path.name} is not a plain file")
     if path.stat().st_size > limit:
         raise BadInput(f"{path.name} is larger than the limit of {limit // 1_000_000} MB")
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise BadInput(f"{path.name} is not UTF-8, which pixi requires", fix="save it as UTF-8") from None
+    data = path.read_bytes()
+    if not is_utf8(data):
+        raise BadInput(f"{path.name} is not UTF-8, which pixi requires", fix="save it as UTF-8")
+    return plain_text(data)
 
 
 def has_bom(path: Path) -> bool:

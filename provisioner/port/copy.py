@@ -17,6 +17,7 @@ from provisioner.port.plan import Edit, plan_port
 from provisioner.rules.stack import Stack
 from provisioner.scan.tree import Tree, is_product
 from provisioner.state import content_digest
+from provisioner.text import to_utf8
 
 _HEADER = re.compile(rb'(?m)^(?:---|\+\+\+) "?([^\t\r\n"]+)')
 _DEEPEST = 8
@@ -31,13 +32,9 @@ _DATA = (".jpg", ".jpeg", ".png", ".exr", ".mp4", ".npy", ".npz", ".ply", ".pt",
 def apply_patch(patch: Path, folder: Path, top: Path) -> None:
     """Its paths may start at the extension's `folder`, or at any folder above it. `top` is the top of the copy."""
     try:
-        data = patch.read_bytes()
+        data = to_utf8(patch.read_bytes())  # PowerShell 5.1 writes `git diff > FILE` as UTF-16.
     except OSError as error:
         raise BadInput(f"the patch {patch} cannot be read: {error.strerror}", cause="patch-failed") from None
-    # PowerShell 5.1 writes `git diff > FILE` as UTF-16.
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        data = data.decode("utf-16", "replace").encode()
-    data = data.removeprefix(b"\xef\xbb\xbf")
     names = [Path(os.fsdecode(name)) for name in _HEADER.findall(data) if name != b"/dev/null"]
     start, strip = _start_of(names, folder, top)
     # Where git finds a repository above the copy, it skips the files that it takes to be outside the folder.

@@ -12,7 +12,8 @@ from difflib import SequenceMatcher
 from itertools import accumulate
 
 from provisioner.port.cpp.tokens import Tokens
-from provisioner.scan.source import Change, SourceFile
+from provisioner.port.edits import Change, EditableFile
+from provisioner.scan.source import SourceFile
 
 _CONTEXT = 3
 _LINE = re.compile(rb"[^\n]*\n|[^\n]+")
@@ -124,7 +125,7 @@ def _origins(first: int, stop: int, count: int) -> list[int]:
 def numbered(data: bytes, origins: list[int]) -> bytes:
     if origins == list(range(1, len(origins) + 1)):
         return data
-    source = SourceFile.decode("", data)
+    source = EditableFile.of(SourceFile.decode("", data))
     tokens = Tokens(source.text)
     # A directive in a branch that is left out has no effect, so the count is set again after each branch.
     branch_ends = (end.last for end in tokens.directives if end.kind in ("else", "elif", "endif"))

@@ -5,12 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from provisioner.port.occurrences import Survey, survey
-from provisioner.port.scripts.flags import companion_needs
 from provisioner.port.table import Rule
-from provisioner.rules.stack import COMPANIONS, Need, Stack
+from provisioner.rules.stack import COMPANIONS, Need, Stack, Subject
+from provisioner.rules.versions import Span
 from provisioner.scan.metadata import read_folder
 from provisioner.scan.pip_file import INVALID, Entry
-from provisioner.scan.source import SourceFile
+from provisioner.scan.python import parse_script
+from provisioner.scan.source import EVERYWHERE, LINUX, WINDOWS, Systems
 from provisioner.scan.specs import Limit, conda_limits, index_limits, marker_systems, pip_limits, version_limits
 from provisioner.scan.tree import Tree
 
@@ -30,7 +31,7 @@ def declared_needs(tree: Tree) -> list[Need]:
         if subject == "python" and python not in allowed:
             python = (*(allowed.high if allowed.above(python) else allowed.low), 0)[:2]
     return [
-        SourceFile(path=entry.path, text="").need(entry.line, systems, subject, f"it asks for {words}", allowed)
+        _need(entry.path, entry.line, systems, subject, f"it asks for {words}", allowed)
         for entry, (subject, allowed, words) in stated
         if (systems := marker_systems(entry.text.partition(";")[2], python))
     ]
@@ -73,8 +74,7 @@ def _needs(found: Survey) -> list[Need]:
     for place in found.occurrences:
         rule = place.rule
         if rule.subject and place.systems and (rule.package or place.path not in found.left_over):
-            source = found.files[place.path]
-            need = source.need(place.line, place.systems, rule.subject, place.why, rule.allowed, rule.package)
+            need = _need(place.path, place.line, place.systems, rule.subject, place.why, rule.allowed, rule.package)
             if rule.kind == "architectures" and rule.allowed.low:
                 key = (place.path, place.systems)
                 floors[key] = max(floors.get(key, need), need, key=lambda floor: floor.allowed.low)
@@ -84,12 +84,36 @@ def _needs(found: Survey) -> list[Need]:
 
 
 def _companions(tree: Tree, paths: Iterable[str]) -> Iterator[Need]:
+    """Find the first top-level import of torchvision, and of torchaudio."""
     missing = list(COMPANIONS)
     for path in paths:
-        if missing and path.endswith(".py") and (source := tree.read(path)):
-            for need in list(companion_needs(source, missing)):
-                missing.remove(need.package)
-                yield need
+        source = tree.read(path) if missing and path.endswith(".py") else None
+        if not source or not any(name in source.text for name in missing):
+            continue
+        module, texts = parse_script(source)
+        top_level = set(module.body)
+        imports = {text.value.partition(".")[0]: text for text in reversed(texts) if text.node in top_level}
+        for name in list(missing):
+            if (text := imports.get(name)) and not getattr(text.node, "level", 0):
+                missing.remove(name)
+                yield _need(
+                    path, text.line, EVERYWHERE, "package", "it is imported, and has to match torch", package=name
+                )
+
+
+def _need(
+    path: str, line: int, systems: Systems, subject: Subject, why: str, allowed: Span = Span(), package: str = ""
+) -> Need:
+    return Need(
+        subject=subject,
+        allowed=allowed,
+        package=package,
+        linux_only=systems == LINUX,
+        windows_only=systems == WINDOWS,
+        why=why,
+        path=path,
+        line=line,
+    )
 
 
 def _distinct(needs: Iterable[Need]) -> list[Need]:

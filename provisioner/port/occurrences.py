@@ -8,13 +8,14 @@ from functools import cached_property
 
 from provisioner.port.cpp.includes import COMPILED, Includes
 from provisioner.port.cpp.native import Native
+from provisioner.port.edits import Occurrence
 from provisioner.port.scripts.flags import passed_macros, script_occurrences
 from provisioner.port.scripts.script import Builders, Script
 from provisioner.port.table import Rule, rules
 from provisioner.rules.stack import Stack
 from provisioner.scan.pip_file import INVALID
 from provisioner.scan.setup_script import parse
-from provisioner.scan.source import Occurrence, SourceFile
+from provisioner.scan.source import SourceFile
 from provisioner.scan.tree import LIBRARY, Tree
 
 _COMPUTED_NAME = re.compile(r"""(?:\}|%s)\.c|\.(?:c|cu)?\*["']""")

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from provisioner.findings import Finding, errors_first
 from provisioner.port import diff
+from provisioner.port.edits import Change, Occurrence
 from provisioner.port.occurrences import survey
 from provisioner.port.table import Rule, system_of
 from provisioner.rules.stack import Stack
-from provisioner.scan.source import EVERYWHERE, Change, Occurrence, SourceFile
+from provisioner.scan.source import EVERYWHERE, SourceFile
 from provisioner.scan.tree import Tree
 
 _SHOWN = 5

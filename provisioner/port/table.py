@@ -1,4 +1,4 @@
-"""The rules of data/scan.toml, from which both a project's needs and its edits follow."""
+"""Load the rules of data/rules.toml, from which both a project's needs and its edits follow."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ _SUBJECTS: tuple[Subject, ...] = ("torch", "cuda", "gcc", "python")
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Rule:
-    """The head of data/scan.toml explains each field."""
+    """The head of data/rules.toml explains each field."""
 
     id: str
     kind: str = "tokens"
@@ -63,7 +63,7 @@ def system_of(stack: Stack) -> str:
 
 
 def rule_table() -> dict[str, Any]:
-    return table("scan", "scan")
+    return table("rules", "port")
 
 
 @cache

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import tempfile
-from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
+from codecs import BOM_UTF8
 from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 
@@ -13,6 +13,7 @@ from provisioner.folders import on_path
 from provisioner.pixi.text import LOCK
 from provisioner.project.project import Project
 from provisioner.project.transaction import Transaction
+from provisioner.text import encoding_of, to_utf8
 
 log = logging.getLogger(__name__)
 
@@ -98,9 +99,9 @@ def _mark(name: str) -> str:
 
 def _edit(transaction: Transaction, name: str, wanted: Mapping[str, str], unwanted: set[str]) -> None:
     content = transaction.read(name) or b""
-    if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+    if encoding_of(content).startswith("utf-16"):
         log.warning("%s was UTF-16, which git cannot read, and is now UTF-8", name)
-        content = content.decode("utf-16", errors="replace").encode()
+        content = to_utf8(content)
     lines = content.replace(_FOLDED_SCRIPTS, b".provision/** text eol=lf").splitlines(keepends=True)
     content = b"".join(line for line in lines if line.decode(errors="replace").strip() not in unwanted)
     plain = content.removeprefix(BOM_UTF8)

@@ -1,17 +1,13 @@
-"""What the parts of the source scan share: a source file, what is found in it, and reasoning about conditions."""
+"""A source file's text, and on which operating systems the code under a condition is used."""
 
 import ast
-import json
 import re
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable
+from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 
-from provisioner.port.table import Rule
-from provisioner.rules.stack import Need, Subject
-from provisioner.rules.versions import Span
+from provisioner.text import plain_text
 
 Systems = frozenset[str]
 """The operating systems on which something applies."""
@@ -28,45 +24,6 @@ OTHER_SUFFIXES = (".hip", ".mu", ".muh", ".mlu", ".mm", ".metal", ".sycl")
 Truth = bool | None
 """None where reading cannot tell."""
 
-Splice = tuple[int, int, str]
-"""A range of a file's text, and what replaces it."""
-
-_UNDECODED = re.compile("[\udc80-\udcff]")
-
-
-@dataclass(frozen=True, order=True)
-class Change:
-    """A range of a file's bytes, and what replaces it."""
-
-    start: int
-    end: int
-    new: bytes
-
-
-@dataclass(frozen=True, kw_only=True)
-class Occurrence:
-    """One place to which a rule of the table applies."""
-
-    rule: Rule
-    path: str
-    line: int
-    byte_range: tuple[int, int]
-    found: str
-    systems: Systems
-    """Where it is surely compiled or run."""
-    possible: Systems
-    """Where it may be: also behind a switch that is not about versions."""
-    changes: tuple[Change, ...]
-    """What mends it. Empty where no edit is safe."""
-    in_macro: bool = False
-    """It is in a macro's body, which nothing may expand."""
-    quoted: bool = False
-    """A macro makes a string or a name of it, which an edit changes too."""
-
-    @property
-    def why(self) -> str:
-        return self.rule.why.replace("{}", self.found)
-
 
 @dataclass(frozen=True, kw_only=True)
 class SourceFile:
@@ -77,49 +34,7 @@ class SourceFile:
 
     @classmethod
     def decode(cls, path: str, data: bytes) -> "SourceFile":
-        text = _UNDECODED.sub("\ufffd", _decoded(data)[0])
-        return cls(path=path, text=text.replace("\r\n", "\n").replace("\r", "\n"), data=data)
-
-    def need(
-        self, line: int, systems: Systems, subject: Subject, why: str, allowed: Span = Span(), package: str = ""
-    ) -> Need:
-        return Need(
-            subject=subject,
-            allowed=allowed,
-            package=package,
-            linux_only=systems == LINUX,
-            windows_only=systems == WINDOWS,
-            why=why,
-            path=self.path,
-            line=line,
-        )
-
-    def occurrence(
-        self,
-        rule: Rule,
-        start: int,
-        end: int,
-        systems: Systems,
-        *,
-        possible: Systems = NOWHERE,
-        found: str = "",
-        splices: Iterable[Splice] = (),
-    ) -> Occurrence:
-        return Occurrence(
-            rule=rule,
-            path=self.path,
-            line=self.line_at(start),
-            byte_range=(self.byte_at(start), self.byte_at(end)),
-            found=found or " ".join(self.text[start : min(end, start + 80)].split()),
-            systems=systems & rule.systems,
-            possible=(systems | possible) & rule.systems,
-            changes=tuple(map(self.change, splices)),
-        )
-
-    def change(self, splice: Splice) -> Change:
-        """In the file's own encoding and line ending."""
-        start, end, text = splice
-        return Change(self.byte_at(start), self.byte_at(end), self._layout.encode(text))
+        return cls(path=path, text=plain_text(data), data=data)
 
     @cached_property
     def line_starts(self) -> list[int]:
@@ -127,44 +42,6 @@ class SourceFile:
 
     def line_at(self, offset: int) -> int:
         return bisect_right(self.line_starts, max(offset, 0))
-
-    def byte_at(self, offset: int) -> int:
-        layout = self._layout
-        return offset * layout.width + layout.extra[bisect_left(layout.wide, offset)]
-
-    @cached_property
-    def _layout(self) -> "_Layout":
-        return _Layout(self.data)
-
-
-class _Layout:
-    """How the characters of a file's text lie in its bytes."""
-
-    def __init__(self, data: bytes) -> None:
-        raw, self.codec, mark = _decoded(data)
-        ending = re.search("\r\n?|\n", raw)
-        self.newline = ending[0] if ending else "\n"
-        self.width = len(" ".encode(self.codec))
-        self.wide: list[int] = []
-        """The offsets of the characters that may take more than `width` bytes."""
-        excess, dropped = [mark], 0
-        for match in re.finditer(r"\r\n|[^\x00-\x7f]", raw):
-            self.wide.append(match.start() - dropped)
-            dropped += len(match[0]) - 1
-            excess.append(len(match[0].encode(self.codec, "surrogateescape")) - self.width)
-        self.extra = list(accumulate(excess))
-
-    def encode(self, text: str) -> bytes:
-        return text.replace("\n", self.newline).encode(self.codec)
-
-
-def _decoded(data: bytes) -> tuple[str, str, int]:
-    """The text, its codec, and the length of its byte order mark. A byte that is not UTF-8 stays one character."""
-    codec: str = json.detect_encoding(data)
-    mark = {"utf-8-sig": 3, "utf-16": 2, "utf-32": 4}.get(codec, 0)
-    if mark:
-        codec = "utf-8" if mark == 3 else codec + ("-le" if data[0] == 0xFF else "-be")
-    return data[mark:].decode(codec, "surrogateescape" if codec == "utf-8" else "replace"), codec, mark
 
 
 def is_other_target(path: str) -> bool:

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from provisioner.errors import BadInput
 from provisioner.port import diff
 from provisioner.port.copy import ported_copy
+from provisioner.port.edits import Change
 from provisioner.port.plan import plan_port
-from provisioner.scan.source import Change
 from provisioner.scan.tree import MAX_BYTES
 from provisioner.workflows.port import port
 from tests.support import stopping

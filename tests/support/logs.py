@@ -72,7 +72,6 @@ MANGLINGS = {
     },
     # Tools quote in ASCII under this code page.
     "shift_jis": lambda text: re.sub("[\u2018\u2019\u201c\u201d]", "'", text).encode("shift_jis", "replace"),
-    "utf-8 after utf-16": lambda text: "PS> build\r\n".encode("utf-16") + text.encode(),
     "leading NULs": lambda text: bytes(300) + text.encode(),
     "notebook": notebook,
     "notebook's traceback": lambda text: notebook(text, "error"),

@@ -9,9 +9,10 @@ from functools import cache, cached_property
 
 from provisioner.port.cpp.preprocessor import Branch, Branches
 from provisioner.port.cpp.tokens import END, Argument, Directive, Tokens
+from provisioner.port.edits import EditableFile, Occurrence, Splice
 from provisioner.port.table import Rule
 from provisioner.rules.tables import data_folder
-from provisioner.scan.source import Occurrence, SourceFile, Splice
+from provisioner.scan.source import SourceFile
 
 WORD = re.compile(r"[A-Za-z_]\w*")
 _DEFINE = re.compile(r"#[ \t]{0,40}define[\s\\]+(\w+)")
@@ -152,7 +153,7 @@ class Macros:
 
 
 class Code:
-    def __init__(self, source: SourceFile, tokens: Tokens, branches: Branches, macros: Macros) -> None:
+    def __init__(self, source: EditableFile, tokens: Tokens, branches: Branches, macros: Macros) -> None:
         self.source, self.tokens, self.branches, self._macros = source, tokens, branches, macros
         self._added: dict[tuple[str, int], list[Splice]] = {}
 
@@ -275,4 +276,4 @@ def _outwards(branch: Branch | None) -> Iterator[Branch]:
 
 @cache
 def _helper(name: str) -> str:
-    return (data_folder("scan") / name).read_text(encoding="utf-8")
+    return (data_folder("port") / name).read_text(encoding="utf-8")

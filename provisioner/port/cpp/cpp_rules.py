@@ -7,8 +7,9 @@ from functools import cache, partial
 from provisioner.port.cpp.code import Code
 from provisioner.port.cpp.patterns import replace_tokens
 from provisioner.port.cpp.tokens import END, Tokens
+from provisioner.port.edits import Occurrence
 from provisioner.port.table import Rule
-from provisioner.scan.source import Occurrence, is_other_target
+from provisioner.scan.source import is_other_target
 
 TYPE_CALL = re.compile(r"\btype\b")
 OWN_TYPE_METHOD = re.compile(r"\bScalarType[ \t&]{1,40}type[ \t]{0,40}\(")

@@ -7,6 +7,7 @@ from functools import cache, cached_property
 
 from provisioner.port.cpp.preprocessor import Branches
 from provisioner.port.cpp.tokens import Tokens
+from provisioner.port.edits import EditableFile
 from provisioner.rules.stack import Stack
 from provisioner.scan.source import EVERYWHERE, NOWHERE, OTHER_SUFFIXES, SourceFile, Systems, is_other_target
 from provisioner.scan.tree import LIBRARY, Tree
@@ -27,14 +28,14 @@ class Includes:
 
     def __init__(self, tree: Tree, paths: Iterable[str]) -> None:
         self._tree = tree
-        self.files: dict[str, SourceFile] = {}
+        self.files: dict[str, EditableFile] = {}
         self.included: dict[str, list[tuple[str, list[str]]]] = {}
         """For each file, in order: a header as it is written, and the files of the project that it may be."""
         pending = [path for path in paths if path.lower().endswith(SUFFIXES)]
         seen = set(pending)
         for path in pending:
             if source := tree.read(path):
-                self.files[path] = source
+                self.files[path] = EditableFile.of(source)
                 self.included[path] = [(header, self.locate(path, header)) for header in included_headers(source)]
                 reached = [file for file in self.children(path) if file not in seen]
                 seen.update(reached)

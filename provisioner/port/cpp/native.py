@@ -11,9 +11,9 @@ from provisioner.port.cpp.includes import Includes, reached_systems
 from provisioner.port.cpp.patterns import Pattern, match_patterns, patterns
 from provisioner.port.cpp.preprocessor import Branches
 from provisioner.port.cpp.tokens import Tokens
+from provisioner.port.edits import Occurrence
 from provisioner.port.table import Rule, rule_table, rules
 from provisioner.rules.stack import Stack
-from provisioner.scan.source import Occurrence
 from provisioner.scan.tree import Tree
 
 _TORCH = r"""[<"](?:torch|ATen|c10|THC?)/|\b(?:(?:at|torch|c10)::|AT_[A-Z]|TH(?:C|Float|Double|Arg|Error|Assert))"""

@@ -7,8 +7,8 @@ from functools import cache
 
 from provisioner.port.cpp.code import Code
 from provisioner.port.cpp.tokens import END, Tokens
+from provisioner.port.edits import Occurrence, Splice
 from provisioner.port.table import Rule, rules
-from provisioner.scan.source import Occurrence, Splice
 
 _HOLE = re.compile(r"(\$[a-z]+)")
 _BLANKS = re.compile(r"[ \t]*")

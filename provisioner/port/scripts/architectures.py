@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
+from provisioner.port.edits import Occurrence, Splice
 from provisioner.port.scripts.script import Builders, Script
 from provisioner.port.table import Rule, rule_table, system_of
 from provisioner.rules.architectures import Architecture, cudas_for, torch_accepts
 from provisioner.rules.stack import Gpu, Stack
 from provisioner.rules.versions import Span, Version, dotted, undotted, version
 from provisioner.scan.python import Text
-from provisioner.scan.source import Occurrence, Splice
 
 FLAGS = re.compile(r"\s*(?:[-/]|arch=|sm_[0-9]|compute_[0-9])")
 """The start of a string that holds compiler flags."""

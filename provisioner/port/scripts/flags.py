@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from itertools import takewhile
 
+from provisioner.port.edits import Occurrence, Splice
 from provisioner.port.scripts.architectures import FLAGS, fixed_architectures
 from provisioner.port.scripts.script import Builders, Script
 from provisioner.port.table import Rule, rules
-from provisioner.rules.stack import Need, Stack
-from provisioner.scan.python import Text, parse_script
-from provisioner.scan.source import EVERYWHERE, WINDOWS, Occurrence, SourceFile, Splice
+from provisioner.rules.stack import Stack
+from provisioner.scan.python import Text
+from provisioner.scan.source import EVERYWHERE, WINDOWS
 
 _HOST_FLAGS = ("cxx", "extra_cflags", "extra_compile_args")
 _NVCC_FLAGS = ("nvcc", "extra_cuda_cflags")
@@ -119,17 +120,6 @@ def script_occurrences(
     for rule in wanted:
         if rule.kind in finders:
             yield from finders[rule.kind](script, rule, stack)
-
-
-def companion_needs(source: SourceFile, names: Iterable[str]) -> Iterator[Need]:
-    """For any Python file: the packages among `names` that importing it imports."""
-    mentioned = [name for name in names if name in source.text]
-    module, texts = parse_script(source) if mentioned else (ast.Module([], []), [])
-    top_level = set(module.body)
-    imports = {text.value.partition(".")[0]: text for text in reversed(texts) if text.node in top_level}
-    for name in mentioned:
-        if (text := imports.get(name)) and not getattr(text.node, "level", 0):
-            yield source.need(text.line, EVERYWHERE, "package", "it is imported, and has to match torch", package=name)
 
 
 def passed_macros(texts: Sequence[Text]) -> dict[str, str]:

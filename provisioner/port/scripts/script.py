@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
+from provisioner.port.edits import EditableFile, Splice
 from provisioner.scan.python import Text, parse_script
-from provisioner.scan.source import EVERYWHERE, LINUX, NOWHERE, WINDOWS, SourceFile, Splice, Systems
+from provisioner.scan.source import EVERYWHERE, LINUX, NOWHERE, WINDOWS, SourceFile, Systems
 
 _CMAKE_TOKEN = re.compile(r'#\[\[.*?(?:\]\]|\Z)|#[^\n]*|"(?:\\.|[^"\\])*"?|[()]|[^\s()"#]+', re.S)
 _COMMA = re.compile(r"(?:[\s\\]|#[^\n]*\n){0,200}(,)[ \t]*")
@@ -66,7 +67,7 @@ def _cmake_commands(source: SourceFile) -> Iterator[tuple[str, list[tuple[str, i
 
 class Script:
     def __init__(self, source: SourceFile) -> None:
-        self.source = source
+        self.source = EditableFile.of(source)
         is_python = source.path.endswith(".py")
         self.module, self.texts = parse_script(source) if is_python else (ast.Module([], []), read_cmake(source))
         self._is_ascii = source.text.isascii()
