@@ -20,6 +20,7 @@ from provisioner.extensions.session import Session
 from provisioner.extensions.tools import lacking_tools, tools_folder
 from provisioner.findings import Finding
 from provisioner.rendering import template_path
+from provisioner.scan.package import Package
 from provisioner.scan.tree import Tree
 
 _LONGEST_LINE = 100_000
@@ -127,7 +128,7 @@ def build_wheel(
 ) -> tuple[Path, Observed]:
     """Fetch the build tools that the Python lacks, and build a wheel in the session's folder."""
     system, config = _build_system(folder), _settings(settings) or None
-    script = Tree(folder).read("setup.py")
+    imported = Package.at(folder).setup_imports
     runner = _HookRunner(session, system, _variables(session, options, jobs))
     try:
         hooks = pyproject_hooks.BuildBackendHookCaller(
@@ -137,7 +138,7 @@ def build_wheel(
         raise BadInput(f"backend-path in {folder / 'pyproject.toml'} is not valid", evidence=str(error)) from None
 
     def fetch_tools(requires: Sequence[str]) -> list[Finding]:
-        lacking, unmet = lacking_tools(requires, script.text if script else "", session.installed())
+        lacking, unmet = lacking_tools(requires, imported, session.installed())
         runner.tools = [str(tools_folder(session, lacking, options.index))] if lacking else []
         return unmet
 

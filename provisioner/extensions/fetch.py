@@ -12,10 +12,10 @@ from packaging.requirements import Requirement
 
 from provisioner import process
 from provisioner.errors import BadInput, MachineLacks, NetworkOrDisk, ProvisionError
-from provisioner.extensions.source_folder import is_buildable
 from provisioner.extensions.targets import describe, label
 from provisioner.folders import user_cache
 from provisioner.rules.versions import Version
+from provisioner.scan.package import Package
 from provisioner.sources.extension import Archive, Folder, Git
 from provisioner.state import appearing_whole, content_digest, read_note, write_note
 
@@ -116,7 +116,7 @@ def sources_of(source: Git | Archive, index: "IndexClient") -> Path:
     """The folder to build. It is shared, so it is only to be read."""
     top = top_of(source, index)
     folder = top / source.subdirectory if isinstance(source, Git) else top
-    if not (folder.resolve().is_relative_to(top.resolve()) and is_buildable(folder)):
+    if not (folder.resolve().is_relative_to(top.resolve()) and Package.at(folder).is_buildable):
         below = sorted(script.parent.relative_to(top).as_posix() for script in top.glob("*/**/setup.py"))
         choices = [describe(replace(source, subdirectory=path)) for path in below] if isinstance(source, Git) else []
         raise BadInput(

@@ -7,6 +7,7 @@ from pathlib import Path
 from provisioner import process
 from provisioner.errors import BadInput
 from provisioner.findings import Finding
+from provisioner.scan.package import Package
 from provisioner.scan.tree import Tree
 
 _BUILD_FILES = ("setup.py", "pyproject.toml")
@@ -27,7 +28,7 @@ def find_source(path: Path | None, project_root: Path | None = None, *, python: 
         raise BadInput(f"{path} {why}", fix="give the folder that holds the extension's setup.py or pyproject.toml")
     above = [folder for folder in start.parents if not path and project_root and folder.is_relative_to(project_root)]
     for folder in (start, *above):
-        if is_buildable(folder):
+        if Package.at(folder).is_buildable:
             return folder
     if empty := [finding for finding in empty_submodules(start) if not _has_files(start)]:
         raise BadInput.of([replace(empty[0], severity="error")])
@@ -42,13 +43,6 @@ def find_source(path: Path | None, project_root: Path | None = None, *, python: 
         fix="\n".join(process.quote(["provision", "build", *flags, folder]) for folder in nearest)
         or f"give the extension's folder; a script that compiles by itself needs only `{run}`",
     )
-
-
-def is_buildable(folder: Path) -> bool:
-    # A pyproject.toml may hold nothing but tools' settings, pixi's among them.
-    settings = Tree(folder).read("pyproject.toml")
-    packaged = settings and any(table in settings.text for table in ("build-system", "[project", "[tool.poetry"))
-    return bool(packaged) or (folder / "setup.py").is_file()
 
 
 def empty_submodule_paths(source: Path) -> list[str]:

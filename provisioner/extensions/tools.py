@@ -19,6 +19,7 @@ from provisioner.folders import user_cache
 from provisioner.rules.known_packages import build_tools
 from provisioner.rules.stack import COMPANIONS
 from provisioner.rules.versions import version
+from provisioner.scan.package import Package
 from provisioner.scan.tree import Tree
 from provisioner.state import appearing_whole, content_digest
 
@@ -31,9 +32,8 @@ log = logging.getLogger(__name__)
 _COMPILED_AGAINST = ("torch", "numpy", *COMPANIONS)
 
 
-def lacking_tools(declared: Sequence[str], script: str, installed: Installed) -> tuple[list[str], list[Finding]]:
-    """From `[build-system] requires` and the text of setup.py: what to fetch, and what cannot be had."""
-    imported = _imported(script)
+def lacking_tools(declared: Sequence[str], imported: set[str], installed: Installed) -> tuple[list[str], list[Finding]]:
+    """From `[build-system] requires` and the modules that setup.py imports: what to fetch, and what cannot be had."""
     implied = [name for module, name in build_tools().items() if module in imported]
     lacking, torch = [], []
     for requirement in applicable(
@@ -60,16 +60,11 @@ def needs_only_tools(folder: Path, others: Sequence[str] = ()) -> bool:
     if set(map(canonicalize_name, words)) & set(map(canonicalize_name, others)):
         return False
     declared = re.search(r"(?m)^requires *= *\[([^\]]*)", settings.text if settings else "")
-    names = _imported(script.text if script else "") | set(
+    names = Package.at(folder).setup_imports | set(
         re.findall(r"""["']([A-Za-z][\w-]+)""", declared[1] if declared else "")
     )
     known = {"torch", "setuptools", "distutils", "pkg_resources", *build_tools(), *sys.stdlib_module_names}
     return names <= known
-
-
-def _imported(script: str) -> set[str]:
-    lists = re.findall(r"(?m)^\s*(?:import\s+([\w., ]+)|from\s+(\w+)[\w.]*\s+import)", script)
-    return {name for groups in lists for name in re.findall(r"(?:^|,) *(\w+)", "".join(groups))}
 
 
 def _setuptools(declared: Sequence[str], imported: set[str], installed: Installed) -> list[str]:

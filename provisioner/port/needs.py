@@ -10,7 +10,7 @@ from provisioner.rules.stack import COMPANIONS, Need, Stack, Subject
 from provisioner.rules.versions import Span
 from provisioner.scan.metadata import read_folder
 from provisioner.scan.pip_file import INVALID, Entry
-from provisioner.scan.python import parse_script
+from provisioner.scan.python import PythonFile
 from provisioner.scan.source import EVERYWHERE, LINUX, WINDOWS, Systems
 from provisioner.scan.specs import Limit, conda_limits, index_limits, marker_systems, pip_limits, version_limits
 from provisioner.scan.tree import Tree
@@ -90,8 +90,8 @@ def _companions(tree: Tree, paths: Iterable[str]) -> Iterator[Need]:
         source = tree.read(path) if missing and path.endswith(".py") else None
         if not source or not any(name in source.text for name in missing):
             continue
-        module, texts = parse_script(source)
-        top_level = set(module.body)
+        file = PythonFile(source)
+        texts, top_level = file.texts or [], set(file.module.body if file.module else ())
         imports = {text.value.partition(".")[0]: text for text in reversed(texts) if text.node in top_level}
         for name in list(missing):
             if (text := imports.get(name)) and not getattr(text.node, "level", 0):

@@ -14,7 +14,6 @@ from provisioner.port.scripts.script import Builders, Script
 from provisioner.port.table import Rule, rules
 from provisioner.rules.stack import Stack
 from provisioner.scan.pip_file import INVALID
-from provisioner.scan.setup_script import parse
 from provisioner.scan.source import SourceFile
 from provisioner.scan.tree import LIBRARY, Tree
 
@@ -62,9 +61,7 @@ def survey(tree: Tree, paths: Iterable[str], stack: Stack, wanted: Callable[[Rul
         result.files.update({place.path: includes.files[place.path] for place in places})
         key, setup = posixpath.join(folder, ""), posixpath.join(folder, "setup.py")
         # Beside an extension's setup.py, another script compiles on its own account.
-        uses_torch = (
-            script for script in scripts if "torch" in script.source.text or "cmake" in script.source.text.lower()
-        )
+        uses_torch = (script for script in scripts if "torch" in script.code or "cmake" in script.code.lower())
         building = [script for script in uses_torch if script.source.path == setup] or scripts
         compiled = [path for script in building for path in _named_sources(tree, script)]
         result.read[key] = {*members, *includes.files}
@@ -94,15 +91,19 @@ def _by_extension(paths: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _scripts(tree: Tree, folder: str, paths: Iterable[str]) -> Iterator[Script]:
-    setup = tree.read(posixpath.join(folder, "setup.py"))
-    uses_cmake = not setup or "cpp_extension" not in setup.text or "cmake" in setup.text.lower()
+    """Find the files that build something: any setup.py, and the other scripts that use torch's builders."""
+    setup = tree.setup_script(folder)
+    uses_cmake = not setup or not setup.mentions("cpp_extension") or "cmake" in setup.code.lower()
     for path in paths:
         name = path.rpartition("/")[2]
-        marks = ["cpp_extension", "torch.utils.ffi"] if name.endswith(".py") else []
-        marks += ["Torch"] if name == "CMakeLists.txt" and uses_cmake else []
-        if marks and (source := tree.read(path)) and (name == "setup.py" or any(mark in source.text for mark in marks)):
-            script = Script(source)
-            if name.endswith(".py") and not script.module.body and parse(source) is None:
+        signs = ["cpp_extension", "torch.utils.ffi"] if name.endswith(".py") else []
+        signs += ["Torch"] if name == "CMakeLists.txt" and uses_cmake else []
+        source = tree.read(path) if signs else None
+        if not source or not (name == "setup.py" or any(sign in source.text for sign in signs)):
+            continue
+        script = Script(source)
+        if name == "setup.py" or any(sign in script.code for sign in signs):
+            if script.file and not script.file.module:
                 tree.name_unread(path, INVALID)
             yield script
 
@@ -122,12 +123,12 @@ def _named_sources(tree: Tree, script: Script) -> Iterator[str]:
 
 def _left_over(setup: Script, scripts: Sequence[Script], includes: Includes) -> set[str]:
     """Sources that no script mentions by name or by kind, their headers, and scripts for torch's old builder."""
-    old = {script.source.path for script in scripts if "torch.utils.ffi" in script.source.text and script is not setup}
+    old = {script.source.path for script in scripts if "torch.utils.ffi" in script.code and script is not setup}
     scripts = [script for script in scripts if script.source.path not in old]
     names = {text.value.rpartition("/")[2].rpartition("*")[2] for script in scripts for text in script.texts}
     compiled = [path for path in includes.files if path.endswith(COMPILED)]
     mentioned = [path for path in compiled if {posixpath.basename(path), posixpath.splitext(path)[1]} & names]
-    if not mentioned or "cmake" in setup.source.text.lower() or _COMPUTED_NAME.search(setup.source.text):
+    if not mentioned or "cmake" in setup.code.lower() or _COMPUTED_NAME.search(setup.code):
         return set()
     return old | (includes.files.keys() - includes.with_included(mentioned))
 

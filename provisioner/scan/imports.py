@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, TypedDict
 
-from provisioner.scan.metadata import names_in
-from provisioner.scan.setup_script import parse
-from provisioner.scan.tree import Tree, own_code, walk
+from provisioner.scan.python import PythonFile
+from provisioner.scan.tree import Tree, own_code
 
 MAX_ENTRIES = 20_000
 _MODULE_FILES = (".py", ".pyx", ".so", ".pyd")
@@ -41,7 +40,7 @@ def outside_imports(tree: Tree, remembered: MutableMapping[str, Any], foreign: C
     `remembered` holds each file's imports by its size and time, and is brought up to date. Files within the `foreign`
     folders are not read.
     """
-    paths = list(walk(tree, _MODULE_FILES, most=MAX_ENTRIES))
+    paths = list(tree.files_ending(_MODULE_FILES, most=MAX_ENTRIES))
     files: dict[str, _File] = {}
     for path in own_code(path for path in paths if not path.startswith(tuple(f"{folder}/" for folder in foreign))):
         try:
@@ -103,13 +102,13 @@ def _folders_above(path: str) -> list[str]:
 
 def _module_names(tree: Tree, folder: str) -> dict[str, str]:
     """Map each name that can be imported from a folder to its file or folder."""
-    names = (name for name in sorted(names_in(tree, folder)) if "." not in name or name.endswith(_MODULE_FILES))
+    names = (name for name in sorted(tree.names_in(folder)) if "." not in name or name.endswith(_MODULE_FILES))
     return {name.partition(".")[0]: name for name in names}
 
 
 def _read(tree: Tree, path: str, stamp: list[int]) -> _File:
     source = tree.read(path)
-    text, module = (source.text, parse(source)) if source else ("", None)
+    text, module = (source.text, PythonFile(source).module) if source else ("", None)
     lines: dict[str, int] = {}
     for statement in module.body if module else ():
         match statement:

@@ -1,20 +1,19 @@
 """The files in which a folder states its requirements."""
 
 import configparser
-import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-import yaml
+from packaging.utils import canonicalize_name
 
 from provisioner import toml
 from provisioner.rules.versions import dotted, version
 from provisioner.scan.pip_file import COMPUTED, INVALID, MAX_LINES, Entry, Kind, PipFiles
 from provisioner.scan.setup_script import setup_entries
-from provisioner.scan.source import SourceFile
+from provisioner.scan.source import SourceFile, without_comments
 from provisioner.scan.specs import LONGEST_REQUIREMENT
 from provisioner.scan.tree import Tree
 
@@ -25,7 +24,7 @@ METADATA = ("pyproject.toml", "setup.cfg", "setup.py")
 def read_folder(tree: Tree, folder: str = "", names: tuple[str, ...] = (*LISTS, *METADATA)) -> list[Entry]:
     """The files that pin most exactly come first."""
     files, entries = PipFiles(tree), []
-    present = {name.lower(): name for name in sorted(names_in(tree, folder))}
+    present = {name.lower(): name for name in sorted(tree.names_in(folder))}
     for name in names:
         path = posixpath.normpath(posixpath.join(folder, present.get(name, name)))
         if name not in present:
@@ -35,7 +34,7 @@ def read_folder(tree: Tree, folder: str = "", names: tuple[str, ...] = (*LISTS, 
             continue
         try:
             found = list(_entries(name, source, tree, files))
-        except (toml.TOMLDecodeError, yaml.YAMLError, configparser.Error, RecursionError):
+        except (toml.TOMLDecodeError, configparser.Error, RecursionError):
             found = [Entry(path, 1, "unread", INVALID)]
         if len(found) > MAX_LINES:
             found = [Entry(path, 1, "unread", f"it has more than {MAX_LINES} requirements")]
@@ -48,11 +47,10 @@ def read_folder(tree: Tree, folder: str = "", names: tuple[str, ...] = (*LISTS, 
     return entries
 
 
-def names_in(tree: Tree, folder: str) -> list[str]:
-    try:
-        return os.listdir(tree.root / folder)
-    except OSError:
-        return []
+def package_name(entries: Iterable[Entry]) -> str:
+    """Return the canonical name that the entries give their package, or ""."""
+    name = next((entry.text.strip() for entry in entries if entry.kind == "name"), "")
+    return canonicalize_name(name) if re.fullmatch(r"[A-Za-z0-9][\w.-]*", name) else ""
 
 
 def _entries(name: str, source: SourceFile, tree: Tree, files: PipFiles) -> Iterator[Entry]:
@@ -64,6 +62,8 @@ def _entries(name: str, source: SourceFile, tree: Tree, files: PipFiles) -> Iter
 
 
 def _environment(source: SourceFile, files: PipFiles) -> Iterator[Entry]:
+    import yaml  # Slow to import, and few folders need it.
+
     def items(node: yaml.Node | None, key: str) -> list[yaml.Node]:
         pairs = node.value if isinstance(node, yaml.MappingNode) else []
         lists = (value.value for name, value in pairs if name.value == key and isinstance(value, yaml.SequenceNode))
@@ -73,7 +73,11 @@ def _environment(source: SourceFile, files: PipFiles) -> Iterator[Entry]:
         return [(node.start_mark.line + 1, node.value) for node in nodes if isinstance(node, yaml.ScalarNode)]
 
     # Nodes, unlike loaded values, know their lines and do not expand aliases. YAML forbids the tabs that people type.
-    document = yaml.compose(source.text.expandtabs(2).replace("\xa0", " "), yaml.SafeLoader)
+    try:
+        document = yaml.compose(source.text.expandtabs(2).replace("\xa0", " "), yaml.SafeLoader)
+    except yaml.YAMLError:
+        yield Entry(source.path, 1, "unread", INVALID)
+        return
     dependencies, lines = items(document, "dependencies"), source.text.split("\n")
     yield from (Entry(source.path, line, "channel", text) for line, text in scalars(items(document, "channels")))
     for key, _ in document.value if isinstance(document, yaml.MappingNode) else ():
@@ -183,7 +187,7 @@ class _Lines:
     """Finds the line that holds some words, outside comments."""
 
     def __init__(self, source: SourceFile) -> None:
-        self._text = re.sub(r"(?m)(^|\s)#.*", r"\1", source.text)
+        self._text = without_comments(source.text)
 
     def of(self, words: str) -> int:
         return self._text.count("\n", 0, max(self._text.find(words), 0)) + 1

@@ -1,14 +1,26 @@
-"""What a Python build script surely does, read from its syntax tree and never run."""
+"""Read a Python file without running it: its imports, its strings, and on which systems each is reached."""
 
 import ast
 import re
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
-from provisioner.scan.source import EVERYWHERE, NOWHERE, OTHER_TARGET, SourceFile, Systems, Truth, branches, truth
+from provisioner.scan.source import (
+    EVERYWHERE,
+    NOWHERE,
+    OTHER_TARGET,
+    SourceFile,
+    Systems,
+    Truth,
+    branches,
+    truth,
+    without_comments,
+)
 
+_UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 _MESSAGES_AND_EDITS = re.compile(
     r"print|warn(?:ing)?|info|debug|error|exit|remove|discard|replace|sub|index|(?:starts|ends)with"
 )
@@ -143,21 +155,56 @@ class _Reader:
             self.visit(node, systems, maybe, given_to)
 
 
-def read_script(source: SourceFile) -> list[Text]:
-    return parse_script(source)[1]
+class PythonFile:
+    """A Python file, parsed once."""
+
+    def __init__(self, source: SourceFile) -> None:
+        self.source = source
+
+    @cached_property
+    def module(self) -> ast.Module | None:
+        """Its syntax tree, or None where this Python cannot parse it."""
+        return _parse(self.source.text)
+
+    @cached_property
+    def texts(self) -> list[Text] | None:
+        """Its strings and imports, or None where it cannot be parsed or is nested too deeply."""
+        if not self.module:
+            return None
+        reader = _Reader()
+        try:
+            reader.block(self.module.body, EVERYWHERE, False)
+        except _UNREADABLE:
+            return None
+        return list(reader.settled())
+
+    @cached_property
+    def code(self) -> str:
+        """Its text with no comments or docstrings, to search in. A file that cannot be parsed keeps its docstrings."""
+        if module := _parse(self.source.text):  # A tree of its own, since this changes it.
+            for node in ast.walk(module):
+                if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+                    node.value = ast.Constant(None)
+            with suppress(*_UNREADABLE):
+                return ast.unparse(module)
+        return without_comments(self.source.text)
+
+    @cached_property
+    def imports(self) -> set[str]:
+        """The top-level modules that it imports anywhere, under any condition."""
+        lists = re.findall(r"(?m)^[ \t]*(?:import[ \t]+([\w., ]+)|from[ \t]+(\w+)[\w.]*[ \t]+import)", self.code)
+        return {name for groups in lists for name in re.findall(r"(?:^|,) *(\w+)", "".join(groups))}
+
+    def mentions(self, word: str) -> bool:
+        """Tell whether its code holds a word. A file whose text lacks the word is not parsed."""
+        return word in self.source.text and word in self.code
 
 
-def parse_script(source: SourceFile) -> tuple[ast.Module, list[Text]]:
-    """Both are empty for a script that this Python cannot parse."""
-    reader = _Reader()
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            module = ast.parse(source.text)
-        reader.block(module.body, EVERYWHERE, False)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return ast.Module([], []), []
-    return module, list(reader.settled())
+def _parse(text: str) -> ast.Module | None:
+    with suppress(*_UNREADABLE), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(text)
+    return None
 
 
 def _chooses(test: ast.If) -> bool:

@@ -1,7 +1,6 @@
 """Find a repository's extensions, the order to build them in, and the requirements to lock."""
 
 import graphlib
-import os
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -9,15 +8,12 @@ from dataclasses import dataclass, replace
 
 from packaging.utils import canonicalize_name
 
-from provisioner.scan.metadata import METADATA, names_in, read_folder
-from provisioner.scan.requirements import Requirements, classify, package_name, read_requirements
-from provisioner.scan.tree import VENDORED, Tree, own_code, walk
+from provisioner.scan.metadata import METADATA, read_folder
+from provisioner.scan.package import Package
+from provisioner.scan.requirements import Requirements, classify, read_requirements
+from provisioner.scan.tree import VENDORED, Tree, own_code
 from provisioner.sources.extension import Extension, Folder
 
-_WITH_TORCH = re.compile(r"cpp_extension|torch\.utils\.ffi|^(?:import torch\b|from torch[ .])", re.M)
-_COMPILES = re.compile(r"cpp_extension|torch\.utils\.ffi|\bext_modules\b|\bskbuild\b|\brust_extensions\b")
-_COMPILING_BACKEND = re.compile(r"build-backend\s*=\s*.(?:scikit_build_core|mesonpy|maturin)|\bext-modules\b")
-_MODULE = re.compile(r"""Extension\(\s*(?:name\s*=\s*)?f?["']([A-Za-z_][\w.]*)""")
 _IMPORT = re.compile(r"^[ \t]*(?:from|import)[ \t]+([\w., \t]+)", re.M)
 _LOOKS_LIKE_REQUIREMENTS = re.compile(r".*requirement.*\.txt|(?:env|conda).*\.ya?ml", re.I)
 
@@ -31,19 +27,20 @@ class Found:
 
 def find_extensions(tree: Tree) -> Found:
     """Those that its requirements name, and those that compile, but for examples, tests and vendored copies."""
-    paths = list(walk(tree, (".py", "pyproject.toml")))
+    paths = list(tree.files_ending((".py", "pyproject.toml")))
     named = _named(tree)
-    packages = dict.fromkeys(posixpath.dirname(path) or "." for path in paths if posixpath.basename(path) in METADATA)
+    folders = (posixpath.dirname(path) or "." for path in paths if posixpath.basename(path) in METADATA)
+    packages = {folder: Package(tree, folder) for folder in folders}
     chosen, passed_over = dict(named), []
-    if "." in packages and any(re.fullmatch(r"src/\w+/__init__\.py", path) for path in paths) and _name(tree, "."):
+    if "." in packages and any(re.fullmatch(r"src/\w+/__init__\.py", path) for path in paths) and packages["."].name:
         chosen.setdefault(".", ())  # Its code imports only once it is installed.
-    compiled = [folder for folder in packages if compiles(tree, folder)]
+    compiled = [folder for folder, package in packages.items() if package.compiles]
     imports = _Imports(tree, paths)
     for folder in compiled:
         within = [other for other in compiled if other != folder and (other == "." or folder.startswith(f"{other}/"))]
         vendored = any(VENDORED.fullmatch(part) for part in folder.split("/"))
-        submodule = folder in tree.submodules and set(within) <= {"."} and builds_with_torch(tree, folder)
-        if not (within or vendored) or submodule or imports.any_of(provided_modules(tree, folder), outside=folder):
+        submodule = folder in tree.submodules and set(within) <= {"."} and packages[folder].builds_with_torch
+        if not (within or vendored) or submodule or imports.any_of(packages[folder].modules, outside=folder):
             chosen.setdefault(folder, ())
         elif folder not in chosen:
             passed_over.append(folder)
@@ -51,46 +48,18 @@ def find_extensions(tree: Tree) -> Found:
     passed_over = [folder for folder in passed_over if folder not in chosen]
     extensions: dict[str, Extension] = {}
     for folder, settings in chosen.items():
-        name = _name(tree, folder)
+        name = Package(tree, folder).name
         extension = Extension(name=name, source=Folder(folder), settings=settings)
         if extensions.setdefault(name or f"/{folder}", extension) is not extension:
             passed_over.append(folder)
     return Found(extensions=list(extensions.values()), passed_over=passed_over)
 
 
-def compiles(tree: Tree, folder: str = ".") -> bool:
-    return bool(
-        _COMPILES.search(_code(tree, folder, "setup.py"))
-        or _COMPILING_BACKEND.search(_code(tree, folder, "pyproject.toml"))
-    )
-
-
-def builds_with_torch(tree: Tree, folder: str = ".") -> bool:
-    """Whether building it needs the very torch that it will run with."""
-    return bool(_WITH_TORCH.search(_code(tree, folder, "setup.py"))) or any(
-        entry.kind == "build" and re.match(r"torch(?![\w.-])", entry.text, re.I)
-        for entry in read_folder(tree, folder, METADATA)
-    )
-
-
-def provided_modules(tree: Tree, folder: str) -> set[str]:
-    """The top-level names that an extension may be imported by."""
-    modules = {module.partition(".")[0] for module in _MODULE.findall(_code(tree, folder, "setup.py"))}
-    packages = {
-        name
-        for parent in (folder, f"{folder}/src")
-        for name in names_in(tree, parent)
-        if os.path.isfile(tree.root / parent / name / "__init__.py")
-    }
-    own = {_name(tree, folder).replace("-", "_"), posixpath.basename(folder).replace("-", "_")}
-    return (modules | own | packages - {"utils", "tests", "test", "tools", "models"}) - {"", "."}
-
-
 def required_names(tree: Tree, folder: str) -> set[str]:
     """The packages and folders that one needs first: those that it requires, and those that its setup.py imports."""
     entries = [entry for entry in read_folder(tree, folder, ("requirements.txt", *METADATA)) if not entry.extra]
     required = {wanted.name or wanted.location for wanted in classify(tree, {folder: entries}).packages}
-    return required | {canonicalize_name(module) for module in _imported(_code(tree, folder, "setup.py"))}
+    return required | {canonicalize_name(module) for module in Package(tree, folder).setup_imports}
 
 
 def in_build_order(extensions: Sequence[Extension], needs: Mapping[int, Collection[str]]) -> list[Extension]:
@@ -135,25 +104,12 @@ def _named(tree: Tree) -> dict[str, tuple[str, ...]]:
 def _required_by_name(tree: Tree, chosen: Sequence[str], packages: Collection[str]) -> list[str]:
     """The repository's own packages that it requires. The index may have a stranger's under the same name."""
     others = [folder for folder in packages if not any(map(VENDORED.fullmatch, folder.split("/")))]
-    by_name = {_name(tree, folder): folder for folder in reversed([*chosen, *others]) if folder != "."}
+    by_name = {Package(tree, folder).name: folder for folder in reversed([*chosen, *others]) if folder != "."}
     reached = list(dict.fromkeys([".", *chosen]))
     for folder in reached if by_name else ():
         required = (by_name.get(name) for name in sorted(required_names(tree, folder)) if name)
         reached += [other for other in required if other and other not in reached]
     return [folder for folder in reached[1:] if folder not in chosen]
-
-
-def _name(tree: Tree, folder: str) -> str:
-    return package_name(read_folder(tree, folder, METADATA))
-
-
-def _code(tree: Tree, folder: str, name: str) -> str:
-    source = tree.read(posixpath.normpath(f"{folder}/{name}"))
-    return re.sub(r"(?m)^[ \t]*#.*", "", source.text) if source else ""
-
-
-def _imported(text: str) -> set[str]:
-    return {word for line in _IMPORT.findall(text) for word in re.findall(r"\w+", line)}
 
 
 class _Imports:
@@ -168,7 +124,8 @@ class _Imports:
         for path in self._paths:
             if path not in self._words:
                 source = self._tree.read(path)
-                self._words[path] = _imported(source.text.lower()) if source else set()
+                lines = _IMPORT.findall(source.text.lower()) if source else []
+                self._words[path] = set(re.findall(r"\w+", " ".join(lines)))
             if not path.startswith(f"{outside}/") and wanted & self._words[path]:
                 return True
         return False
@@ -208,10 +165,10 @@ def read_repo(
     ]
     requirements = read_requirements(tree, list(filter(None, map(folder_of, extensions))), manifest)
     read = {entry.path for entry in requirements.entries} | {"requirements.txt", "environment.yml"}
-    near = [*names_in(tree, "."), *(f"requirements/{name}" for name in names_in(tree, "requirements"))]
+    near = [*tree.names_in("."), *(f"requirements/{name}" for name in tree.names_in("requirements"))]
     alike = filter(_LOOKS_LIKE_REQUIREMENTS.fullmatch, sorted(near))
     # An extension in a submodule that this clone has not fetched is not one that the user took off the list.
-    unfetched = [folder for folder in found_before if (tree.root / folder).is_dir() and not names_in(tree, folder)]
+    unfetched = [folder for folder in found_before if (tree.root / folder).is_dir() and not tree.names_in(folder)]
     return Repo(
         extensions=extensions,
         requirements=requirements,

@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, unquote
 from packaging import requirements as pep508
 from packaging.utils import canonicalize_name
 
-from provisioner.scan.metadata import names_in, read_folder
+from provisioner.scan.metadata import package_name, read_folder
 from provisioner.scan.pip_file import Entry, inside
 from provisioner.scan.tree import Tree
 from provisioner.sources.index import Indexes
@@ -91,11 +91,6 @@ def indexes_in_files(root: Path, places: Iterable[Entry]) -> Indexes:
     return combine(gather(settings, needs_consent=True), gather(nearest_settings(root), needs_consent=True))
 
 
-def package_name(entries: Iterable[Entry]) -> str:
-    name = next((entry.text.strip() for entry in entries if entry.kind == "name"), "")
-    return canonicalize_name(name) if re.fullmatch(r"[A-Za-z0-9][\w.-]*", name) else ""
-
-
 def classify(tree: Tree, entries: Mapping[str, Iterable[Entry]]) -> Requirements:
     """`entries` are listed by the folder that their relative paths start from."""
     found = Requirements()
@@ -164,7 +159,7 @@ def _pip(entry: Entry, tree: Tree, folder: str) -> Requirement:
         marker=str(parsed.marker or ""),
     )
     beside = posixpath.normpath(posixpath.join(folder, parsed.name))
-    is_folder = not parsed.specifier and not {"setup.py", "pyproject.toml"}.isdisjoint(names_in(tree, beside))
+    is_folder = not parsed.specifier and not {"setup.py", "pyproject.toml"}.isdisjoint(tree.names_in(beside))
     return replace(wanted, kind="folder", location=beside) if is_folder else wanted
 
 

@@ -1,33 +1,23 @@
-"""What a setup.py states plainly: lists of strings, the variables that hold them, and files that it reads."""
+"""Read the requirements that a setup.py states plainly: in lists, in variables, and in files that it reads."""
 
 import ast
 import posixpath
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 
 from provisioner.rules.known_packages import provider_of
 from provisioner.scan.pip_file import COMPUTED, INVALID, Entry, Kind, PipFiles, inside
-from provisioner.scan.python import read_script
+from provisioner.scan.python import PythonFile
 from provisioner.scan.source import EVERYWHERE, SourceFile
 from provisioner.scan.tree import Tree
 
 
-def parse(source: SourceFile) -> ast.Module | None:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return ast.parse(source.text)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
-
-
 def setup_entries(source: SourceFile, tree: Tree, files: PipFiles) -> Iterator[Entry]:
-    module = parse(source)
-    if not module:
+    file = PythonFile(source)
+    if not file.module:
         yield Entry(source.path, 1, "unread", INVALID)
         return
-    script = _Script(source, module, tree, files)
+    script = _SetupCall(file, file.module, tree, files)
     texts: dict[Kind, str] = {"name": "name", "python": "python_requires"}
     for kind, keyword in texts.items():
         for text in [text for node in script.given[keyword] for text in script.texts(node)][:1]:
@@ -39,17 +29,18 @@ def setup_entries(source: SourceFile, tree: Tree, files: PipFiles) -> Iterator[E
     for node in script.given["extras_require"]:
         for extra, listed in script.items(node):
             yield from script.requirements(listed, "pip", extra, set())
-    for imported in script.read:
+    for imported in file.texts or ():
         package = provider_of(imported.value.partition(".")[0])
         if package and package.locked_for_builds and imported.given_to == "import" and imported.systems:
             yield Entry(source.path, imported.line, "build", package.name)
 
 
-class _Script:
-    def __init__(self, source: SourceFile, module: ast.Module, tree: Tree, files: PipFiles) -> None:
-        self._path, self._tree, self._files = source.path, tree, files
-        self.read = read_script(source)
-        self._reached = {(text.line, text.value): text for text in self.read}
+class _SetupCall:
+    """The arguments of setup(), followed through the script's variables and functions."""
+
+    def __init__(self, file: PythonFile, module: ast.Module, tree: Tree, files: PipFiles) -> None:
+        self._path, self._tree, self._files = file.source.path, tree, files
+        self._reached = {(text.line, text.value): text for text in file.texts or ()}
         self.given: dict[str, list[ast.expr]] = defaultdict(list)
         """The values of setup()'s keywords."""
         self._held: dict[str, list[ast.expr]] = defaultdict(list)
@@ -62,7 +53,7 @@ class _Script:
                     self.given[name].append(value)
 
     def _note(self, node: ast.AST) -> ast.Call | None:
-        """Gives a call of setup()."""
+        """Record an assignment or a function. Return the node if it calls setup()."""
         match node:
             case ast.Assign([ast.Name(name), *_], value) | ast.AugAssign(ast.Name(name), _, value):
                 self._held[name].append(value)

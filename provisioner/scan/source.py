@@ -44,6 +44,11 @@ class SourceFile:
         return bisect_right(self.line_starts, max(offset, 0))
 
 
+def without_comments(text: str) -> str:
+    """Remove what follows a # that starts a word. Every line stays a line."""
+    return re.sub(r"(?m)(^|\s)#.*", r"\1", text)
+
+
 def is_other_target(path: str) -> bool:
     """Tell whether a file or header is, by its name, for another framework, accelerator or system."""
     return path.endswith(OTHER_SUFFIXES) or bool(OTHER_TARGET.search(path))

@@ -2,13 +2,15 @@
 
 import logging
 import os
+import posixpath
 import re
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
 
+from provisioner.scan.python import PythonFile
 from provisioner.scan.source import OTHER_TARGET, SourceFile
 
 log = logging.getLogger(__name__)
@@ -27,7 +29,9 @@ _NOT_BUILT = re.compile(r"docs?|examples?|samples?|tests?|benchmarks?", re.I)
 # A folder that holds one of these is an environment, a cache or a build's output, whatever its name.
 MARKERS = {"pyvenv.cfg", "conda-meta", "CMakeCache.txt", "CACHEDIR.TAG", ".ninja_log"}
 _GENERATED = re.compile(r"(?:#![^\n]*\n)?\s*(?:#|//|/\*)[^\n]*Written by provision")
-_ASIDE = re.compile(r"docs?|examples?|samples?|tutorials?|notebooks?|(?:unit_?)?tests?|testing|benchmarks?", re.I)
+_NOT_THE_PROGRAM = re.compile(
+    r"docs?|examples?|samples?|tutorials?|notebooks?|(?:unit_?)?tests?|testing|benchmarks?", re.I
+)
 _NOT_RUN = re.compile(r"setup\.py|conftest\.py|test_.*|.*_test\.py")
 
 
@@ -52,6 +56,7 @@ class Tree:
         self.unread: dict[str, str] = {}
         """The files and folders that were wanted and could not be read, each with the reason."""
         self._skip = {path.replace("\\", "/") for path in skip}
+        self._setup_scripts: dict[str, PythonFile | None] = {}
 
     def read(self, path: str) -> SourceFile | None:
         """None for what is missing, unreadable, too large or our own work."""
@@ -70,6 +75,20 @@ class Tree:
         source = SourceFile.decode(path, data)
         return None if _GENERATED.match(source.text, 0, 400) else source
 
+    def setup_script(self, folder: str) -> PythonFile | None:
+        """Read a folder's setup.py, once."""
+        path = posixpath.normpath(posixpath.join(folder, "setup.py"))
+        if path not in self._setup_scripts:
+            source = self.read(path)
+            self._setup_scripts[path] = PythonFile(source) if source else None
+        return self._setup_scripts[path]
+
+    def names_in(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self.root / folder)
+        except OSError:
+            return []
+
     def name_unread(self, path: str, why: str) -> None:
         """Record that something is passed over, and tell the user."""
         self.unread[path] = why
@@ -81,7 +100,7 @@ class Tree:
 
         `top` is a folder to start from, with a final slash.
         """
-        return (path for path in self._walk(top, own=True) if not OTHER_TARGET.search(path, len(top)))
+        return (path for path in self._files(top, own=True) if not OTHER_TARGET.search(path, len(top)))
 
     def extension_folders(self) -> list[str]:
         """Every folder with a setup.py that compiles, vendored ones too, each with a final slash."""
@@ -94,7 +113,12 @@ class Tree:
 
     def all_files(self) -> Iterator[str]:
         """Vendored trees, tests and examples too; still no environment, hidden folder or build folder."""
-        return self._walk("", own=False)
+        return self._files("", own=False)
+
+    def files_ending(self, endings: tuple[str, ...], *, most: int | None = None) -> Iterator[str]:
+        """List such files outside tests, examples and docs, shallowest first. `most` limits the entries looked at."""
+        for folder, names in self._walk("", (PRODUCTS, _NOT_THE_PROGRAM), shallowest_first=True, most=most):
+            yield from (folder + name for name in names if name.endswith(endings))
 
     def carries(self, header: str) -> bool:
         """Whether a header is in the tree, vendored parts included, or belongs to a submodule, fetched or not."""
@@ -125,27 +149,51 @@ class Tree:
     def paths(self) -> set[str]:
         return {path for paths in self.by_name.values() for path in paths}
 
-    def _walk(self, top: str, *, own: bool) -> Iterator[str]:
-        pending = [top]
+    def _files(self, top: str, *, own: bool) -> Iterator[str]:
+        skipped = (PRODUCTS, VENDORED, _NOT_BUILT) if own else (PRODUCTS,)
+        for folder, names in self._walk(top, skipped, own_only=own):
+            if ".gitmodules" in names:
+                self.submodules.update(self._submodules_of(folder))
+            yield from (folder + name for name in names)
+
+    def _walk(
+        self,
+        top: str,
+        skipped: Sequence[re.Pattern[str]],
+        *,
+        own_only: bool = False,
+        shallowest_first: bool = False,
+        most: int | None = None,
+    ) -> Iterator[tuple[str, list[str]]]:
+        """Yield each folder, with a final slash, and its files' names in order. Links to folders are not followed."""
+        pending, seen = deque([top]), 0
         while pending:
-            folder = pending.pop()
+            folder = pending.popleft()
             try:
                 with os.scandir(os.path.join(self.root, folder)) as listing:
-                    entries = {entry.name: entry.is_dir(follow_symlinks=False) for entry in listing}
+                    is_folder = {entry.name: entry.is_dir(follow_symlinks=False) for entry in islice(listing, most)}
             except OSError as error:
                 if not isinstance(error, FileNotFoundError):
                     self.name_unread(folder or ".", str(error.strerror))
                 continue
-            if folder != top and (not MARKERS.isdisjoint(entries) or (own and self._is_foreign(folder, entries))):
+            if folder != top and (MARKERS & is_folder.keys() or (own_only and self._is_foreign(folder, is_folder))):
                 continue
-            if ".gitmodules" in entries:
-                self.submodules.update(self._submodules_of(folder))
-            names = sorted(entries)
-            yield from (folder + name for name in names if not entries[name])
-            for name in reversed(names):
-                unwanted = (PRODUCTS, VENDORED, _NOT_BUILT) if own else (PRODUCTS,)
-                if entries[name] and not any(pattern.fullmatch(name) for pattern in unwanted):
-                    pending.append(f"{folder}{name}/")
+            names = sorted(is_folder)
+            yield folder, [name for name in names if not is_folder[name]]
+            below = [
+                f"{folder}{name}/"
+                for name in names
+                if is_folder[name] and not any(pattern.fullmatch(name) for pattern in skipped)
+            ]
+            if shallowest_first:
+                pending.extend(below)
+            else:
+                pending.extendleft(reversed(below))
+            seen += len(names)
+            if most and seen >= most:
+                why = f"imports are checked in the shallowest {most:,} files"
+                self.name_unread(f"what follows {folder or './'}", why)
+                return
 
     def _is_foreign(self, folder: str, names: Collection[str]) -> bool:
         """Whether a folder is another project, which the user need not build.
@@ -154,43 +202,14 @@ class Tree:
         a submodule too.
         """
         repository = ".git" in names or folder[:-1] in self.submodules
-        if self.is_extension:
+        if self._builds_extension(""):
             return repository or "setup.py" in names
         return repository and not self._builds_extension(folder)
 
-    @cached_property
-    def is_extension(self) -> bool:
-        """Whether the top of the tree has a setup.py that compiles with torch's own builder."""
-        return self._builds_extension("")
-
     def _builds_extension(self, folder: str) -> bool:
-        setup = self.read(f"{folder}setup.py")
-        return bool(setup and "cpp_extension" in setup.text)
-
-
-def walk(tree: Tree, endings: tuple[str, ...], *, most: int | None = None) -> Iterator[str]:
-    """`most` limits the files and folders that are looked at."""
-    pending, seen = deque([""]), 0
-    while pending:
-        folder = pending.popleft()
-        try:
-            with os.scandir(os.path.join(tree.root, folder)) as listing:
-                entries = {entry.name: entry.is_dir(follow_symlinks=False) for entry in islice(listing, most)}
-        except OSError as error:
-            if not isinstance(error, FileNotFoundError):
-                tree.name_unread(folder or ".", str(error.strerror))
-            continue
-        if folder and not MARKERS.isdisjoint(entries):
-            continue
-        for name in sorted(entries):
-            if not entries[name] and name.endswith(endings):
-                yield folder + name
-            elif entries[name] and not (PRODUCTS.fullmatch(name) or _ASIDE.fullmatch(name)):
-                pending.append(f"{folder}{name}/")
-        seen += len(entries)
-        if most and seen >= most:
-            tree.name_unread(f"what follows {folder or './'}", f"imports are checked in the shallowest {most:,} files")
-            return
+        """Tell whether a folder has a setup.py that compiles with torch's own builder."""
+        script = self.setup_script(folder)
+        return script is not None and script.mentions("cpp_extension")
 
 
 def own_code(paths: Iterable[str]) -> list[str]:

@@ -14,7 +14,7 @@ from provisioner.extensions import fetch
 from provisioner.extensions.binaries import shared_architectures
 from provisioner.extensions.builder import build_all
 from provisioner.extensions.request import Options, WheelDir, architectures, folder_of, log_path
-from provisioner.extensions.source_folder import find_source, is_buildable
+from provisioner.extensions.source_folder import find_source
 from provisioner.extensions.targets import Source, describe, parse_target
 from provisioner.extensions.wheels import LabelledWheel, label_wheel
 from provisioner.folders import user_cache
@@ -25,6 +25,7 @@ from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest
 from provisioner.project.project import Project, find_project
 from provisioner.rules.versions import version
+from provisioner.scan.package import Package
 from provisioner.sources.extension import Archive, Extension, Folder, Git
 from provisioner.state import digest
 from provisioner.workflows.context import Context
@@ -148,7 +149,9 @@ def _recorded(project: Project) -> Sequence[Extension]:
 def _means_all(project: Project) -> bool:
     """With no TARGET: everywhere but inside a package below the project's top."""
     here = Path.cwd().resolve()
-    return not any(is_buildable(folder) for folder in (here, *here.parents) if project.root in folder.parents)
+    return not any(
+        Package.at(folder).is_buildable for folder in (here, *here.parents) if project.root in folder.parents
+    )
 
 
 def _as_recorded(source: Source, recorded: Sequence[Extension], options: Options) -> Extension:

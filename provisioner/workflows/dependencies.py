@@ -26,9 +26,8 @@ from provisioner.resolve.specs import Spec, parse_spec
 from provisioner.rules.requirement_syntax import parse_requirement
 from provisioner.rules.stack import COMPANIONS
 from provisioner.rules.versions import version
-from provisioner.scan.metadata import METADATA, read_folder
+from provisioner.scan.package import Package
 from provisioner.scan.repository import folder_of
-from provisioner.scan.requirements import package_name
 from provisioner.scan.tree import Tree
 from provisioner.sources.client import url_hashes
 from provisioner.sources.extension import Archive, Extension, Folder
@@ -184,7 +183,7 @@ class Adding:
 
 def in_project(extension: Extension, folder: Folder, project: Project) -> Extension:
     path = _relative(Path(folder.path), project)
-    return replace(extension, source=Folder(path), name=package_name(read_folder(Tree(project.root), path, METADATA)))
+    return replace(extension, source=Folder(path), name=Package(Tree(project.root), path).name)
 
 
 def _relative(path: Path, project: Project) -> str:

@@ -10,7 +10,8 @@ from provisioner.install.installed import python_in
 from provisioner.project.locked import Locked
 from provisioner.rules.known_packages import is_only_in_git, package_of
 from provisioner.scan.imports import outside_imports
-from provisioner.scan.repository import folder_of, provided_modules
+from provisioner.scan.package import Package
+from provisioner.scan.repository import folder_of
 from provisioner.scan.tree import Tree
 from provisioner.state import read_note, write_note
 
@@ -39,7 +40,7 @@ def missing_imports(locked: Locked, prefix: Path) -> dict[str, str]:
     provided = set()
     for extension in locked.settings.extensions if missing else ():
         provided |= {extension.name.replace("-", "_")}
-        provided |= provided_modules(tree, folder) if (folder := folder_of(extension)) else set()
+        provided |= Package(tree, folder).modules if (folder := folder_of(extension)) else set()
     return {module: places[module] for module in missing if module.lower() not in map(str.lower, provided)}
 
 

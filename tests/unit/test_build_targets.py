@@ -19,6 +19,7 @@ from provisioner.extensions.source_folder import find_source
 from provisioner.extensions.targets import describe, parse_target
 from provisioner.extensions.tools import lacking_tools, needs_only_tools
 from provisioner.rendering import template_path
+from provisioner.scan.package import Package
 from provisioner.sources.client import IndexClient
 from provisioner.sources.extension import Archive, Extension, Folder, Git
 from provisioner.sources.settings import user_indexes
@@ -140,8 +141,9 @@ def installed(python=None, **versions):
         (["torch==1.0", "ninja", "numpy<2"], "  from wheel.x import y", {"setuptools": "80", "numpy": "2"}, ["wheel"]),
     ],
 )
-def test_build_tools_that_are_fetched(declared, script, versions, lacking):
-    assert lacking_tools(declared, script, installed(**versions))[0] == lacking
+def test_build_tools_that_are_fetched(tmp_path, declared, script, versions, lacking):
+    imported = Package.at(write_tree(tmp_path, {"setup.py": script})).setup_imports
+    assert lacking_tools(declared, imported, installed(**versions))[0] == lacking
 
 
 def test_a_build_that_may_need_another_extension_waits_for_it(tmp_path):

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 from provisioner.port.edits import EditableFile, Splice
-from provisioner.scan.python import Text, parse_script
-from provisioner.scan.source import EVERYWHERE, LINUX, NOWHERE, WINDOWS, SourceFile, Systems
+from provisioner.scan.python import PythonFile, Text
+from provisioner.scan.source import EVERYWHERE, LINUX, NOWHERE, WINDOWS, SourceFile, Systems, without_comments
 
 _CMAKE_TOKEN = re.compile(r'#\[\[.*?(?:\]\]|\Z)|#[^\n]*|"(?:\\.|[^"\\])*"?|[()]|[^\s()"#]+', re.S)
 _COMMA = re.compile(r"(?:[\s\\]|#[^\n]*\n){0,200}(,)[ \t]*")
@@ -66,11 +66,21 @@ def _cmake_commands(source: SourceFile) -> Iterator[tuple[str, list[tuple[str, i
 
 
 class Script:
+    """A Python build script, or a CMakeLists.txt, whose `module` is empty."""
+
     def __init__(self, source: SourceFile) -> None:
         self.source = EditableFile.of(source)
-        is_python = source.path.endswith(".py")
-        self.module, self.texts = parse_script(source) if is_python else (ast.Module([], []), read_cmake(source))
+        self.file = PythonFile(source) if source.path.endswith(".py") else None
+        self.texts = (self.file.texts or []) if self.file else read_cmake(source)
+        self.module = ast.Module([], [])
+        if self.file and self.file.module and self.file.texts is not None:
+            self.module = self.file.module
         self._is_ascii = source.text.isascii()
+
+    @cached_property
+    def code(self) -> str:
+        """Its text without comments."""
+        return self.file.code if self.file else without_comments(self.source.text)
 
     @cached_property
     def parents(self) -> dict[ast.AST | None, ast.AST]:
@@ -164,7 +174,7 @@ class Builders:
     def with_torch(self, text: Text) -> set[bool]:
         """For each kind of build that gets a flag, whether it compiles against torch's headers."""
         if self._only_plain:
-            return {"torch" in self._script.source.text.lower() and self._sources_use_torch is not False}
+            return {"torch" in self._script.code.lower() and self._sources_use_torch is not False}
         return self._reached(text.node) or {True}
 
     def by_torch(self, text: Text) -> bool:
@@ -173,12 +183,11 @@ class Builders:
 
     @cached_property
     def _only_plain(self) -> bool:
-        text = self._script.source.text
         if any(name in self._uses for name in _TORCH_BUILDERS) or not self._script.module.body:
             return False
         if any(name in self._uses for name in _PLAIN_BUILDERS):
             return True
-        return "torch" not in text and self._sources_use_torch is False
+        return "torch" not in self._script.code and self._sources_use_torch is False
 
     def _reached(self, node: ast.AST | None, depth: int = 0) -> set[bool]:
         """Follow a value outwards to a builder's call, through the variables and functions that pass it on."""

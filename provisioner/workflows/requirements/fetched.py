@@ -13,9 +13,8 @@ from provisioner.extensions.targets import describe, label, parse_target
 from provisioner.project.requirements import FittedRequirement
 from provisioner.resolve.consent import address_of
 from provisioner.rules.versions import Version
-from provisioner.scan.metadata import METADATA, read_folder
-from provisioner.scan.repository import builds_with_torch, compiles
-from provisioner.scan.requirements import Requirement, Requirements, classify, package_name
+from provisioner.scan.package import Package
+from provisioner.scan.requirements import Requirement, Requirements, classify
 from provisioner.scan.tree import Tree
 from provisioner.sources.client import IndexClient, url_hashes
 from provisioner.sources.extension import Archive, Extension, Folder, Git
@@ -64,13 +63,12 @@ class Fetched:
             assert not isinstance(source, Folder)
             source = replace(source, sha256=sha256) if isinstance(source, Archive) and sha256 else source
             source = pin(source, self.index)
-            tree = Tree(sources_of(source, self.index))
+            package = Package.at(sources_of(source, self.index))
         except ProvisionError as error:
             return left_out(replace(taken, name=taken.name or address), str(error))
-        name = package_name(read_folder(tree, ".", METADATA)) or taken.name
+        name = package.name or taken.name
         # pixi would run a setup.py to lock it, with the newest setuptools, under which many old ones fail.
-        static = (project := tree.read("pyproject.toml")) and "[project]" in project.text
-        if compiles(tree) or builds_with_torch(tree) or not (name and static):
+        if package.is_extension or not (name and package.has_project_table):
             self._add(
                 key, Extension(name=name or canonicalize_name(label(source)), source=source, settings=wanted.settings)
             )
@@ -98,7 +96,7 @@ class Fetched:
             if (name := describe(extension.source)) not in self._read and (folder := self.folder(extension)):
                 self._read.add(name)
                 tree = Tree(folder)
-                entries = [entry for entry in read_folder(tree, ".", METADATA) if not entry.extra]
+                entries = [entry for entry in Package(tree).entries if not entry.extra]
                 yield classify(
                     tree, {".": [replace(entry, path=f"{extension.name}/{entry.path}") for entry in entries]}
                 )
@@ -148,7 +146,7 @@ def pinned(extension: Extension, index: IndexClient, *, python: Version = ()) ->
     source = pin(extension.source, index, python=python)
     if extension.name or isinstance(source, Folder):
         return replace(extension, source=source)
-    name = package_name(read_folder(Tree(sources_of(source, index)), ".", METADATA))
+    name = Package.at(sources_of(source, index)).name
     return replace(extension, source=source, name=name or canonicalize_name(label(source)))
 
 

@@ -13,8 +13,7 @@ from provisioner.project.manifest import Manifest, location_of
 from provisioner.project.requirements import FittedRequirement
 from provisioner.rules.requirement_syntax import parse_limits, select_for_platform
 from provisioner.rules.versions import Version, dotted, version
-from provisioner.scan.repository import builds_with_torch, compiles
-from provisioner.scan.tree import Tree
+from provisioner.scan.package import Package
 from provisioner.sources.client import IndexClient
 from provisioner.sources.extension import Archive
 from provisioner.sources.index import File
@@ -85,7 +84,7 @@ class IndexSide:
         if self.has_compiled_wheels(name):
             return True
         try:
-            return builds_with_torch(Tree(sources_of(Archive(f"{name}=={release}"), self.index)))
+            return Package.at(sources_of(Archive(f"{name}=={release}"), self.index)).builds_with_torch
         except ProvisionError as error:
             if error.findings[0].cause == "hash-mismatch":
                 raise
@@ -117,14 +116,14 @@ class IndexSide:
                 return relaxed(taken, f"there is no such release for Python {dotted(python[:2])}", has_wheel)
             try:
                 archive = pin(Archive(name + limits), self.index, python=python)
-                tree = Tree(sources_of(archive, self.index))
+                package = Package.at(sources_of(archive, self.index))
             except BadInput:
                 continue
-            if not (compiles(tree) or builds_with_torch(tree)):
+            if not package.is_extension:
                 return relaxed(taken, "there is no such release", limits.__eq__) if limits != taken.version else taken
             if has_wheel(""):
                 return relaxed(taken, no_wheel, has_wheel)
-            if builds_with_torch(tree) or not self.has_compiled_wheels(name):
+            if package.builds_with_torch or not self.has_compiled_wheels(name):
                 return archive
             break
         # Only pixi may know the mirror that has its archive.
@@ -146,7 +145,7 @@ class IndexSide:
         exact, sha256 = f"=={best.release}", self.index.sha256(best)
         if not best.tags:
             archive = Archive(taken.name + exact, sha256)
-            if compiles(tree := Tree(sources_of(archive, self.index))) or builds_with_torch(tree):
+            if Package.at(sources_of(archive, self.index)).is_extension:
                 return archive
         taken = replace(taken, asked=exact, version=exact, hashes=(f"sha256:{sha256}",))
         # pixi may take any wheel of the release, and records only a hash that the index states.

@@ -15,9 +15,10 @@ from provisioner.resolve.consent import Consent
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import parse_spec
 from provisioner.rules.stack import COMPANIONS, Need
+from provisioner.scan.metadata import package_name
 from provisioner.scan.pip_file import COMPUTED
 from provisioner.scan.repository import Repo, folder_of, in_build_order, read_repo, required_names
-from provisioner.scan.requirements import indexes_in_files, package_name
+from provisioner.scan.requirements import indexes_in_files
 from provisioner.scan.tree import Tree
 from provisioner.sources.extension import Extension
 from provisioner.workflows.change_options import Change
