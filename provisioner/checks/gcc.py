@@ -7,8 +7,7 @@ from provisioner.checks.phrases import broken, lines
 from provisioner.findings import Finding
 from provisioner.machine.compilers import HostCompiler
 from provisioner.machine.survey import Machine
-from provisioner.rules.cuda import known_bad_pairs
-from provisioner.rules.gcc import gcc_within_limits
+from provisioner.rules.cuda import gcc_within_limits, known_bad_pairs
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import dotted
 

@@ -12,11 +12,11 @@ from provisioner.machine.python import InstalledPackage, Python, installed_packa
 from provisioner.machine.survey import Machine
 from provisioner.machine.torch import Torch
 from provisioner.rules import architectures
+from provisioner.rules.judge import fitting_wheel
 from provisioner.rules.stack import COMPANIONS, Gpu, Stack
 from provisioner.rules.tables import causes
 from provisioner.rules.torch import torch_has_cuda
 from provisioner.rules.versions import dotted, undotted, version
-from provisioner.rules.wheel_advice import fitting_wheel
 
 _REINSTALL = "reinstall torch, from one source, in a fresh environment"
 _OLDEST_TOOLCHAIN = (11, 6)

@@ -25,7 +25,7 @@ _OPTIONAL = re.compile(r"\[\[(.*?)\]\]")
 _LABELS = {"torch": "torch", "torch_cuda": "torch's CUDA", "gcc": "gcc", "msvc": "MSVC", "cuda": "CUDA toolkit"}
 
 
-def keeping_python(mended_by: str, situation: Situation, seen: Stack) -> str:
+def _command_for_same_python(mended_by: str, situation: Situation, seen: Stack) -> str:
     """The command for the Python that the user has; empty if its torch is part of the fault."""
     if mended_by not in ("toolchain", "port") or not _torch_is_sound(seen):
         return ""
@@ -43,7 +43,7 @@ def keeping_python(mended_by: str, situation: Situation, seen: Stack) -> str:
     return f"{build} {quoted(situation.target)}" if situation.target else ""
 
 
-def new_environment(mended_by: str, case: Case, situation: Situation, seen: Stack) -> str:
+def _command_for_new_environment(mended_by: str, case: Case, situation: Situation, seen: Stack) -> str:
     """The command for a repository whose Python can be replaced; empty if the rules allow no stack.
 
     Only the resolver knows what the channels offer, so this names no version but a limit that the fault sets.
@@ -57,7 +57,7 @@ def new_environment(mended_by: str, case: Case, situation: Situation, seen: Stac
     cudas, torches = span("" if port else case.cuda), span("" if port else case.torch)
     if mended_by == "port" and not (port or cudas.high or torches.high):
         return ""
-    stacks = _consistent(Stack(platform=seen.platform, gpus=gpus))
+    stacks = _valid_stacks(Stack(platform=seen.platform, gpus=gpus))
     fitting = [stack for stack in stacks if stack.cuda in cudas and stack.torch in torches]
     if not fitting or not all(architectures.cudas_for(gpu.capability) for gpu in gpus):
         return ""
@@ -83,7 +83,7 @@ def _torch_is_sound(seen: Stack) -> bool:
 
 
 @cache
-def _consistent(base: Stack) -> list[Stack]:
+def _valid_stacks(base: Stack) -> list[Stack]:
     """The known builds of torch that `create` supports and that no rule objects to."""
     builds = {(torch[:2], cuda) for torch, cuda in pytorch_channel_builds()}
     builds |= set(conda_forge_builds(windows=base.windows))
@@ -94,19 +94,19 @@ def _consistent(base: Stack) -> list[Stack]:
 def finding_for(log: Log, hit: Hit, *, commands: bool = True) -> Finding:
     case, cause = hit.case, causes()[hit.case.cause]
     situation = situation_at(log, hit.start)
-    facts = {**facts_near(log, hit.start), **with_dots(hit.values), **_words_for(situation)}
+    facts = {**facts_near(log, hit.start), **with_dots(hit.values), **_situation_facts(situation)}
     # The torch that pip fetched for one build says nothing of the user's.
     throw_away = "throw_away" in situation.traits and situation.step == "build"
     stack = stack_of({name: fact for name, fact in facts.items() if not (throw_away and name.startswith("torch"))})
-    facts |= _remedies(stack)
-    wordings = (*_fitting(case.when, situation), case.fix, *_fitting(cause.when, situation), cause.fix)
-    fixes = [next(filter(None, (_fill(wording, facts) for wording in wordings)))]
+    facts |= _suggest_versions(stack)
+    wordings = (*_wordings_for(case.when, situation), case.fix, *_wordings_for(cause.when, situation), cause.fix)
+    fixes = [next(filter(None, (_fill_in(wording, facts) for wording in wordings)))]
     if throw_away and "--no-build-isolation" not in fixes[0] and cause.mended_by:
         fixes[0] += "; and add --no-build-isolation, since this build used a throw-away torch instead of yours"
     if commands:
         mended_by = cause.mended_by if case.mended_by is None else case.mended_by
-        keeping = keeping_python(mended_by, situation, stack)
-        new = new_environment(mended_by, case, situation, stack)
+        keeping = _command_for_same_python(mended_by, situation, stack)
+        new = _command_for_new_environment(mended_by, case, situation, stack)
         if keeping:
             fixes = [keeping, _remark(mended_by, situation), f"or by hand: {fixes[0]}"]
         if new and not keeping and mended_by:
@@ -116,13 +116,15 @@ def finding_for(log: Log, hit: Hit, *, commands: bool = True) -> Finding:
     ruled = [finding.evidence for finding in judge(stack) if finding.cause == cause.id]
     return Finding(
         cause=cause.id,
-        summary=printable(_fill(case.summary, facts) or cause.summary),
-        evidence=printable("\n".join(filter(None, [str(log.line(hit.start)), *ruled, _seen(stack, facts)]))),
+        summary=printable(_fill_in(case.summary, facts) or cause.summary),
+        evidence=printable(
+            "\n".join(filter(None, [str(log.line(hit.start)), *ruled, _describe_versions(stack, facts)]))
+        ),
         fix=printable("\n".join(filter(None, fixes))),
     )
 
 
-def _words_for(situation: Situation) -> dict[str, str]:
+def _situation_facts(situation: Situation) -> dict[str, str]:
     words = {
         "pip": situation.pip,
         "distribution": situation.package,
@@ -132,7 +134,7 @@ def _words_for(situation: Situation) -> dict[str, str]:
     return {name: word for name, word in words.items() if word}
 
 
-def _fitting(wordings: Mapping[str, str], situation: Situation) -> Iterator[str]:
+def _wordings_for(wordings: Mapping[str, str], situation: Situation) -> Iterator[str]:
     return (wording for trait, wording in wordings.items() if trait in situation.traits)
 
 
@@ -146,7 +148,7 @@ def _remark(mended_by: str, situation: Situation) -> str:
 
 
 @cache
-def _remedies(stack: Stack) -> Mapping[str, str]:
+def _suggest_versions(stack: Stack) -> Mapping[str, str]:
     """The versions that the rules would accept beside those in the log, for the wording of a fix."""
     found = {}
     for gpu in stack.gpus:
@@ -166,7 +168,7 @@ def _remedies(stack: Stack) -> Mapping[str, str]:
     return {name: value for name, value in found.items() if value}
 
 
-def _fill(text: str, facts: Mapping[str, str]) -> str:
+def _fill_in(text: str, facts: Mapping[str, str]) -> str:
     """Empty if the text needs a fact that the log lacks. A part in [[ ]] is dropped on its own."""
 
     def known(part: str) -> str:
@@ -175,7 +177,7 @@ def _fill(text: str, facts: Mapping[str, str]) -> str:
     return _PLACEHOLDER.sub(lambda match: facts[match[1]], known(_OPTIONAL.sub(lambda match: known(match[1]), text)))
 
 
-def _seen(stack: Stack, facts: Mapping[str, str]) -> str:
+def _describe_versions(stack: Stack, facts: Mapping[str, str]) -> str:
     parts = [f"{label} {dotted(getattr(stack, name))}" for name, label in _LABELS.items() if getattr(stack, name)]
     parts += [facts["nvcc"]] if "nvcc" in facts else []
     return f"read from the log: {', '.join(parts)}" if parts else ""

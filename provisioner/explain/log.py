@@ -80,9 +80,9 @@ _NAMED_MARGINS = {
 }
 
 
-def plain(data: bytes) -> bytes:
+def _extract_text(data: bytes) -> bytes:
     """The text that a notebook, a JSON log, a printed literal or a web page holds."""
-    data = _unescaped(_from_json(data) if _JSON.match(data) else data)
+    data = _unescape_literals(_from_json(data) if _JSON.match(data) else data)
     if b"M-bM-^@" in data:
         data = _META.sub(lambda match: bytes([match[2][0] ^ (0xC0 if match[1] else 0x80)]), data)
     for spelling, meaning in (_SPELT_OUT | (_ENTITIES if b"&" in data else {})).items():
@@ -132,7 +132,7 @@ def _strings(value: object) -> Iterator[str]:
         yield from _strings(list(value.values()) if text is None else [text, value.get("stack")])
 
 
-def _unescaped(data: bytes) -> bytes:
+def _unescape_literals(data: bytes) -> bytes:
     """With the lines spelt out that a program printed as one literal, such as a subprocess's output."""
     parts, done, at = [], 0, 0
     while found := _BREAK.search(data, at):
@@ -142,18 +142,18 @@ def _unescaped(data: bytes) -> bytes:
         single = line.replace(b"\\\\", b"")
         if (single.count(b"\\n") > 1 or _LITERAL.search(single)) and not _PATH.search(single):
             quoted = _QUOTED.fullmatch(line)
-            parts += [data[done:start], _STRING_ESCAPE.sub(_meaning, quoted[2] if quoted else line)]
+            parts += [data[done:start], _STRING_ESCAPE.sub(_unescape_one, quoted[2] if quoted else line)]
             done = at
     return b"".join([*parts, data[done:]])
 
 
-def _meaning(escape: re.Match[bytes]) -> bytes:
+def _unescape_one(escape: re.Match[bytes]) -> bytes:
     if escape[1]:
         return bytes([int(escape[1], 16)])
     return chr(int(escape[2], 16)).encode(errors="replace") if escape[2] else _LETTERS.get(escape[3], escape[3])
 
 
-def in_english(text: bytes) -> bytes:
+def _translate(text: bytes) -> bytes:
     present = frozenset(text.translate(None, _ASCII))
     for needed, foreign, english in _translations():
         if needed <= present:
@@ -214,7 +214,7 @@ class Log:
         data = to_utf8(data)
         if isinstance(log, bytes) and len(_BINARY.findall(data[:_PIECE])) > len(data[:_PIECE]) / 20:
             raise BadInput("this is a binary file, not a build log", fix="if it is compressed, unpack it first")
-        reader = io.BytesIO(plain(data))
+        reader = io.BytesIO(_extract_text(data))
         self._pieces = list(iter(lambda: reader.read(_PIECE) + reader.readline(_PIECE), b""))
         dense = [densify(_clean(piece)) for piece in self._pieces]
         self._starts = [0, *accumulate(map(len, dense))]
@@ -228,7 +228,7 @@ class Log:
         index = text.count("\n", 0, at)
         column = at - text.rfind("\n", 0, at) - 1
         lines = [line.rstrip("\r") for line in text.split("\n")]
-        wrapped = _wrapped(raw) | _wrapped(text)
+        wrapped = _find_wrapped_lines(raw) | _find_wrapped_lines(text)
         first = last = index
         while first - 1 in wrapped:
             first -= 1
@@ -243,7 +243,7 @@ class Log:
     def text_around(self, offset: int) -> tuple[str, str]:
         """The text before and after an offset, with its wraps undone. The log's opening is always there."""
         raw, text, at, number = self._around(offset, _CONTEXT)
-        wrapped = _wrapped(raw) | _wrapped(text)
+        wrapped = _find_wrapped_lines(raw) | _find_wrapped_lines(text)
         lines = f"{text[:at]}\0{text[at:]}".split("\n")
         joined = "".join(line.rstrip("\r") + ("" if index in wrapped else "\n") for index, line in enumerate(lines))
         before, _, after = joined.replace("\r", "\n").partition("\0")
@@ -278,7 +278,7 @@ class Log:
 
 def _clean(piece: bytes) -> str:
     """Without what terminals and CI services add. Every line stays a line."""
-    text = in_english(piece.replace(b"\0", b"")).decode(errors="replace")
+    text = _translate(piece.replace(b"\0", b"")).decode(errors="replace")
     text = _TAG.sub("", _BARE_COLOUR.sub("", _ESCAPE.sub("", text)))
     text = f"\n{text}"
     for sign, margin in _NAMED_MARGINS.items():
@@ -286,7 +286,7 @@ def _clean(piece: bytes) -> str:
     return _MARGIN.sub("\n", text)[1:]
 
 
-def _wrapped(text: str) -> set[int]:
+def _find_wrapped_lines(text: str) -> set[int]:
     """The lines that run on into the next: where several reach the same width and none passes it."""
     lengths = [len(line.rstrip("\r")) for line in text.split("\n")]
     width = max(lengths)

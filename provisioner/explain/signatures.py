@@ -79,7 +79,7 @@ class Signature:
 
 
 @cache
-def reading() -> Row:
+def reading_rules() -> Row:
     return table("reading", "explain") | table("situations", "explain") | table("hints", "explain")
 
 
@@ -104,7 +104,9 @@ def phrase(text: str) -> Phrase:
     return Phrase(regex=re.compile(b"".join(parts)), literals=tuple(literals), words=aligned)
 
 
-def scan(dense: bytes, phrases: Collection[Phrase], start: int, end: int) -> Iterator[tuple[Phrase, re.Match[bytes]]]:
+def _find_phrases(
+    dense: bytes, phrases: Collection[Phrase], start: int, end: int
+) -> Iterator[tuple[Phrase, re.Match[bytes]]]:
     """Every match of the phrases, block by block. The caller may remove a phrase of which it has had enough.
 
     Hundreds of searches through a large log would take too long. One pass collects a block's four-byte words instead,
@@ -137,7 +139,7 @@ def _matches(phrase: Phrase, dense: bytes, low: int, high: int) -> Iterator[re.M
 def pattern(text: str) -> re.Pattern[bytes]:
     """A regular expression for dense text. Its white space is only there for the reader."""
     # Last first, since a shorthand may use those above it.
-    for name, meaning in reversed(reading()["shorthand"].items()):
+    for name, meaning in reversed(reading_rules()["shorthand"].items()):
         text = text.replace(f"@{name}", f"(?:{meaning})")
     return re.compile("".join(text.split()).encode())
 
@@ -179,7 +181,7 @@ def search(
     held: set[Case] = set()
     proofs: Counter[str] = Counter()
     names: dict[bytes, str] = {}
-    for phrase, match in scan(log.dense, wanted, start, len(log.dense) if end is None else end):
+    for phrase, match in _find_phrases(log.dense, wanted, start, len(log.dense) if end is None else end):
         if phrase in marks:
             marks[phrase].append(match.start())
         matches[phrase] += 1
@@ -191,23 +193,23 @@ def search(
             continue
         values = {name: text.decode() for name, text in match.groupdict().items() if text}
         if "name" in values:
-            values["name"] = names[match[0]] = names.get(match[0]) or _name(log, match)
+            values["name"] = names[match[0]] = names.get(match[0]) or _read_file_name(log, match)
         folded = {name: densify(value) for name, value in values.items()}
         for case in phrases[phrase]:
-            if _fits(case, log.dense, match, folded):
+            if _passes_quick_tests(case, log.dense, match, folded):
                 tries[case] += 1
                 # Past its tries, a case that has held still keeps the later cases from matching.
                 if tries[case] > _TRIES_OF_A_CASE:
                     if case in held:
                         break
-                elif _holds(case, log, match):
+                elif _passes_slow_tests(case, log, match):
                     held.add(case)
                     if case.cause and case.certain:
                         proofs[case.cause] += 1
                         if proofs[case.cause] == _PROOFS_OF_A_CAUSE:
-                            for spent in _spent(proofs) - marks.keys():
+                            for spent in _settled_phrases(proofs) - marks.keys():
                                 wanted.pop(spent, None)
-                    echo = pattern(reading()["echo"]).search(log.dense, max(match.start() - 60, 0), match.start())
+                    echo = pattern(reading_rules()["echo"]).search(log.dense, max(match.start() - 60, 0), match.start())
                     yield Hit(
                         case=replace(case, weak=True) if echo and case.certain else case,
                         start=match.start(),
@@ -227,7 +229,7 @@ def _phrases() -> dict[Phrase, list[Case]]:
     return cases
 
 
-def _spent(proofs: Mapping[str, int]) -> set[Phrase]:
+def _settled_phrases(proofs: Mapping[str, int]) -> set[Phrase]:
     """The phrases with no more to tell, since every cause that they could name is beyond doubt."""
     settled = {cause for cause, count in proofs.items() if count >= _PROOFS_OF_A_CAUSE}
     # Indirect signs are reported only where nothing is certain.
@@ -240,12 +242,12 @@ def _spent(proofs: Mapping[str, int]) -> set[Phrase]:
     }
 
 
-def _name(log: Log, match: re.Match[bytes]) -> str:
+def _read_file_name(log: Log, match: re.Match[bytes]) -> str:
     """A file's name as it is spelt. Only the quotes show where a translated message ends and the name begins."""
     return "".join(_QUOTES.split(log.spelling(*match.span("name")))[-1].split())
 
 
-def _fits(case: Case, dense: bytes, match: re.Match[bytes], values: Mapping[str, bytes]) -> bool:
+def _passes_quick_tests(case: Case, dense: bytes, match: re.Match[bytes], values: Mapping[str, bytes]) -> bool:
     """The conditions that are quick to test."""
     start, end = match.span()
     return bool(
@@ -255,7 +257,7 @@ def _fits(case: Case, dense: bytes, match: re.Match[bytes], values: Mapping[str,
     )
 
 
-def _holds(case: Case, log: Log, match: re.Match[bytes]) -> bool:
+def _passes_slow_tests(case: Case, log: Log, match: re.Match[bytes]) -> bool:
     """The slow ones."""
 
     def near(text: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Literal
 from packaging.utils import canonicalize_name
 
 from provisioner.explain.log import Log, densify
-from provisioner.explain.signatures import NEAR, pattern, reading
+from provisioner.explain.signatures import NEAR, pattern, reading_rules
 from provisioner.redact import printable
 from provisioner.rules.known_packages import KnownPackage, known_packages, package_of, provider_of
 from provisioner.rules.stack import Gpu, Stack
@@ -60,9 +60,9 @@ _SAFE = re.compile(r"(?!-)[\w.+@~()/\\:#= -]+")
 def facts_near(log: Log, offset: int, names: Iterable[str] = ()) -> dict[str, str]:
     """A log may hold several builds, so each fact is read from the closest place that states it."""
     facts = {}
-    for name in names or reading()["facts"]:
-        sources = reading()["facts"][name]
-        match = next(filter(None, (_closest(log, offset, source) for source in sources)), None)
+    for name in names or reading_rules()["facts"]:
+        sources = reading_rules()["facts"][name]
+        match = next(filter(None, (_find_closest(log, offset, source) for source in sources)), None)
         if match and name == "nvcc":
             if folder := _NVCC.search(log.line(match.start()).before[-220:]):
                 facts[name] = (folder[0] + "".join(log.spelling(*match.span()).split())).replace("\\\\", "\\")
@@ -95,7 +95,7 @@ def with_dots(values: Mapping[str, str]) -> dict[str, str]:
     return {**values, "capability": dotted(undotted(values["sm"]))} if "sm" in values else dict(values)
 
 
-def _closest(log: Log, offset: int, source: str) -> re.Match[bytes] | None:
+def _find_closest(log: Log, offset: int, source: str) -> re.Match[bytes] | None:
     regex = pattern(source)
     nearby = regex.finditer(log.dense, max(offset - NEAR, 0), offset + NEAR)
     return min(nearby, key=lambda match: abs(match.start() - offset), default=None) or regex.search(log.dense, 0, NEAR)
@@ -135,11 +135,11 @@ def situation_at(log: Log, offset: int) -> Situation:
     line, _, later = after.partition("\n")
     text, until = f"{before}{line}\n{later}", before + line
     dense, recent = densify(text), densify(until[-4000:])
-    traits = {name for name, sign in reading()["traits"].items() if pattern(sign).search(dense)}
-    step = _step(recent, dense)
-    python = next(_pythons(text), "")
-    name, target = _built(until, later) if step == "build" else _named(step, until)
-    known = _known(name)
+    traits = {name for name, sign in reading_rules()["traits"].items() if pattern(sign).search(dense)}
+    step = _find_step(recent, dense)
+    python = next(_find_pythons(text), "")
+    name, target = _find_built_package(until, later) if step == "build" else _find_failing_package(step, until)
+    known = _look_up(name)
     package = name.replace("_", "-") if step in ("build", "install") else ""
     if known and not known.prebuilt:
         package = known.name
@@ -155,32 +155,32 @@ def situation_at(log: Log, offset: int) -> Situation:
     return Situation(
         step=step,
         traits=frozenset(traits),
-        python=_safe(python),
+        python=_if_safe_in_command(python),
         package=package,
-        target=_safe(target),
+        target=_if_safe_in_command(target),
         guessed=bool(name and not (target or known)),
-        script=_safe(next(scripts, "")),
+        script=_if_safe_in_command(next(scripts, "")),
         force_build=known.force_build if known else "",
     )
 
 
-def _safe(word: str) -> str:
+def _if_safe_in_command(word: str) -> str:
     word = re.sub(r"\\+", r"\\", word)
     return word if _SAFE.fullmatch(word) and printable(word) == word else ""
 
 
-def _step(recent: bytes, dense: bytes) -> Step:
+def _find_step(recent: bytes, dense: bytes) -> Step:
     """The signs just before the fault count first, since a log may hold an install and then a run."""
     for text in (recent, dense):
         found = [
             (last.start(), step)
-            for step, sign in reading()["steps"].items()
+            for step, sign in reading_rules()["steps"].items()
             if (last := max(pattern(sign).finditer(text), key=re.Match.start, default=None))
         ]
         if found:
             step: Step = max(found)[1]
             # An import may be setup.py's, or the last act of a just-in-time build.
-            within = (name for name in _OUTER_STEPS if pattern(reading()["within"][name]).search(text))
+            within = (name for name in _OUTER_STEPS if pattern(reading_rules()["within"][name]).search(text))
             return next(within, step) if step == "import" else step
     return "build"
 
@@ -190,7 +190,7 @@ def _path_before(text: str, end: int) -> str:
     return found[0] if found else ""
 
 
-def _pythons(text: str) -> Iterator[str]:
+def _find_pythons(text: str) -> Iterator[str]:
     """The best evidence first: the environment that has torch, any environment, then a Python that was run."""
     places = list(_PACKAGES.finditer(text))[-200:]
     places.sort(key=lambda place: bool(re.match(r"[\\/]+torch\b", text[place.end() : place.end() + 9])))
@@ -218,7 +218,7 @@ def _python_in(root: str, versioned: str | None) -> str:
     return rf"{root}\python.exe" if whole else root
 
 
-def _built(until: str, later: str) -> tuple[str, str]:
+def _find_built_package(until: str, later: str) -> tuple[str, str]:
     """The package whose build failed, and its folder, URL or requirement."""
     text = f"{until}\n{later}"
     names = _FAILED.findall(until.replace("\\", "/"))[-1:] or _FAILED.findall(later.replace("\\", "/"))[:1]
@@ -233,21 +233,21 @@ def _built(until: str, later: str) -> tuple[str, str]:
     folders = (_path_before(text, found.start()) for found in list(_PROJECT_FILE.finditer(text))[:20])
     if folder := next((folder for folder in folders if folder and not _TEMPORARY.search(f"{folder}/")), ""):
         return name, folder
-    known = _known(name)
+    known = _look_up(name)
     from_index = not known or known.built_from in ("", known.name)
     if from_index and re.search(r"pip-install-|[\\/]sdists-v\d", text):
         return name, name.replace("_", "-")
     return name, "." if re.search(r"pip-req-build-|[Bb]uilding editable|pip3? install (?:-\S+ )*\.", text) else ""
 
 
-def _named(step: Step, until: str) -> tuple[str, str]:
+def _find_failing_package(step: Step, until: str) -> tuple[str, str]:
     """The package of the wheel that was refused, or of the last frame or binary that is not torch's or Python's."""
     if step == "install":
         return next(iter(_WHEEL.findall(until[-1000:])[-1:]), ""), ""
     traceback = until[-4000:].rpartition("Traceback (most recent")[2]
-    modules = [name for name in _MODULE.findall(traceback)[-1:] if name not in reading()["not_extensions"]]
-    names = [name for name in _TOP_LEVEL.findall(traceback) if name not in reading()["not_extensions"]]
-    if modules and (_known(modules[0]) or not names):
+    modules = [name for name in _MODULE.findall(traceback)[-1:] if name not in reading_rules()["not_extensions"]]
+    names = [name for name in _TOP_LEVEL.findall(traceback) if name not in reading_rules()["not_extensions"]]
+    if modules and (_look_up(modules[0]) or not names):
         return modules[0], ""
     listed = [package.name for package in known_packages() if package.built_from]
     listed += [next(iter(package.modules), package.name) for package in known_packages() if package.prebuilt]
@@ -256,14 +256,14 @@ def _named(step: Step, until: str) -> tuple[str, str]:
     # A binary outside site-packages was built in a clone, which may have been edited.
     if _IN_TREE.search(traceback) or (not name and "name '_C' is not" in traceback):
         return "", "."
-    return name if _known(name) else re.sub(r"(?:_\d)?_(?:cuda|C|ext|kernels?)$", "", name), ""
+    return name if _look_up(name) else re.sub(r"(?:_\d)?_(?:cuda|C|ext|kernels?)$", "", name), ""
 
 
 def _folded(text: str) -> str:
     return re.sub(r"[-_.]|==.*", "", text.lower())
 
 
-def _known(name: str) -> KnownPackage | None:
+def _look_up(name: str) -> KnownPackage | None:
     """Find the package that a log names, if we know how it is installed."""
     for package in known_packages():
         # Separators count: torch-sparse and torchsparse are two packages.

@@ -10,7 +10,7 @@ from functools import cache
 
 from provisioner import process
 from provisioner.folders import on_path
-from provisioner.rules.gpu_names import parse_gpu
+from provisioner.rules.architectures import parse_gpu
 from provisioner.rules.stack import Gpu
 from provisioner.rules.versions import Version, cuda_version, driver_text, version
 

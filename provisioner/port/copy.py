@@ -36,7 +36,7 @@ def apply_patch(patch: Path, folder: Path, top: Path) -> None:
     except OSError as error:
         raise BadInput(f"the patch {patch} cannot be read: {error.strerror}", cause="patch-failed") from None
     names = [Path(os.fsdecode(name)) for name in _HEADER.findall(data) if name != b"/dev/null"]
-    start, strip = _start_of(names, folder, top)
+    start, strip = _locate_patch(names, folder, top)
     # Where git finds a repository above the copy, it skips the files that it takes to be outside the folder.
     variables = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
     variables |= {"GIT_DIR": str(top / "no-repository"), "LC_ALL": "C"}
@@ -56,7 +56,7 @@ def apply_patch(patch: Path, folder: Path, top: Path) -> None:
         )
 
 
-def _start_of(names: list[Path], folder: Path, top: Path) -> tuple[Path, int]:
+def _locate_patch(names: list[Path], folder: Path, top: Path) -> tuple[Path, int]:
     """The folder, and the number of leading parts to drop, with which the most of a patch's files are found."""
     starts = [start for start in (folder, *folder.parents) if start.is_relative_to(top)]
 
@@ -82,10 +82,10 @@ def ported_copy(
     folder: Path, into: Path, stack: Stack, *, port: bool, patches: Sequence[Path] = (), root: Path
 ) -> PortedCopy:
     """Copy `folder` into the empty folder `into`, patch it, then port it. Lines keep their numbers for the compiler."""
-    top, parts = _needed(folder, root)
+    top, parts = _choose_what_to_copy(folder, root)
     inside = folder.relative_to(top)
     for part in (part for part in parts if not set(part.parents) & set(parts)):
-        _mirror(part, top, into)
+        _copy_part(part, top, into)
     for patch in patches:
         apply_patch(patch, into / inside, into)
     building = f"{inside.as_posix()}/" if inside.parts else ""
@@ -101,16 +101,16 @@ def ported_copy(
                 origins = [earlier[line - 1] for line in origins]
             data = diff.numbered(data, origins)
         (into / path).write_bytes(data)
-    _lend_history(folder, top, into)
+    _link_git_folder(folder, top, into)
     return PortedCopy(top=top, folder=into / inside, edits=plan.edits, findings=plan.findings)
 
 
 def top_of(folder: Path, root: Path) -> Path:
     """`folder`, or the one above it from which its build takes files. `root` is the project's."""
-    return _needed(folder, root)[0]
+    return _choose_what_to_copy(folder, root)[0]
 
 
-def _needed(folder: Path, root: Path) -> tuple[Path, list[Path]]:
+def _choose_what_to_copy(folder: Path, root: Path) -> tuple[Path, list[Path]]:
     """The top, and what to copy of it."""
     tree = Tree(folder)
     repositories = [above for above in folder.parents if _is_repository(above, root)]
@@ -142,7 +142,7 @@ def rules_digest() -> str:
     return content_digest(b"".join(file.read_bytes() for file in files), 16)
 
 
-def _mirror(part: Path, top: Path, into: Path) -> None:
+def _copy_part(part: Path, top: Path, into: Path) -> None:
     if part.is_file():
         (into / part.relative_to(top)).parent.mkdir(parents=True, exist_ok=True)
         _copy_file(part, into / part.relative_to(top))
@@ -186,7 +186,7 @@ def _patched_sources(top: Path, into: Path) -> Iterator[str]:
             yield path
 
 
-def _lend_history(folder: Path, top: Path, into: Path) -> None:
+def _link_git_folder(folder: Path, top: Path, into: Path) -> None:
     """For a build that takes its version from git. One that would update submodules must not reach the user's."""
     texts = " ".join(source.text for name in _BUILD_FILES if (source := Tree(folder).read(name)))
     repository = next((above for above in (top, *top.parents) if os.path.exists(above / ".git")), None)

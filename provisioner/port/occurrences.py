@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from provisioner.port.cpp.includes import COMPILED, Includes
-from provisioner.port.cpp.native import Native
+from provisioner.port.cpp.native import ExtensionSources
 from provisioner.port.edits import Occurrence
 from provisioner.port.scripts.flags import passed_macros, script_occurrences
 from provisioner.port.scripts.script import Builders, Script
@@ -49,13 +49,13 @@ def survey(tree: Tree, paths: Iterable[str], stack: Stack, wanted: Callable[[Rul
     result = Survey()
     chosen = list(filter(wanted, rules()))
     in_scripts: list[Occurrence] = []
-    for folder, members in _by_extension(paths).items():
-        scripts = list(_scripts(tree, folder, members))
+    for folder, members in _group_by_extension(paths).items():
+        scripts = list(_find_scripts(tree, folder, members))
         named = [path for script in scripts for path in _named_sources(tree, script)]
         includes = Includes(tree, dict.fromkeys([*members, *named]))
         passed = {name: value for script in scripts for name, value in passed_macros(script.texts).items()}
         order = {path: position for position, path in enumerate(includes.files)}
-        native = Native(tree, includes, passed, stack)
+        native = ExtensionSources(tree, includes, passed, stack)
         places = native.occurrences(chosen)
         result.occurrences.extend(sorted(places, key=lambda place: (order[place.path], place.byte_range)))
         result.files.update({place.path: includes.files[place.path] for place in places})
@@ -65,10 +65,10 @@ def survey(tree: Tree, paths: Iterable[str], stack: Stack, wanted: Callable[[Rul
         building = [script for script in uses_torch if script.source.path == setup] or scripts
         compiled = [path for script in building for path in _named_sources(tree, script)]
         result.read[key] = {*members, *includes.files}
-        result.built[key] = includes.with_included([*compiled, *_globbed(folder, building, members)])
+        result.built[key] = includes.with_included([*compiled, *_find_globbed_sources(folder, building, members)])
         result.built[key].update(script.source.path for script in building)
         if building is not scripts:
-            result.left_over.update(_left_over(building[0], scripts, includes))
+            result.left_over.update(_find_unused_files(building[0], scripts, includes))
         with_torch = native.use_torch() if scripts else None
         for script in scripts:
             in_scripts += script_occurrences(script, chosen, stack, Builders(script, sources_use_torch=with_torch))
@@ -77,7 +77,7 @@ def survey(tree: Tree, paths: Iterable[str], stack: Stack, wanted: Callable[[Rul
     return result
 
 
-def _by_extension(paths: Iterable[str]) -> dict[str, list[str]]:
+def _group_by_extension(paths: Iterable[str]) -> dict[str, list[str]]:
     """By the nearest folder with a setup.py. What one extension defines or passes is nothing to another."""
     listed = list(dict.fromkeys(paths))
     folders = {posixpath.dirname(path) for path in listed if posixpath.basename(path) == "setup.py"}
@@ -90,7 +90,7 @@ def _by_extension(paths: Iterable[str]) -> dict[str, list[str]]:
     return groups
 
 
-def _scripts(tree: Tree, folder: str, paths: Iterable[str]) -> Iterator[Script]:
+def _find_scripts(tree: Tree, folder: str, paths: Iterable[str]) -> Iterator[Script]:
     """Find the files that build something: any setup.py, and the other scripts that use torch's builders."""
     setup = tree.setup_script(folder)
     uses_cmake = not setup or not setup.mentions("cpp_extension") or "cmake" in setup.code.lower()
@@ -121,7 +121,7 @@ def _named_sources(tree: Tree, script: Script) -> Iterator[str]:
                 yield path
 
 
-def _left_over(setup: Script, scripts: Sequence[Script], includes: Includes) -> set[str]:
+def _find_unused_files(setup: Script, scripts: Sequence[Script], includes: Includes) -> set[str]:
     """Sources that no script mentions by name or by kind, their headers, and scripts for torch's old builder."""
     old = {script.source.path for script in scripts if "torch.utils.ffi" in script.code and script is not setup}
     scripts = [script for script in scripts if script.source.path not in old]
@@ -133,7 +133,7 @@ def _left_over(setup: Script, scripts: Sequence[Script], includes: Includes) -> 
     return old | (includes.files.keys() - includes.with_included(mentioned))
 
 
-def _globbed(folder: str, scripts: Iterable[Script], paths: Iterable[str]) -> Iterator[str]:
+def _find_globbed_sources(folder: str, scripts: Iterable[Script], paths: Iterable[str]) -> Iterator[str]:
     """The sources of a kind for which a script has a wildcard, in a folder that it names."""
     parts = {part for script in scripts for text in script.texts if text.systems for part in text.value.split("/")}
     for path in paths:

@@ -81,7 +81,7 @@ def plan_port(root: Path, *stacks: Stack, folder: str = "", building: str | None
     reworded: dict[tuple[str, int], None] = {}
     left: dict[tuple[str, str], tuple[bool, dict[object, Occurrence]]] = {}
     for stack in stacks:
-        found = survey(tree, paths, stack, partial(_concerns, stack))
+        found = survey(tree, paths, stack, partial(_may_need_edit, stack))
         sources |= found.files
         systems = {system_of(stack)} if stack.platform else EVERYWHERE
         for place in found.occurrences:
@@ -99,14 +99,14 @@ def plan_port(root: Path, *stacks: Stack, folder: str = "", building: str | None
                 places.setdefault((place.path, place.line), place)
                 fatal = _surely_breaks(place, stack) and found.is_built(place.path, building)
                 left[key] = (was_fatal or fatal, places)
-    files = {path: PortedFile(sources[path], changes) for path, changes in sorted(_changes(mended).items())}
-    findings = [_finding(list(places.values()), fatal) for fatal, places in left.values()]
-    findings += [_unread(path, why) for path, why in tree.unread.items() if path.startswith(folder)]
-    findings += [_reworded(list(reworded))] if reworded else []
+    files = {path: PortedFile(sources[path], changes) for path, changes in sorted(_changes_by_file(mended).items())}
+    findings = [_report_unmended(list(places.values()), fatal) for fatal, places in left.values()]
+    findings += [_report_unread(path, why) for path, why in tree.unread.items() if path.startswith(folder)]
+    findings += [_report_changed_message(list(reworded))] if reworded else []
     return Port(files=files, mended=mended, findings=errors_first(findings))
 
 
-def _concerns(stack: Stack, rule: Rule) -> bool:
+def _may_need_edit(stack: Stack, rule: Rule) -> bool:
     return not rule.package and rule.applies(stack) and (rule.is_sure(stack) or not rule.newer_only)
 
 
@@ -117,7 +117,7 @@ def _surely_breaks(place: Occurrence, stack: Stack) -> bool:
     return rule.effect == "breaks" and is_reached and (rule.is_sure(stack) or rule.subject != "python")
 
 
-def _changes(places: Iterable[Occurrence]) -> dict[str, list[Change]]:
+def _changes_by_file(places: Iterable[Occurrence]) -> dict[str, list[Change]]:
     by_file: dict[str, dict[Change, None]] = {}
     seen = set()
     for place in places:
@@ -125,10 +125,10 @@ def _changes(places: Iterable[Occurrence]) -> dict[str, list[Change]]:
         if id(place.changes) not in seen:
             seen.add(id(place.changes))
             by_file.setdefault(place.path, {}).update(dict.fromkeys(place.changes))
-    return {path: list(_apart(changes)) for path, changes in by_file.items()}
+    return {path: list(_drop_overlaps(changes)) for path, changes in by_file.items()}
 
 
-def _apart(changes: Iterable[Change]) -> Iterator[Change]:
+def _drop_overlaps(changes: Iterable[Change]) -> Iterator[Change]:
     """In order. Two stacks may want different standards in one place, and then the newer stays."""
     by_range: dict[tuple[int, int], list[Change]] = {}
     for change in changes:
@@ -140,7 +140,7 @@ def _apart(changes: Iterable[Change]) -> Iterator[Change]:
             reached = end
 
 
-def _finding(places: Sequence[Occurrence], fatal: bool) -> Finding:
+def _report_unmended(places: Sequence[Occurrence], fatal: bool) -> Finding:
     first = places[0]
     problem, _, advice = first.why.partition("; ")
     evidence = [f"also {place.path}:{place.line}: {place.found}" for place in places[1 : 1 + _SHOWN]]
@@ -157,11 +157,11 @@ def _finding(places: Sequence[Occurrence], fatal: bool) -> Finding:
     )
 
 
-def _unread(path: str, why: str) -> Finding:
+def _report_unread(path: str, why: str) -> Finding:
     return Finding(cause="source-unread", severity="warning", summary=f"{path} is not read, so it is not ported: {why}")
 
 
-def _reworded(places: Sequence[tuple[str, int]]) -> Finding:
+def _report_changed_message(places: Sequence[tuple[str, int]]) -> Finding:
     first, *others = (f"{path}:{line}" for path, line in places)
     summary = f"{first}: a macro quotes this call, so its message shows the call as it is ported"
     return Finding(

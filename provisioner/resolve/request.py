@@ -9,7 +9,7 @@ from typing import TypeVar
 from provisioner.errors import BadInput
 from provisioner.process import quote
 from provisioner.redact import refuse_credentials
-from provisioner.rules.gpu_names import parse_gpu
+from provisioner.rules.architectures import parse_gpu
 from provisioner.rules.stack import PLATFORMS, Gpu
 from provisioner.rules.versions import Version, dotted, undotted, version
 

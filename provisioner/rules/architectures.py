@@ -1,4 +1,4 @@
-"""Which GPUs nvcc and torch can serve, and the architecture list that follows."""
+"""Read a GPU's name, and find the architectures that nvcc and torch can compile for it."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -8,11 +8,12 @@ from functools import cache
 from provisioner.findings import Finding
 from provisioner.rules.stack import Gpu, Stack
 from provisioner.rules.tables import Row, rows, severity, span, table
-from provisioner.rules.versions import Span, Version, dotted, version
+from provisioner.rules.versions import Span, Version, dotted, undotted, version
 
 INTEGRATED = frozenset({(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)})
 """Jetson and other integrated GPUs, which run only code built for exactly them."""
 _GPU_CAUSES = ("nvcc-too-old-for-gpu", "nvcc-dropped-arch", "torch-too-old-for-gpu", "binary-missing-gpu-arch")
+_CAPABILITY = re.compile(r"(?:sm|compute|cc)?[_ -]?(?:([0-9]{1,2})[.,]([0-9])|([0-9]{2,3}))([af]?)(\+ptx)?")
 
 
 @dataclass(frozen=True, order=True)
@@ -210,3 +211,31 @@ def _torch_kernels(stack: Stack) -> tuple[list[Version], bool]:
 
 def _row(capability: Version) -> Row | None:
     return next((row for row in table("cuda")["architecture"] if dotted(capability) in row["capabilities"]), None)
+
+
+def parse_gpu(text: str) -> Gpu:
+    """Read "8.6", "sm_86", "86", "9.0a", "12.0+PTX" or "NVIDIA GeForce RTX 3090". Raises ValueError with the reason."""
+    name = " ".join(text.split())
+    if match := _CAPABILITY.fullmatch(name.lower()):
+        capability = undotted(match[3]) if match[3] else (int(match[1]), int(match[2]))
+        known = known_capabilities()
+        # A capability newer than the tables may be real, if it is plainly written as one.
+        if capability in known or (capability > known[-1] and not name.isdigit()):
+            return Gpu(capability=capability, suffix=_suffix(capability, match[4], ptx=bool(match[5])))
+    words = " ".join(re.findall(r"[a-z]+|[0-9]+", name.lower()))
+    words = re.sub(r"^((nvidia|geforce|tesla) ?)+", "", re.sub(r"^((?:nvidia )?rtx)(a|pro)\b", r"\1 \2", words))
+    for pattern, text in table("gpus")["card"]:
+        if re.match(rf"({pattern})\b", words):
+            return Gpu(capability=version(text), name=name)
+    for pattern, why in table("gpus")["ambiguous"]:
+        if re.match(rf"({pattern})\b", words):
+            raise ValueError(why)
+    raise ValueError("it is neither a known card nor a compute capability")
+
+
+def _suffix(capability: Version, letter: str, *, ptx: bool) -> str:
+    if letter == "f":
+        raise ValueError(f"torch takes no architecture that ends in f; name {dotted(capability)}")
+    if letter and capability < (9, 0):
+        raise ValueError(f"only 9.0 and newer have a form that ends in a; name {dotted(capability)}")
+    return letter + "+PTX" * ptx

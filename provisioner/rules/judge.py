@@ -1,14 +1,18 @@
-"""Every rule, applied to one stack."""
+"""Apply every rule to a stack, and find a torch wheel that passes them, without a network."""
 
-from provisioner.findings import Finding, errors_first
-from provisioner.rules import architectures, cuda, gcc, msvc, torch
+from dataclasses import dataclass, replace
+
+from provisioner.findings import Finding, errors, errors_first
+from provisioner.rules import architectures, cuda, msvc, torch
 from provisioner.rules.stack import Stack
+from provisioner.rules.tables import rows
+from provisioner.rules.versions import Version, version
 
 _RULES = (
     torch.torch_has_cuda,
     cuda.torch_matches_nvcc,
     torch.cuda_is_new_enough,
-    gcc.gcc_within_limits,
+    cuda.gcc_within_limits,
     msvc.msvc_within_limits,
     cuda.known_bad_pairs,
     architectures.toolchain_targets_gpus,
@@ -22,3 +26,35 @@ _RULES = (
 
 def judge(stack: Stack) -> list[Finding]:
     return errors_first(finding for rule in _RULES for finding in rule(stack))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SuggestedWheel:
+    torch: Version
+    cuda: Version
+    on_default_index: bool
+    """Otherwise only PyTorch's own index has it."""
+
+
+def fitting_wheel(stack: Stack) -> SuggestedWheel | None:
+    """The stack's own torch release if a build of it suits the Python, GPUs and driver; else the newest that does."""
+    machine = replace(stack, torch_origin="wheel", torch_cpu_only=False, torch_architectures=())
+    known = [
+        SuggestedWheel(
+            torch=stack.torch[:3] if stack.torch[:2] == version(row["torch"]) else version(row["torch"]),
+            cuda=version(cuda),
+            on_default_index=cuda == row["default"] and stack.platform == "linux-64",
+        )
+        for row in rows("torch", "wheel", python=stack.python[:2])
+        for cuda in row["cuda"]
+    ]
+    fitting = [
+        wheel
+        for wheel in known
+        if not errors(judge(replace(machine, torch=wheel.torch, torch_cuda=wheel.cuda, cuda=wheel.cuda)))
+    ]
+    return max(
+        fitting,
+        key=lambda wheel: (wheel.torch == stack.torch[:3], wheel.on_default_index, wheel.torch, wheel.cuda),
+        default=None,
+    )

@@ -1,8 +1,10 @@
-"""The files in which a folder states its requirements."""
+"""Read the files in which a folder states its requirements, from environment.yml to setup.py."""
 
+import ast
 import configparser
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,14 +12,15 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from provisioner import toml
+from provisioner.rules.known_packages import provider_of
 from provisioner.rules.versions import dotted, version
-from provisioner.scan.pip_file import COMPUTED, INVALID, MAX_LINES, Entry, Kind, PipFiles
-from provisioner.scan.setup_script import setup_entries
-from provisioner.scan.source import SourceFile, without_comments
-from provisioner.scan.specs import LONGEST_REQUIREMENT
+from provisioner.scan.pip_file import COMPUTED, INVALID, MAX_LINES, Entry, Kind, PipFiles, inside
+from provisioner.scan.python import PythonFile
+from provisioner.scan.source import EVERYWHERE, SourceFile, without_comments
 from provisioner.scan.tree import Tree
 
 LISTS = ("environment.yml", "environment.yaml", "requirements.txt")
+LONGEST_REQUIREMENT = 1000
 METADATA = ("pyproject.toml", "setup.cfg", "setup.py")
 
 
@@ -33,7 +36,7 @@ def read_folder(tree: Tree, folder: str = "", names: tuple[str, ...] = (*LISTS, 
             entries += [Entry(path, 1, "unread", tree.unread[path])] if path in tree.unread else []
             continue
         try:
-            found = list(_entries(name, source, tree, files))
+            found = list(_read_file(name, source, tree, files))
         except (toml.TOMLDecodeError, configparser.Error, RecursionError):
             found = [Entry(path, 1, "unread", INVALID)]
         if len(found) > MAX_LINES:
@@ -53,15 +56,17 @@ def package_name(entries: Iterable[Entry]) -> str:
     return canonicalize_name(name) if re.fullmatch(r"[A-Za-z0-9][\w.-]*", name) else ""
 
 
-def _entries(name: str, source: SourceFile, tree: Tree, files: PipFiles) -> Iterator[Entry]:
+def _read_file(name: str, source: SourceFile, tree: Tree, files: PipFiles) -> Iterator[Entry]:
     if name == "requirements.txt":
         return files.file(source.path)
     if name == "setup.py":
-        return setup_entries(source, tree, files)
-    return {"pyproject.toml": _pyproject, "setup.cfg": _setup_cfg}.get(name, _environment)(source, files)
+        return _read_setup_py(source, tree, files)
+    return {"pyproject.toml": _read_pyproject, "setup.cfg": _read_setup_cfg}.get(name, _read_environment_yml)(
+        source, files
+    )
 
 
-def _environment(source: SourceFile, files: PipFiles) -> Iterator[Entry]:
+def _read_environment_yml(source: SourceFile, files: PipFiles) -> Iterator[Entry]:
     import yaml  # Slow to import, and few folders need it.
 
     def items(node: yaml.Node | None, key: str) -> list[yaml.Node]:
@@ -94,7 +99,7 @@ def _environment(source: SourceFile, files: PipFiles) -> Iterator[Entry]:
         yield from files.line(source.path, line, text)
 
 
-def _pyproject(source: SourceFile, files: PipFiles) -> Iterator[Entry]:
+def _read_pyproject(source: SourceFile, files: PipFiles) -> Iterator[Entry]:
     document, lines = toml.loads(source.text), _Lines(source)
 
     def at(kind: type, *keys: str) -> Any:
@@ -107,7 +112,7 @@ def _pyproject(source: SourceFile, files: PipFiles) -> Iterator[Entry]:
         for text in texts if isinstance(texts, list) else []:
             if isinstance(text, str):
                 name = re.split(r"[^\w.-]", text.strip())[0]
-                moved = _moved(name, at(dict, "tool", "uv", "sources", name))
+                moved = _direct_requirement(name, at(dict, "tool", "uv", "sources", name))
                 yield Entry(source.path, lines.of(text.partition(";")[0]), kind, moved or text, extra)
 
     if name := at(str, "project", "name") or at(str, "tool", "poetry", "name"):
@@ -132,10 +137,15 @@ def _pyproject(source: SourceFile, files: PipFiles) -> Iterator[Entry]:
             if name == "python":
                 yield Entry(source.path, line, "python", str(table.get("version", "")))
             elif not table.get("optional") and isinstance(table.get("version", ""), str):
-                yield Entry(source.path, line, "pip", _moved(name, table) or _from_poetry(name, table))
+                yield Entry(
+                    source.path,
+                    line,
+                    "pip",
+                    _direct_requirement(name, table) or _convert_poetry_requirement(name, table),
+                )
 
 
-def _moved(name: str, table: dict[str, Any]) -> str:
+def _direct_requirement(name: str, table: dict[str, Any]) -> str:
     """A requirement that uv's or Poetry's table takes from elsewhere than the index, as pip would write it."""
     if "git" in table:
         revision = next((f"@{table[key]}" for key in ("rev", "tag", "branch") if key in table), "")
@@ -144,7 +154,7 @@ def _moved(name: str, table: dict[str, Any]) -> str:
     return f"{name} @ {table['url']}" if "url" in table else f"./{table['path']}" if "path" in table else ""
 
 
-def _from_poetry(name: str, table: dict[str, Any]) -> str:
+def _convert_poetry_requirement(name: str, table: dict[str, Any]) -> str:
     def clause(text: str) -> str:
         numbers = version(text.lstrip("^~ "))
         if text[:1] in ("^", "~") and text[:2] != "~=" and numbers:
@@ -158,7 +168,7 @@ def _from_poetry(name: str, table: dict[str, Any]) -> str:
     return name + extras + limits + (f"; {table['markers']}" if "markers" in table else "")
 
 
-def _setup_cfg(source: SourceFile, files: PipFiles) -> Iterator[Entry]:
+def _read_setup_cfg(source: SourceFile, files: PipFiles) -> Iterator[Entry]:
     parser = configparser.ConfigParser(interpolation=None, strict=False, inline_comment_prefixes=("#",))
     parser.read_string(source.text)
     lines = _Lines(source)
@@ -191,3 +201,146 @@ class _Lines:
 
     def of(self, words: str) -> int:
         return self._text.count("\n", 0, max(self._text.find(words), 0)) + 1
+
+
+def _read_setup_py(source: SourceFile, tree: Tree, files: PipFiles) -> Iterator[Entry]:
+    file = PythonFile(source)
+    if not file.module:
+        yield Entry(source.path, 1, "unread", INVALID)
+        return
+    script = _SetupCall(file, file.module, tree, files)
+    texts: dict[Kind, str] = {"name": "name", "python": "python_requires"}
+    for kind, keyword in texts.items():
+        for text in [text for node in script.given[keyword] for text in script.texts(node)][:1]:
+            yield Entry(source.path, text.lineno, kind, str(text.value))
+    lists: dict[Kind, str] = {"pip": "install_requires", "build": "setup_requires"}
+    for kind, keyword in lists.items():
+        for node in script.given[keyword]:
+            yield from script.requirements(node, kind, "", set())
+    for node in script.given["extras_require"]:
+        for extra, listed in script.items(node):
+            yield from script.requirements(listed, "pip", extra, set())
+    for imported in file.texts or ():
+        package = provider_of(imported.value.partition(".")[0])
+        if package and package.locked_for_builds and imported.given_to == "import" and imported.systems:
+            yield Entry(source.path, imported.line, "build", package.name)
+
+
+class _SetupCall:
+    """The arguments of setup(), followed through the script's variables and functions."""
+
+    def __init__(self, file: PythonFile, module: ast.Module, tree: Tree, files: PipFiles) -> None:
+        self._path, self._tree, self._files = file.source.path, tree, files
+        self._reached = {(text.line, text.value): text for text in file.texts or ()}
+        self.given: dict[str, list[ast.expr]] = defaultdict(list)
+        """The values of setup()'s keywords."""
+        self._held: dict[str, list[ast.expr]] = defaultdict(list)
+        """All that is put into each variable."""
+        self._functions: dict[str, ast.FunctionDef] = {}
+        calls = [call for node in ast.walk(module) if (call := self._note(node))]
+        for call in calls:
+            for keyword in call.keywords:
+                for name, value in [(keyword.arg, keyword.value)] if keyword.arg else self.items(keyword.value):
+                    self.given[name].append(value)
+
+    def _note(self, node: ast.AST) -> ast.Call | None:
+        """Record an assignment or a function. Return the node if it calls setup()."""
+        match node:
+            case ast.Assign([ast.Name(name), *_], value) | ast.AugAssign(ast.Name(name), _, value):
+                self._held[name].append(value)
+            case ast.AnnAssign(ast.Name(name), _, ast.expr() as value) | ast.withitem(value, ast.Name(name)):
+                self._held[name].append(value)
+            case ast.Assign([ast.Subscript(ast.Name(name), key)], value):
+                self._held[name].append(ast.Dict([key], [value]))
+            case ast.For(ast.Name(name), value):
+                self._held[name].append(value)
+            case ast.Call(ast.Attribute(ast.Name(name), "append" | "extend" | "update"), [value]):
+                self._held[name].append(value)
+            case ast.FunctionDef(name):
+                self._functions[name] = node
+            case ast.Call(ast.Name("setup") | ast.Attribute(attr="setup")):
+                return node
+        return None
+
+    def _values(self, node: ast.expr) -> list[ast.expr]:
+        return self._held[node.id] if isinstance(node, ast.Name) else [node]
+
+    def texts(self, node: ast.expr) -> list[ast.Constant]:
+        return [value for value in self._values(node) if isinstance(value, ast.Constant) and type(value.value) is str]
+
+    def items(self, node: ast.expr) -> Iterator[tuple[str, ast.expr]]:
+        for value in self._values(node):
+            match value:
+                case ast.Dict(keys, values):
+                    pairs = zip(keys, values, strict=True)
+                    yield from ((str(key.value), part) for key, part in pairs if isinstance(key, ast.Constant))
+                case ast.Call(ast.Name("dict"), _, keywords):
+                    yield from ((keyword.arg, keyword.value) for keyword in keywords if keyword.arg)
+
+    def requirements(self, node: ast.expr, kind: Kind, extra: str, seen: set[int]) -> Iterator[Entry]:
+        if id(node) in seen:
+            return
+        seen.add(id(node))
+        parts: list[ast.expr] = []
+        match node:
+            case ast.Constant(str(text)):
+                yield from self._stated(node.lineno, text, kind, extra)
+                return
+            case ast.Constant(None) | ast.List([]) | ast.Tuple([]):
+                return
+            case ast.List(items) | ast.Tuple(items) | ast.Set(items):
+                parts = items
+            case ast.Starred(value) | ast.Call(ast.Name("list" | "sorted" | "tuple" | "set"), [value]):
+                parts = [value]
+            case ast.BinOp(left, ast.Add(), right) if not (self.texts(left) or self.texts(right)):
+                parts = [left, right]
+            case ast.IfExp(_, body, orelse):
+                parts = [body, orelse]
+            case ast.Name(name):
+                parts = self._held[name]
+            case ast.Subscript(table, ast.Constant(key)):
+                parts = [value for name, value in self.items(table) if name == key]
+        if not parts and not extra and (file := self._file_behind(node)):
+            yield from self._files.file(file, kind)
+            return
+        match node:
+            case ast.Call(ast.Name(name)) if not parts and name in self._functions:
+                returns = (step for step in ast.walk(self._functions[name]) if isinstance(step, ast.Return))
+                parts = [step.value for step in returns if step.value]
+        for part in parts:
+            yield from self.requirements(part, kind, extra, seen)
+        if not parts:
+            yield Entry(self._path, node.lineno, "unread", COMPUTED, extra)
+
+    def _stated(self, line: int, text: str, kind: Kind, extra: str) -> Iterator[Entry]:
+        reached = self._reached.get((line, text))
+        systems = reached.systems if reached else EVERYWHERE
+        if not systems:
+            if reached and reached.maybe:
+                yield Entry(self._path, line, "unread", COMPUTED, extra)
+            return
+        marker = "" if systems == EVERYWHERE or ";" in text else f"; platform_system == '{min(systems).title()}'"
+        for part in text.splitlines():
+            if stated := part.partition("#")[0].strip() if "://" not in part else part.strip():
+                yield Entry(self._path, line, kind, stated + marker, extra)
+
+    def _file_behind(self, node: ast.expr) -> str:
+        """The requirements file that an expression reads: by its own words, else by those of what it refers to."""
+        pending: list[ast.AST] = [node]
+        names: set[str] = set()
+        while pending:
+            part = pending.pop(0)
+            inner = list(ast.walk(part))
+            constants = [leaf for leaf in inner if isinstance(leaf, ast.Constant) and isinstance(leaf.value, str)]
+            words = [str(leaf.value) for leaf in sorted(constants, key=lambda leaf: (leaf.lineno, leaf.col_offset))]
+            for at, word in enumerate(words):
+                # As in os.path.join(here, "requirements", "base.txt").
+                spellings = ["/".join(words[max(at - 1, 0) : at + 1]), word.lstrip("/")]
+                paths = [inside(posixpath.dirname(self._path), spelling) for spelling in spellings]
+                named = [path for path in paths if path and "req" in path.lower() and path.endswith((".txt", ".in"))]
+                if found := next(filter(self._tree.read, named), None):
+                    return found
+            for name in sorted({leaf.id for leaf in inner if isinstance(leaf, ast.Name)} - names):
+                names.add(name)
+                pending += [*self._held[name], *([self._functions[name]] if name in self._functions else [])]
+        return ""

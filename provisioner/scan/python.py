@@ -69,11 +69,11 @@ class _Reader:
             if not isinstance(statement, ast.If):
                 self.visit(statement, systems, maybe, "")
                 continue
-            yes, no = branches(systems, partial(_holds, statement.test))
+            yes, no = branches(systems, partial(_judge_condition, statement.test))
             unsure = maybe or yes | no != systems
             self.block(statement.body, yes, unsure)
             self.block(statement.orelse, no, unsure)
-            if isinstance(statement.body[-1], ast.Return | ast.Continue) and (yes or no or _chooses(statement)):
+            if isinstance(statement.body[-1], ast.Return | ast.Continue) and (yes or no or _chooses_flags(statement)):
                 systems, maybe = no, unsure
 
     def visit(self, node: ast.AST, systems: Systems, maybe: bool, given_to: str) -> None:
@@ -103,7 +103,7 @@ class _Reader:
             case ast.BoolOp(_, values):
                 self.all(values, NOWHERE, True, given_to)
             case ast.IfExp(test, body, orelse):
-                yes, no = branches(systems, partial(_holds, test))
+                yes, no = branches(systems, partial(_judge_condition, test))
                 self.visit(body, yes, maybe or yes | no != systems, given_to)
                 self.visit(orelse, no, maybe or yes | no != systems, given_to)
             case ast.Assign([target], value) | ast.AugAssign(target, _, value) | ast.AnnAssign(target, _, value) if (
@@ -207,7 +207,7 @@ def _parse(text: str) -> ast.Module | None:
     return None
 
 
-def _chooses(test: ast.If) -> bool:
+def _chooses_flags(test: ast.If) -> bool:
     """Whether an early return picks between flags. One that merely turns the build off, by a switch, does not."""
     parts = (each for statement in test.body for each in ast.walk(statement))
     has_flags = any(isinstance(each, ast.Constant) and str(each.value).startswith(("-", "/")) for each in parts)
@@ -221,21 +221,21 @@ def _name(target: ast.expr | None) -> str:
     return ""
 
 
-def _holds(test: ast.expr, system: str) -> Truth:
-    return truth(test, partial(_leaf, system))
+def _judge_condition(test: ast.expr, system: str) -> Truth:
+    return truth(test, partial(_judge_test, system))
 
 
-def _leaf(system: str, node: ast.expr) -> Truth:
+def _judge_test(system: str, node: ast.expr) -> Truth:
     """Judge a test as an activated environment would: a CUDA build, on this system. A version test is unknown."""
     match node:
         case ast.Constant(value):
             return bool(value)
         case ast.Compare(left, [ast.NotEq() | ast.IsNot() | ast.NotIn() as sign], [right]):
             opposite = ast.In() if isinstance(sign, ast.NotIn) else ast.Eq()
-            value = _leaf(system, ast.Compare(left, [opposite], [right]))
+            value = _judge_test(system, ast.Compare(left, [opposite], [right]))
             return None if value is None else not value
         case ast.Compare(left, [ast.Eq() | ast.Is()], [ast.Constant(None)]):
-            value = _leaf(system, left)
+            value = _judge_test(system, left)
             return None if value is None else not value
         case ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]):
             return True
@@ -252,15 +252,15 @@ def _leaf(system: str, node: ast.expr) -> Truth:
         ):
             return _SYSTEM_VALUES[ast.unparse(owner)][system].startswith(start)
         case ast.Compare(left, [ast.Eq()], [ast.Constant("1" | 1)]):
-            return _switch(system, left)
+            return _judge_switch(system, left)
         case ast.Compare(_, [ast.Eq()], [ast.Constant(str(target))]):
             return False if OTHER_TARGET.fullmatch(target) else target.lower() in ("cuda", "pytorch", "torch") or None
         case ast.Compare():
             return None
-    return _switch(system, node)
+    return _judge_switch(system, node)
 
 
-def _switch(system: str, node: ast.expr) -> Truth:
+def _judge_switch(system: str, node: ast.expr) -> Truth:
     """The value of a flag, a function or an environment variable, going by its name."""
     match node:
         case ast.Call(ast.Name("getenv") | ast.Attribute(attr="get" | "getenv"), [ast.Constant(str(variable)), *_]):

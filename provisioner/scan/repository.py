@@ -19,16 +19,16 @@ _LOOKS_LIKE_REQUIREMENTS = re.compile(r".*requirement.*\.txt|(?:env|conda).*\.ya
 
 
 @dataclass(frozen=True, kw_only=True)
-class Found:
+class FoundExtensions:
     extensions: list[Extension]
     passed_over: list[str]
     """Folders that compile, within a vendored tree or another extension, and that the repository does not import."""
 
 
-def find_extensions(tree: Tree) -> Found:
+def find_extensions(tree: Tree) -> FoundExtensions:
     """Those that its requirements name, and those that compile, but for examples, tests and vendored copies."""
     paths = list(tree.files_ending((".py", "pyproject.toml")))
-    named = _named(tree)
+    named = _find_required_folders(tree)
     folders = (posixpath.dirname(path) or "." for path in paths if posixpath.basename(path) in METADATA)
     packages = {folder: Package(tree, folder) for folder in folders}
     chosen, passed_over = dict(named), []
@@ -44,7 +44,7 @@ def find_extensions(tree: Tree) -> Found:
             chosen.setdefault(folder, ())
         elif folder not in chosen:
             passed_over.append(folder)
-    chosen |= dict.fromkeys(_required_by_name(tree, list(chosen), packages), ())
+    chosen |= dict.fromkeys(_find_required_by_name(tree, list(chosen), packages), ())
     passed_over = [folder for folder in passed_over if folder not in chosen]
     extensions: dict[str, Extension] = {}
     for folder, settings in chosen.items():
@@ -52,7 +52,7 @@ def find_extensions(tree: Tree) -> Found:
         extension = Extension(name=name, source=Folder(folder), settings=settings)
         if extensions.setdefault(name or f"/{folder}", extension) is not extension:
             passed_over.append(folder)
-    return Found(extensions=list(extensions.values()), passed_over=passed_over)
+    return FoundExtensions(extensions=list(extensions.values()), passed_over=passed_over)
 
 
 def required_names(tree: Tree, folder: str) -> set[str]:
@@ -87,7 +87,7 @@ def in_build_order(extensions: Sequence[Extension], needs: Mapping[int, Collecti
     return [extensions[at] for at in order]
 
 
-def _named(tree: Tree) -> dict[str, tuple[str, ...]]:
+def _find_required_folders(tree: Tree) -> dict[str, tuple[str, ...]]:
     """The folders that requirements name, with their build settings."""
     named: dict[str, tuple[str, ...]] = {}
     pending = ["."]
@@ -101,7 +101,7 @@ def _named(tree: Tree) -> dict[str, tuple[str, ...]]:
     return named
 
 
-def _required_by_name(tree: Tree, chosen: Sequence[str], packages: Collection[str]) -> list[str]:
+def _find_required_by_name(tree: Tree, chosen: Sequence[str], packages: Collection[str]) -> list[str]:
     """The repository's own packages that it requires. The index may have a stranger's under the same name."""
     others = [folder for folder in packages if not any(map(VENDORED.fullmatch, folder.split("/")))]
     by_name = {Package(tree, folder).name: folder for folder in reversed([*chosen, *others]) if folder != "."}

@@ -68,7 +68,7 @@ def read_requirements(tree: Tree, built: Collection[str], manifest: str = "") ->
     names = {package_name(entries): folder for folder, entries in stated.items()}
     while True:
         counted = {
-            folder: [entry for entry in entries if _counts(entry, extras[folder], folder in built)]
+            folder: [entry for entry in entries if _is_wanted(entry, extras[folder], folder in built)]
             for folder, entries in stated.items()
         }
         found = classify(tree, counted)
@@ -103,18 +103,18 @@ def classify(tree: Tree, entries: Mapping[str, Iterable[Entry]]) -> Requirements
                 found.unread.append(entry)
             elif entry.kind not in ("name", "python"):
                 try:
-                    wanted = _conda(entry) if entry.kind == "conda" else _pip(entry, tree, folder)
+                    wanted = _parse_conda(entry) if entry.kind == "conda" else _parse_pip(entry, tree, folder)
                     (found.constraints if entry.kind == "constraint" else found.packages).append(wanted)
                 except ValueError as error:
                     found.unread.append(replace(entry, kind="unread", text=str(error)))
     return found
 
 
-def _counts(entry: Entry, extras: Collection[str], built: bool) -> bool:
+def _is_wanted(entry: Entry, extras: Collection[str], built: bool) -> bool:
     return (not entry.extra or canonicalize_name(entry.extra) in extras) and (built or entry.kind != "build")
 
 
-def _conda(entry: Entry) -> Requirement:
+def _parse_conda(entry: Entry) -> Requirement:
     text, _, marker = entry.text.partition(";")
     if not (match := _CONDA_NAME.fullmatch(text.strip())):
         raise ValueError(f"conda would not understand {text}")
@@ -130,11 +130,11 @@ def _conda(entry: Entry) -> Requirement:
     )
 
 
-def _pip(entry: Entry, tree: Tree, folder: str) -> Requirement:
+def _parse_pip(entry: Entry, tree: Tree, folder: str) -> Requirement:
     text = entry.text.strip()
     blank = Requirement(kind="pypi", name="", settings=entry.settings, hashes=entry.hashes, place=entry.place)
     if url := _URL.fullmatch(text):
-        return _url(replace(blank, kind="url", location=url[3], marker=url[4] or ""), url[1] or "", url[2] or "")
+        return _parse_url(replace(blank, kind="url", location=url[3], marker=url[4] or ""), url[1] or "", url[2] or "")
     path = _PATH.fullmatch(text)
     if path and (re.search(r"^\.|[/\\]", path[2]) or path[2].endswith((".whl", ".tar.gz", ".zip"))):
         location = inside(folder, path[2].strip())
@@ -142,8 +142,10 @@ def _pip(entry: Entry, tree: Tree, folder: str) -> Requirement:
             raise ValueError(f"{path[2]} is outside the project")
         if not (tree.root / location).exists():
             raise ValueError(f"{path[2]} does not exist")
-        local = replace(blank, location=location, marker=(path[4] or "").strip(), extras=_extras(path[3] or ""))
-        return replace(local, kind="folder") if (tree.root / location).is_dir() else _url(local, path[1] or "", "")
+        local = replace(blank, location=location, marker=(path[4] or "").strip(), extras=_parse_extras(path[3] or ""))
+        return (
+            replace(local, kind="folder") if (tree.root / location).is_dir() else _parse_url(local, path[1] or "", "")
+        )
     try:
         # People write conda's single equals sign here too.
         parsed = pep508.Requirement(re.sub(r"^([\w.\[\], -]+?)\s*=\s*(?=[0-9][\w.*]*$)", r"\1==", text))
@@ -155,7 +157,7 @@ def _pip(entry: Entry, tree: Tree, folder: str) -> Requirement:
         blank,
         name=canonicalize_name(parsed.name),
         version=str(parsed.specifier),
-        extras=_extras(",".join(parsed.extras)),
+        extras=_parse_extras(",".join(parsed.extras)),
         marker=str(parsed.marker or ""),
     )
     beside = posixpath.normpath(posixpath.join(folder, parsed.name))
@@ -163,7 +165,7 @@ def _pip(entry: Entry, tree: Tree, folder: str) -> Requirement:
     return replace(wanted, kind="folder", location=beside) if is_folder else wanted
 
 
-def _url(wanted: Requirement, name: str, extras: str) -> Requirement:
+def _parse_url(wanted: Requirement, name: str, extras: str) -> Requirement:
     address, _, fragment = wanted.location.partition("#")
     egg, _, egg_extras = parse_qs(fragment).get("egg", [""])[0].rstrip("]").partition("[")
     file = unquote(address.rpartition("/")[2])
@@ -173,8 +175,8 @@ def _url(wanted: Requirement, name: str, extras: str) -> Requirement:
         if not (name and _CONDA_BUILD.search(address)):
             raise ValueError(f"{address} is outside the project")
         return replace(wanted, kind="pypi", name=canonicalize_name(name), location="")
-    return replace(wanted, kind="url", name=canonicalize_name(name), extras=_extras(extras or egg_extras))
+    return replace(wanted, kind="url", name=canonicalize_name(name), extras=_parse_extras(extras or egg_extras))
 
 
-def _extras(text: str) -> tuple[str, ...]:
+def _parse_extras(text: str) -> tuple[str, ...]:
     return tuple(sorted({canonicalize_name(extra.strip()) for extra in text.split(",") if extra.strip()}))

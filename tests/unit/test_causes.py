@@ -2,7 +2,7 @@
 
 import re
 
-from provisioner.explain.signatures import pattern, reading, signatures
+from provisioner.explain.signatures import pattern, reading_rules, signatures
 from provisioner.rules.tables import causes
 from tests.support.cli import REPOSITORY, SHARED, needs_shared
 from tests.support.logs import LOGS, WORDINGS, cause_of
@@ -51,7 +51,7 @@ def test_every_cause_has_a_signature_and_a_log():
 
 
 def test_effects_name_known_causes():
-    for cause, effects in reading()["explains"].items():
+    for cause, effects in reading_rules()["explains"].items():
         assert {cause, *effects} <= set(causes())
 
 
@@ -62,7 +62,7 @@ def test_every_condition_compiles_and_can_match_dense_text():
 
 
 def test_every_wording_is_for_a_known_situation():
-    situations = {*reading()["traits"], *reading()["steps"], "linux", "embedded", "folder"}
+    situations = {*reading_rules()["traits"], *reading_rules()["steps"], "linux", "embedded", "folder"}
     for advice in (*CASES, *causes().values()):
         assert set(advice.when) <= situations
         assert advice.mended_by in (None, *GROUPS)

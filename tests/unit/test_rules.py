@@ -6,16 +6,14 @@ from hypothesis import strategies as st
 
 from provisioner.findings import errors
 from provisioner.rules import architectures
-from provisioner.rules.architectures import Architecture
+from provisioner.rules.architectures import Architecture, parse_gpu
 from provisioner.rules.cuda import releases
-from provisioner.rules.gpu_names import parse_gpu
-from provisioner.rules.judge import judge
+from provisioner.rules.judge import fitting_wheel, judge
 from provisioner.rules.msvc import known_toolsets, toolset_range, windows_flags
 from provisioner.rules.packages import Package, judge_packages
 from provisioner.rules.stack import Gpu, NvccLimits, Stack
 from provisioner.rules.tables import table
 from provisioner.rules.versions import Span, dotted, version
-from provisioner.rules.wheel_advice import fitting_wheel
 
 TORCHES = [(1, 13, 1), *((2, minor, 0) for minor in range(17))]
 gpus = st.sampled_from(architectures.known_capabilities()).map(lambda each: Gpu(capability=each))

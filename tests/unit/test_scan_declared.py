@@ -3,9 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from packaging.specifiers import SpecifierSet
 
-from provisioner.port.needs import scan
+from provisioner.port.needs import conda_limits, pip_limits, scan
 from provisioner.rules.versions import dotted
-from provisioner.scan.specs import conda_limits, pip_limits
 from tests.support.scanning import brief, needs_of
 from tests.support.trees import write_tree
 

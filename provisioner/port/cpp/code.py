@@ -227,7 +227,7 @@ class Code:
 
     def addition(self, text: str, index: int) -> Splice:
         """Lines among the includes before a token. Tokens that can share them get the same splice."""
-        for branch in _outwards(self.branches.at(index)):
+        for branch in _enclosing_branches(self.branches.at(index)):
             for earlier in self._added.get((text, branch.key), ()):
                 if earlier[0] <= self.tokens.starts[index]:
                     return earlier
@@ -237,7 +237,9 @@ class Code:
 
     def _reaches(self, header: str, index: int) -> bool:
         firsts = self._first_includes
-        return any(firsts.get((header, around.key), index) < index for around in _outwards(self.branches.at(index)))
+        return any(
+            firsts.get((header, around.key), index) < index for around in _enclosing_branches(self.branches.at(index))
+        )
 
     @cached_property
     def _first_includes(self) -> dict[tuple[str, int], int]:
@@ -248,7 +250,7 @@ class Code:
     def _place_before(self, index: int) -> tuple[int, int]:
         """After the last #include that is compiled whenever the token is, or else before the file's first code."""
         best = (self.tokens.lines.get(0, 0), 0)
-        for branch in _outwards(self.branches.at(index)):
+        for branch in _enclosing_branches(self.branches.at(index)):
             places = self._places.get(branch.key, [])
             if at := bisect_right(places, self.tokens.starts[index]):
                 best = max(best, (places[at - 1], branch.key))
@@ -266,7 +268,7 @@ class Code:
         return places
 
 
-def _outwards(branch: Branch | None) -> Iterator[Branch]:
+def _enclosing_branches(branch: Branch | None) -> Iterator[Branch]:
     for _ in range(_DEEPEST):
         if branch is None:
             return

@@ -20,7 +20,7 @@ _TORCH = r"""[<"](?:torch|ATen|c10|THC?)/|\b(?:(?:at|torch|c10)::|AT_[A-Z]|TH(?:
 _MATH_SWITCH = "_USE_MATH_DEFINES"
 
 
-class Native:
+class ExtensionSources:
     """The sources of one extension. A file is lexed only if it holds a word that a rule looks for."""
 
     def __init__(self, tree: Tree, includes: Includes, passed: Mapping[str, str], stack: Stack) -> None:
@@ -37,7 +37,7 @@ class Native:
         self._holding: dict[str, list[str]] = {}
         """For each word that a rule looks for, the files that hold it, perhaps in a comment."""
         for path, source in includes.files.items():
-            for word in _looked_for().intersection(WORD.findall(source.text)):
+            for word in _words_in_rules().intersection(WORD.findall(source.text)):
                 self._holding.setdefault(word, []).append(path)
 
     def occurrences(self, wanted: Sequence[Rule]) -> list[Occurrence]:
@@ -111,7 +111,7 @@ class Native:
         includes = self._includes
         paths = {path for name in rule.find for path in self._holding.get(name.rpartition(":")[2], ())}
         paths = {path for path in paths if self._counts(rule, path)}
-        if paths := paths and paths & includes.lacking(partial(_gives, rule)):
+        if paths := paths and paths & includes.lacking(partial(_may_provide_header, rule)):
             for path in sorted(paths):
                 header = rule.given_by[path in self._as_c and not rule.hints]
                 places = cpp_rules.implied_names(self._code(path), rule, header)
@@ -157,7 +157,7 @@ class Native:
         return (path for path, source in self._includes.files.items() if pattern.search(source.text))
 
 
-def _gives(rule: Rule, header: str) -> bool:
+def _may_provide_header(rule: Rule, header: str) -> bool:
     """A need must be certain, so for it any header may bring another with it, unless the table knows better."""
     silent = [*rule.not_given_by, *rule_table()["plain_headers"]]
     might = rule.effect == "breaks" and not cpp_rules.matches_header(header, silent)
@@ -165,7 +165,7 @@ def _gives(rule: Rule, header: str) -> bool:
 
 
 @cache
-def _looked_for() -> frozenset[str]:
+def _words_in_rules() -> frozenset[str]:
     implied = (name.rpartition(":")[2] for rule in rules("implied") for name in rule.find)
     constants = (name for rule in rules("constant") for name in rule.edits)
     return frozenset({_MATH_SWITCH, *implied, *constants, *(pattern.name for pattern in patterns())})

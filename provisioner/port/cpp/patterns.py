@@ -10,9 +10,9 @@ from provisioner.port.cpp.tokens import END, Tokens
 from provisioner.port.edits import Occurrence, Splice
 from provisioner.port.table import Rule, rules
 
-_HOLE = re.compile(r"(\$[a-z]+)")
+_PLACEHOLDER = re.compile(r"(\$[a-z]+)")
 _BLANKS = re.compile(r"[ \t]*")
-_LONGEST_HOLE = 300
+_LONGEST_PLACEHOLDER = 300
 _STATE_GETTERS = ("lazyInitCUDA", "getTHCState")
 
 
@@ -71,7 +71,7 @@ def _match(tokens: Tokens, index: int, words: Sequence[str]) -> list[range] | No
     parts = []
     for at, word in enumerate(words):
         if word[0] == "$":
-            stop = _hole_end(tokens, index, word, words[at + 1] if at + 1 < len(words) else "")
+            stop = _placeholder_end(tokens, index, word, words[at + 1] if at + 1 < len(words) else "")
         else:
             stop = index + (tokens.word(index) == word)
         if stop == index:
@@ -81,7 +81,7 @@ def _match(tokens: Tokens, index: int, words: Sequence[str]) -> list[range] | No
     return parts
 
 
-def _hole_end(tokens: Tokens, index: int, hole: str, following: str) -> int:
+def _placeholder_end(tokens: Tokens, index: int, hole: str, following: str) -> int:
     word = tokens.word(index)
     if hole == "$state":
         for getter in _STATE_GETTERS:
@@ -97,7 +97,7 @@ def _hole_end(tokens: Tokens, index: int, hole: str, following: str) -> int:
             stop += 1
         return stop
     at, angles = index, 0
-    for _ in range(_LONGEST_HOLE):
+    for _ in range(_LONGEST_PLACEHOLDER):
         word = tokens.word(at)
         if word == following and not angles:
             return at
@@ -116,7 +116,7 @@ def _splices(tokens: Tokens, pattern: Pattern, parts: Sequence[range]) -> Iterat
     declared = tokens.word(start - 1 - is_global) == "using" and tokens.word(parts[-1].stop) == ";"
     if pattern.replacement is None or declared:
         return
-    texts = _HOLE.split(pattern.replacement)
+    texts = _PLACEHOLDER.split(pattern.replacement)
     start -= is_global and texts[0].startswith(("::", "unsigned"))
     if not pattern.replacement and tokens.word(parts[0].start - 1) not in ("", ";", "{", "}", END):
         texts = [";"]  # It is the body of an `if`, or follows a label.

@@ -32,7 +32,7 @@ _AMPERE, _RTX_50 = (8, 0), (12, 0)
 
 
 @dataclass(frozen=True)
-class _Fixed:
+class _FixedArchitecture:
     text: Text
     capability: Version
     suffix: str
@@ -49,7 +49,7 @@ class _Fixed:
 
 def fixed_architectures(builders: Builders, script: Script, rule: Rule, stack: Stack) -> Iterator[Occurrence]:
     """Take out those that nvcc refuses. If the rest leave a GPU without code, all go, so that torch passes its own."""
-    fixed = [entry for text in script.texts if (text.systems or text.maybe) for entry in _fixed(text)]
+    fixed = [entry for text in script.texts if (text.systems or text.maybe) for entry in _find_fixed(text)]
     if stack.platform:
         fixed = [entry for entry in fixed if system_of(stack) in entry.text.systems or not entry.text.systems]
     sure = [entry for entry in fixed if entry.text.systems]
@@ -57,10 +57,10 @@ def fixed_architectures(builders: Builders, script: Script, rule: Rule, stack: S
     kept = [entry for entry in fixed if entry not in unwanted]
     # Code for sm_90a is written for that GPU, and a script that computes architectures has a plan of its own.
     deliberate = any(entry.suffix for entry in fixed) or any(_COMPUTED.search(text.value) for text in script.texts)
-    lacking = bool(sure and kept) and not deliberate and not _serve(kept, stack)
+    lacking = bool(sure and kept) and not deliberate and not _serves_gpus(kept, stack)
     if lacking and stack.gpus:
         unwanted.update(entry for entry in kept if builders.by_torch(entry.text))
-    changes = tuple(map(script.source.change, _removal(script, fixed, unwanted) or ()))
+    changes = tuple(map(script.source.change, _plan_removal(script, fixed, unwanted) or ()))
     for entry in sure:
         text, name = entry.text, f"architecture {dotted(entry.capability)}{entry.suffix}"
         mended = bool(changes) and entry in unwanted
@@ -90,16 +90,16 @@ def _limits(rule: Rule, cudas: Span) -> list[Rule]:
     return limits
 
 
-def _fixed(text: Text) -> list[_Fixed]:
+def _find_fixed(text: Text) -> list[_FixedArchitecture]:
     found: list[tuple[Version, str]] = []
     if text.given_to in _LISTS:
         found = [((int(major), int(minor)), suffix) for major, minor, suffix in _LISTED.findall(text.value)]
     elif FLAGS.match(text.value) and not re.match(r"\s*(?:/|-[DIL])", text.value):
         found = [(undotted(digits), suffix) for digits, suffix in _ARCHITECTURE.findall(text.value)]
-    return [_Fixed(text, capability, suffix) for capability, suffix in dict.fromkeys(found)]
+    return [_FixedArchitecture(text, capability, suffix) for capability, suffix in dict.fromkeys(found)]
 
 
-def _serve(fixed: Sequence[_Fixed], stack: Stack) -> bool:
+def _serves_gpus(fixed: Sequence[_FixedArchitecture], stack: Stack) -> bool:
     """Tell whether the stack's GPUs, or else a recent one, get code. PTX will do where the list may be a minimum."""
     built = {Architecture(entry.capability, ptx=bool(_PTX.search(entry.text.value))) for entry in fixed}
     oldest = min(architecture.capability for architecture in built)
@@ -110,13 +110,15 @@ def _serve(fixed: Sequence[_Fixed], stack: Stack) -> bool:
     return all(any(architecture.has_code_for(gpu) for architecture in built) for gpu in gpus)
 
 
-def _removal(script: Script, fixed: Sequence[_Fixed], unwanted: set[_Fixed]) -> list[Splice] | None:
+def _plan_removal(
+    script: Script, fixed: Sequence[_FixedArchitecture], unwanted: set[_FixedArchitecture]
+) -> list[Splice] | None:
     """Return what takes out the unwanted architectures and no other, or None where that cannot be done."""
     staying: dict[Text, set[Version]] = {}
     for entry in set(fixed) - unwanted:
         staying.setdefault(entry.text, set()).add(entry.capability)
     # -code has no meaning without its -arch.
-    if any(_CODE_OPTION.search(f"{_before(script, text)} {text.value}") for text in staying):
+    if any(_CODE_OPTION.search(f"{_previous_string(script, text)} {text.value}") for text in staying):
         return None
     nodes: list[ast.AST] = []
     within: list[Splice] = []
@@ -127,7 +129,9 @@ def _removal(script: Script, fixed: Sequence[_Fixed], unwanted: set[_Fixed]) -> 
         span, stay = script.text_span(text), staying.get(text, set())
         if text.given_to in _LISTS and stay:
             names = [
-                name for name in re.split("[; ]", text.value) if _listed(name).isdisjoint(_listed(text.value) - stay)
+                name
+                for name in re.split("[; ]", text.value)
+                if _parse_list(name).isdisjoint(_parse_list(text.value) - stay)
             ]
             within.append((*span, json.dumps(";".join(filter(None, names)))))
             if isinstance(parent, ast.JoinedStr):
@@ -152,11 +156,11 @@ def _removal(script: Script, fixed: Sequence[_Fixed], unwanted: set[_Fixed]) -> 
     return None if splices is None else splices + within
 
 
-def _listed(text: str) -> set[Version]:
+def _parse_list(text: str) -> set[Version]:
     return {(int(major), int(minor)) for major, minor, _ in _LISTED.findall(text)}
 
 
-def _before(script: Script, text: Text) -> str:
+def _previous_string(script: Script, text: Text) -> str:
     return before.value if text.node and (before := script.previous.get(text.node)) else ""
 
 
