@@ -1,8 +1,9 @@
 """What every check reports."""
 
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
 
 Severity = Literal["error", "warning"]
 
@@ -16,6 +17,14 @@ class Finding:
     summary: str
     evidence: str = ""
     fix: str = ""
+    """A line that starts with "or" opens an alternative."""
+
+    def as_json(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(Finding)}
+
+    def with_fix(self, fix: str) -> "Finding":
+        """Return the finding with another fix, and so without any repair that it carried."""
+        return replace(Finding(**self.as_json()), fix=fix)
 
 
 def errors(findings: Iterable[Finding]) -> list[Finding]:
@@ -25,3 +34,17 @@ def errors(findings: Iterable[Finding]) -> list[Finding]:
 def errors_first(findings: Iterable[Finding]) -> list[Finding]:
     """Drop repeats and put errors before warnings, otherwise keeping the order."""
     return sorted(dict.fromkeys(findings), key=lambda finding: finding.severity != "error")
+
+
+def join_lines(*parts: str) -> str:
+    """Join the parts that are not empty, one to a line."""
+    return "\n".join(filter(None, parts))
+
+
+def label_fix(fix: str) -> list[tuple[str, str]]:
+    """Split a fix into its first choice, labelled "try", and its alternatives, labelled " or". Lines are aligned."""
+    choices = re.split(r"(?:^|\n)or[:,]? ", fix)
+    return [
+        (" or" if index else "try", choice.replace("\n", "\n     "))
+        for index, choice in enumerate(filter(None, choices))
+    ]

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from provisioner import process
-from provisioner.checks.phrases import assignment, broken, lines, pip_install
-from provisioner.findings import Finding
+from provisioner.checks.phrases import assignment, broken, pip_install
+from provisioner.findings import Finding, join_lines
 from provisioner.machine.survey import Machine
 from provisioner.portable.activation import CAUSE, PROBLEM
 from provisioner.rules.jobs import choose_jobs
@@ -44,7 +44,7 @@ def unusable_ninja(machine: Machine) -> Iterator[Finding]:
             cause="ninja-missing",
             severity="warning",
             summary="ninja is not on PATH",
-            evidence=lines(
+            evidence=join_lines(
                 "JIT builds need it, and setuptools builds are slow without it",
                 idle and f"it is at {idle}, but the environment is not activated",
             ),

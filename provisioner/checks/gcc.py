@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from provisioner.checks.phrases import broken, lines
-from provisioner.findings import Finding
+from provisioner.checks.phrases import broken
+from provisioner.findings import Finding, join_lines
 from provisioner.machine.compilers import HostCompiler
 from provisioner.machine.survey import Machine
 from provisioner.rules.cuda import gcc_within_limits, known_bad_pairs
@@ -97,7 +97,7 @@ def _torch_limits(machine: Machine, stack: Stack) -> Iterator[Finding]:
         return
     if machine.tools.host.source == "PATH" and stack.gcc != machine.tools.host.version:
         note = "nvcc runs another gcc for now, since CC is not set; some projects give it this one"
-        yield from (replace(found, severity="warning", evidence=lines(found.evidence, note)) for found in nvccs)
+        yield from (replace(found, severity="warning", evidence=join_lines(found.evidence, note)) for found in nvccs)
 
 
 def _at_hand(machine: Machine, stack: Stack) -> str:
@@ -116,4 +116,6 @@ def _bad_pairs(stack: Stack) -> list[Finding]:
 
 
 def _naming(compiler: HostCompiler, user: str, finding: Finding) -> Finding:
-    return replace(finding, evidence=lines(f"{user} runs {compiler.path}, from {compiler.source}", finding.evidence))
+    return replace(
+        finding, evidence=join_lines(f"{user} runs {compiler.path}, from {compiler.source}", finding.evidence)
+    )

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from provisioner.checks.phrases import assignment, lines
-from provisioner.findings import Finding
+from provisioner.checks.phrases import assignment
+from provisioner.findings import Finding, join_lines
 from provisioner.machine.survey import Machine
 from provisioner.rules import architectures as rules
 from provisioner.rules.architectures import Architecture
@@ -91,7 +91,7 @@ def _listed(machine: Machine, stack: Stack, text: str) -> Iterator[Finding]:
     capabilities = sorted({entry.capability for entry in targets.entries})
     asked = replace(stack, torch=(), gpus=tuple(Gpu(capability=capability) for capability in capabilities))
     for finding in rules.toolchain_targets_gpus(asked) if stack.cuda else ():
-        yield replace(finding, severity="error", evidence=lines(f"{_LIST}={text}", finding.evidence), fix=fix)
+        yield replace(finding, severity="error", evidence=join_lines(f"{_LIST}={text}", finding.evidence), fix=fix)
 
     unserved = [gpu for gpu in stack.gpus if not any(entry.serves(gpu) for entry in targets.entries)]
     beyond = list(rules.toolchain_targets_gpus(replace(stack, gpus=tuple(unserved))))

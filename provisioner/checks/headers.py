@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from provisioner.checks.phrases import add_to, assignment, lines
-from provisioner.findings import Finding
+from provisioner.checks.phrases import add_to, assignment
+from provisioner.findings import Finding, join_lines
 from provisioner.machine.headers import CUDART, Located
 from provisioner.machine.survey import Machine
 from provisioner.rules.stack import Stack
@@ -72,7 +72,7 @@ def _python(machine: Machine) -> Iterator[Finding]:
             summary=f"Python {release}'s Python.h includes crypt.h, which the compiler will not find"
             + (" in JIT builds" if crypt.by_flags else ""),
             evidence=f"{machine.tools.cxx.path} has no crypt.h on its include path",
-            fix=lines(
+            fix=join_lines(
                 "" if crypt.folder else "install libxcrypt (Debian and Ubuntu: libcrypt-dev), then with conda:",
                 _include_path(machine, crypt.folder or f"{python.prefix}/include"),
             ),
@@ -124,7 +124,7 @@ def _library_headers(machine: Machine, stack: Stack, runtime: Located) -> Iterat
         severity="error" if needed else "warning",
         summary=f"the toolkit lacks {', '.join(missing)}",
         evidence=f"looked in {runtime.folder}; an extension that includes ATen/cuda/CUDAContext.h needs them",
-        fix=lines(*(_include_path(machine, folder) for folder in at_hand))
+        fix=join_lines(*(_include_path(machine, folder) for folder in at_hand))
         if all(at_hand)
         else _install_headers(stack, [_PACKAGES[name] for name in missing]),
     )
@@ -133,7 +133,7 @@ def _library_headers(machine: Machine, stack: Stack, runtime: Located) -> Iterat
 def _install_headers(stack: Stack, packages: list[str]) -> str:
     cuda = dotted(stack.cuda[:2])
     conda = f"conda install -c conda-forge cuda-version={cuda} {' '.join(packages)}" if stack.cuda >= (12,) else ""
-    return lines(f"install the whole CUDA {cuda} toolkit" + (", or with conda:" if conda else ""), conda)
+    return join_lines(f"install the whole CUDA {cuda} toolkit" + (", or with conda:" if conda else ""), conda)
 
 
 def _link_libraries(machine: Machine) -> Iterator[Finding]:

@@ -5,6 +5,8 @@ from provisioner.findings import Finding
 from provisioner.machine.programs import Program
 from provisioner.machine.survey import Machine
 
+REPAIR_PROJECT = "provision install --repair"
+
 
 def assignment(machine: Machine, name: str, value: str) -> str:
     if _powershell(machine):
@@ -33,10 +35,6 @@ def broken(program: Program, cause: str, fix: str) -> Finding:
         evidence=f"it {program.problem}",
         fix=fix,
     )
-
-
-def lines(*parts: str) -> str:
-    return "\n".join(filter(None, parts))
 
 
 def _powershell(machine: Machine) -> bool:

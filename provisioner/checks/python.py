@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from provisioner import process
-from provisioner.checks.phrases import lines, pip_install
-from provisioner.findings import Finding, errors, errors_first
+from provisioner.checks.phrases import REPAIR_PROJECT
+from provisioner.findings import Finding, errors, errors_first, join_lines
 from provisioner.machine.gpus import Driver
+from provisioner.machine.probe import crash_summary
 from provisioner.machine.python import InstalledPackage, Python, installed_packages
 from provisioner.machine.survey import Machine
 from provisioner.machine.torch import Torch
+from provisioner.repairs import InstallTorch, RebuildExtension, with_repair
 from provisioner.rules import architectures
 from provisioner.rules.judge import fitting_wheel
 from provisioner.rules.stack import COMPANIONS, Gpu, Stack
@@ -19,22 +21,22 @@ from provisioner.rules.torch import torch_has_cuda
 from provisioner.rules.versions import dotted, undotted, version
 
 _REINSTALL = "reinstall torch, from one source, in a fresh environment"
+_WITHOUT_TORCH = "name a Python that has torch with --python, or make a project with `provision create`"
 _OLDEST_TOOLCHAIN = (11, 6)
 
 
 def torch_findings(python: Python, gpus: Sequence[Gpu], driver: Driver, *, for_these: bool = True) -> list[Finding]:
-    """The faults that no toolchain can mend. Without `for_these`, torch need only run on the GPUs."""
+    """Return the faults that no toolchain can mend. With `for_these`, torch must also compile for the GPUs."""
     stack = replace(python.stack, gpus=tuple(gpus), driver=driver.version, driver_cuda=driver.cuda)
     found = [*_not_for_cuda(python), *architectures.torch_runs_on_gpus(stack)]
     if for_these and not errors(found):
         found += errors(architectures.toolchain_targets_gpus(stack))
-    command = install_command(python, replace(stack, gpus=stack.gpus or driver.gpus)) if errors(found) else ""
-    return errors_first(
-        replace(finding, fix=lines(finding.fix + ":" * bool(command), command))
-        if finding.severity == "error"
-        else finding
-        for finding in found
-    )
+    repair = torch_to_install(python, replace(stack, gpus=stack.gpus or driver.gpus)) if errors(found) else None
+    if repair:
+        # The repair's command replaces the rules' advice, which only describes it.
+        others = "" if python.torch else f"or: {_WITHOUT_TORCH}"
+        found = [with_repair(each.with_fix(others), repair) if each.severity == "error" else each for each in found]
+    return errors_first(found)
 
 
 def _not_for_cuda(python: Python) -> Iterator[Finding]:
@@ -43,7 +45,7 @@ def _not_for_cuda(python: Python) -> Iterator[Finding]:
             cause="torch-missing",
             summary=f"torch is not installed in {python.executable}",
             evidence="an extension is built against the torch of the Python that builds it",
-            fix="name a Python that has torch with --python, make a project with `provision create`, or install torch",
+            fix=f"install torch\nor: {_WITHOUT_TORCH}",
         )
     elif python.torch and python.torch.rocm:
         yield Finding(
@@ -55,22 +57,22 @@ def _not_for_cuda(python: Python) -> Iterator[Finding]:
     yield from torch_has_cuda(python.stack)
 
 
-def install_command(python: Python, stack: Stack) -> str:
-    """For the nearest torch that suits the stack's GPUs and driver. Empty where none is known."""
+def torch_to_install(python: Python, stack: Stack) -> InstallTorch | None:
+    """Return the repair that installs the nearest torch that suits the stack's GPUs and driver, if one is known."""
+    from provisioner.sources.index import pytorch_index  # It loads the index's client.
+
     wheel = fitting_wheel(stack)
     if not wheel:
-        return ""
-    program, installed = str(python.executable), installed_packages(python)
-    # uv makes environments without pip.
-    words = [program, "-m", "pip", "install"] if "pip" in installed else ["uv", "pip", "install", "--python", program]
-    words += ["--force-reinstall"] if python.torch else []
-    words += [f"torch=={dotted(wheel.torch)}" + ".*" * (len(wheel.torch) < 3)]
-    words += [name for name in COMPANIONS if name in installed]
-    if not wheel.on_default_index:
-        from provisioner.sources.index import pytorch_index  # It loads the index's clients.
-
-        words += ["--index-url", pytorch_index(wheel.cuda)]
-    return process.quote(words)
+        return None
+    installed = installed_packages(python)
+    release = dotted(wheel.torch) if len(wheel.torch) >= 3 else f"{dotted(wheel.torch)}.*"
+    return InstallTorch(
+        python=python.executable,
+        requirements=(f"torch=={release}", *(name for name in COMPANIONS if name in installed)),
+        index="" if wheel.on_default_index else pytorch_index(wheel.cuda),
+        replaces_torch=bool(python.torch),
+        has_pip="pip" in installed,
+    )
 
 
 def check(machine: Machine) -> Iterator[Finding]:
@@ -97,20 +99,18 @@ def import_failures(python: Python) -> Iterator[Finding]:
 
 
 def _stopped(python: Python) -> Finding:
-    crash = re.search(r"(?:Fatal Python error|Windows fatal exception).*", python.output)
-    frame = re.search(r"^ +(File \"[^<].*)", python.output[crash.end() :], re.M) if crash else None
-    last = f"{crash[0]}\n{frame[1]}" if crash and frame else python.output.rpartition("\n")[2][:500]
+    wait = "if this machine is only slow, give doctor a longer --timeout" if python.timed_out else ""
     fix = "see whether nvidia-smi answers" if python.stopped_in_driver else "" if python.timed_out else _REINSTALL
     return Finding(
         cause="probe-timeout" if python.timed_out else "torch-import-failed",
         summary=f"Python {python.stopped}",
-        evidence=lines(str(python.executable), last),
-        fix=lines(fix, "if this machine is only slow, give doctor a longer --timeout" if python.timed_out else ""),
+        evidence=join_lines(str(python.executable), crash_summary(python.output)),
+        fix="\nor: ".join(filter(None, [fix, wait])),
     )
 
 
 def _built_for_another(machine: Machine, torch: Torch, name: str, package: InstalledPackage) -> Iterator[Finding]:
-    """Prebuilt wheels say what they are for: 2.1.2+pt21cu118, or 2.5.8+cu122torch2.3cxx11abiFALSE."""
+    """Warn of a wheel whose version names another torch: 2.1.2+pt21cu118, or 2.5.8+cu122torch2.3cxx11abiFALSE."""
     tag = package.release.partition("+")[2].lower()
     spelled, squeezed = (
         re.search(r"(?:torch|pt)([0-9]\.[0-9]+)", tag),
@@ -127,20 +127,18 @@ def _built_for_another(machine: Machine, torch: Torch, name: str, package: Insta
         cause, made, here = "cxx11-abi-mismatch", "the other C++ ABI", f"built with CXX11_ABI={torch.cxx11_abi:d}"
     else:
         return
-    yield Finding(
+    finding = Finding(
         cause=cause,
         severity="warning",
         summary=f"{name} {package.release} was made for {made}",
         evidence=f"this torch is {here}, so importing {name} is likely to fail",
-        fix=lines(
-            "install its build for this torch, or build it from its sources:",
-            pip_install(machine, "--force-reinstall", "--no-deps", "--no-build-isolation", "--no-binary", name, name),
-        ),
+        fix="or: install its prebuilt wheel for this torch",
     )
+    yield with_repair(finding, RebuildExtension(python=machine.python.executable, name=name))
 
 
 def with_toolchain_offer(found: Sequence[Finding], python: Python, gpus: Sequence[Gpu]) -> list[Finding]:
-    """For a Python that provision did not make. A fault of its torch has its own fix, and comes first."""
+    """Offer a toolchain to a Python that provision did not make, unless its torch is at fault."""
     torch, program = python.torch, process.quote([python.executable])
     mended = [finding for finding in found if _mended_by(finding) == "toolchain"]
     if not torch or errors([*import_failures(python), *torch_findings(python, gpus, Driver())]):
@@ -149,13 +147,14 @@ def with_toolchain_offer(found: Sequence[Finding], python: Python, gpus: Sequenc
         return _offered(found, errors(mended), "provision create    # a new environment, whose torch and tools agree")
     run = f"provision run --python {program} COMMAND    # for JIT builds, or an application's installer"
     build = f"provision build --python {program} PACKAGE    # or a folder or a git URL; brings what this torch needs"
-    return _offered(found, mended, lines(build if python.writable and not python.externally_managed else "", run))
+    may_install = python.writable and not python.externally_managed
+    return _offered(found, mended, f"{build}\nor: {run}" if may_install else run)
 
 
 def with_repair_offer(found: Sequence[Finding]) -> list[Finding]:
-    """For a project, whose lock is sound: a fault in its environment is damage, and pip is not to mend it."""
+    """Advise `install --repair`, never pip, for faults in the environment of a project whose lock is sound."""
     return [
-        replace(finding, fix="provision install --repair")
+        finding.with_fix(REPAIR_PROJECT)
         if finding.severity == "error" and _mended_by(finding) in ("toolchain", "stack")
         else finding
         for finding in found
@@ -167,9 +166,9 @@ def _mended_by(finding: Finding) -> str:
 
 
 def _offered(found: Sequence[Finding], mended: Sequence[Finding], offer: str) -> list[Finding]:
-    """Said once, under the first finding that it mends."""
+    """Put the offer before the fix of the first finding that it mends."""
     return [
-        replace(finding, fix=lines(offer, finding.fix and "or by hand:", finding.fix))
+        finding.with_fix(join_lines(offer, finding.fix and f"or by hand: {finding.fix}"))
         if finding in mended[:1]
         else finding
         for finding in found

@@ -11,7 +11,7 @@ from typing import Any
 
 from provisioner import __version__
 from provisioner.checks.toolkit import reason
-from provisioner.findings import Finding
+from provisioner.findings import Finding, label_fix
 from provisioner.machine.compilers import HostCompiler
 from provisioner.machine.headers import Located
 from provisioner.machine.programs import Program
@@ -132,6 +132,7 @@ def markdown(rows: Sequence[Row], machine: Machine, findings: Sequence[Finding],
         rows=[(part, clear(found), clear(where)) for part, found, where in rows],
         variables=clear(_variables(machine.environ)),
         findings=findings,
+        label_fix=label_fix,
         cell=_cell,
         block=_block,
     )

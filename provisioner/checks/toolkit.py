@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from provisioner.checks.phrases import assignment, broken, lines
-from provisioner.findings import Finding
+from provisioner.checks.phrases import assignment, broken
+from provisioner.findings import Finding, join_lines
 from provisioner.machine.cuda import Cuda, Nvcc, identity
 from provisioner.machine.survey import Machine
 from provisioner.rules.versions import Version, cuda_version, dotted
@@ -66,10 +66,10 @@ def with_whereabouts(machine: Machine, mismatch: Finding) -> Finding:
     better = _best(machine)
     if better and cuda.used and _fit(better.version, machine) > _fit(cuda.used.version, machine):
         named = "unset PYTORCH_NVCC" if cuda.used is not cuda.at_root else ""
-        fix = lines(named, "" if better is cuda.at_root else repoint(machine))
+        fix = join_lines(named, "" if better is cuda.at_root else repoint(machine))
     else:
         fix = mismatch.fix
-    return replace(mismatch, evidence=lines(where, mismatch.evidence), fix=fix)
+    return replace(mismatch, evidence=join_lines(where, mismatch.evidence), fix=fix)
 
 
 def repoint(machine: Machine) -> str:
@@ -102,7 +102,7 @@ def _without_nvcc(machine: Machine) -> Finding:
         cause = "cuda-home-wrong" if anywhere or name == root.source else "cuda-toolkit-not-found"
         summary = f"{name} has no nvcc in it"
     why = "torch runs bin/nvcc below that path, and looks no further"
-    return Finding(cause=cause, summary=summary, evidence=lines(shown, why), fix=repoint(machine))
+    return Finding(cause=cause, summary=summary, evidence=join_lines(shown, why), fix=repoint(machine))
 
 
 def _flaw(path: str, *, windows: bool) -> str:
@@ -132,7 +132,7 @@ def _mixed(machine: Machine) -> Iterator[Finding]:
             severity="error" if checked.version[0] != used.version[0] else "warning",
             summary=f"PYTORCH_NVCC is CUDA {_minor(used)}, and torch's toolkit is CUDA {_minor(checked)}",
             evidence=f"torch compiles with {used.path}, but checks and links {cuda.root.path}",
-            fix=lines("unset PYTORCH_NVCC", repoint(machine) if refused else ""),
+            fix=join_lines("unset PYTORCH_NVCC", repoint(machine) if refused else ""),
         )
     elif declared and headers.searched and declared != used.version[:2]:
         yield Finding(

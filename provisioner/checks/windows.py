@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from provisioner.checks.phrases import assignment, broken, lines
-from provisioner.findings import Finding
+from provisioner.checks.phrases import assignment, broken
+from provisioner.findings import Finding, join_lines
 from provisioner.machine.survey import Machine
 from provisioner.portable.visual_studio import Instance
 from provisioner.rules.msvc import install_build_tools, needed_flags, toolset_range
@@ -58,7 +58,7 @@ def _no_compiler(machine: Machine, stack: Stack) -> Iterator[Finding]:
         yield Finding(
             cause="msvc-missing",
             summary="MSVC, Microsoft's C++ compiler, is not installed",
-            evidence=lines(
+            evidence=join_lines(
                 "cl is not on PATH",
                 *(f"{studio.name} at {studio.path} has no working C++ tools" for studio in studios),
                 "" if studios else "no Visual Studio or Build Tools were found",
@@ -78,7 +78,7 @@ def _shell(machine: Machine, stack: Stack) -> Iterator[Finding]:
             cause="msvc-env-not-activated",
             severity="warning" if rescued else "error",
             summary="cl is on PATH, but vcvars has not been run",
-            evidence=lines(
+            evidence=join_lines(
                 f"INCLUDE does not lead to the standard headers of {cl.path}",
                 "torch runs vcvars itself, for the newest Visual Studio; CMake does not" if rescued else "",
             ),
@@ -97,7 +97,9 @@ def _shell(machine: Machine, stack: Stack) -> Iterator[Finding]:
             severity="warning",
             summary="cl prints translated messages",
             evidence="torch can fail to decode them, which hides the compiler's real error",
-            fix=lines("add the English language pack to Visual Studio, then:", assignment(machine, "VSLANG", "1033")),
+            fix=join_lines(
+                "add the English language pack to Visual Studio, then:", assignment(machine, "VSLANG", "1033")
+            ),
         )
 
 
@@ -153,4 +155,4 @@ def _activate(machine: Machine, stack: Stack) -> str:
         return 'build in the "x64 Native Tools Command Prompt" of Visual Studio'
     studio, chosen = next((choice for choice in choices if choice[1] in allowed), choices[0])
     call = f'call "{studio.vcvarsall}" x64 -vcvars_ver={dotted(chosen)}'
-    return lines("in cmd.exe:", call, "set DISTUTILS_USE_SDK=1")
+    return join_lines("in cmd.exe:", call, "set DISTUTILS_USE_SDK=1")

@@ -5,13 +5,14 @@ import json
 import logging
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
 from provisioner.errors import ProvisionError
-from provisioner.findings import Finding
+from provisioner.findings import Finding, label_fix
 from provisioner.redact import printable
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ result: dict[str, Any] = {}
 
 
 class _Progress(logging.Handler):
-    """The library reports through `logging`: INFO is progress, and DEBUG is for --verbose."""
+    """Prints what the library logs: INFO is progress, and DEBUG is for --verbose."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
@@ -53,12 +54,12 @@ def start(as_json: bool = False, verbose: bool = False) -> None:
 
 
 def say(text: str = "") -> None:
-    """Part of the command's answer."""
-    print(printable(text), file=_answers(), flush=True)
+    """Print part of the command's answer."""
+    print(printable(text), file=_answer_stream(), flush=True)
 
 
 def note(text: str) -> None:
-    """Progress."""
+    """Print progress, to standard error."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
@@ -71,10 +72,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         grid.add_column(name, overflow="fold")
     for row in rows:
         grid.add_row(*(Text(printable(cell)) for cell in row))
-    target = console(_answers())
+    target = console(_answer_stream())
     with target.capture() as captured:
         target.print(grid)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()), file=_answers(), flush=True)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), file=_answer_stream(), flush=True)
 
 
 def console(stream: TextIO) -> "Console":
@@ -84,16 +85,17 @@ def console(stream: TextIO) -> "Console":
 
 
 def findings(found: Iterable[Finding], *, stream: TextIO | None = None) -> None:
-    """Show findings in rustc's shape, and add them to the JSON result."""
-    stream = stream or _answers()
+    """Show findings in rustc's shape, and add them to the JSON result. Neighbours with the same fix share it."""
+    stream = stream or _answer_stream()
     recorded = result.setdefault("findings", [])
-    for finding in found:
-        recorded.append(asdict(finding))
-        _write(stream, finding.severity, f"{finding.summary} [{finding.cause}]")
-        for line in finding.evidence.splitlines():
-            print(printable(f"  {line}"), file=stream)
-        if finding.fix:
-            _write(stream, "try", "\n     ".join(finding.fix.splitlines()))
+    for fix, group in groupby(found, key=lambda finding: finding.fix):
+        for finding in group:
+            recorded.append(finding.as_json())
+            _write(stream, finding.severity, f"{finding.summary} [{finding.cause}]")
+            for line in finding.evidence.splitlines():
+                print(printable(f"  {line}"), file=stream)
+        for label, text in label_fix(fix):
+            _write(stream, label, text)
 
 
 def failure(error: ProvisionError) -> None:
@@ -106,7 +108,7 @@ def failure(error: ProvisionError) -> None:
 
 def finish() -> None:
     if settings.json:
-        print(json.dumps(_clean(result), indent=2))
+        print(json.dumps(_printable_json(result), indent=2))
 
 
 def interactive() -> bool:
@@ -117,7 +119,8 @@ def size(count: float) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 
 
-def _answers() -> TextIO:
+def _answer_stream() -> TextIO:
+    """With --json, standard output holds nothing but the JSON object."""
     return sys.stderr if settings.json else sys.stdout
 
 
@@ -126,9 +129,9 @@ def _write(stream: TextIO, label: str, text: str) -> None:
     typer.echo(f"{typer.style(f'{label}:', fg=colour, bold=True)} {printable(text)}", file=stream)
 
 
-def _clean(value: Any) -> Any:
+def _printable_json(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _clean(each) for name, each in value.items()}
+        return {name: _printable_json(each) for name, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_clean(each) for each in value]
+        return [_printable_json(each) for each in value]
     return printable(value) if isinstance(value, str) else value

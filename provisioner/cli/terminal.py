@@ -129,7 +129,7 @@ class Terminal:
         if outcome.status != "failed":
             # `create` has already shown what the rules say of the lock.
             shown = output.result.get("findings", [])
-            output.findings(finding for finding in outcome.findings if asdict(finding) not in shown)
+            output.findings(finding for finding in outcome.findings if finding.as_json() not in shown)
 
     def verify_skipped(self, names: Sequence[str], reason: str) -> None:
         output.result["stages"] = [_stage_entry(Stage(name=name, outcome=skipped(reason))) for name in names]
@@ -137,19 +137,13 @@ class Terminal:
 
 
 def ready_line(ready: "Ready", first: str = "") -> str:
-    """An environment is called ready only where nothing is known to be missing."""
+    """Return an install's last line. It says "ready" only where nothing is known to be missing."""
     after = f", after `{ready.activate}`" if ready.activate else ""
     if ready.unbuilt:
         count = "1 extension" if ready.unbuilt == 1 else f"{ready.unbuilt} extensions"
         return f"installed: {first}build {count} with `provision build`{after}"
     if ready.missing:
-        from provisioner.rules.stack import COMPANIONS
-        from provisioner.workflows.imports import advice
-
-        # The resolver has already said what would give a stack torchvision or torchaudio.
-        fix = advice([module for module in ready.missing if module not in COMPANIONS])
-        line = f"installed, but the repository cannot import {', '.join(ready.missing)}{after}"
-        return f"{line}\ntry: {fix}" if fix else line
+        return f"installed, but the repository cannot import {', '.join(ready.missing)}{after}; see the warning above"
     usage = "run with" if ready.has_extensions else "build with `provision build` or"
     return f"ready: {first}" + (ready.activate or f"{usage} `provision run COMMAND`")
 

@@ -20,6 +20,8 @@ from provisioner.extensions.session import Session
 from provisioner.extensions.targets import Source
 from provisioner.findings import Finding
 from provisioner.machine.gpus import probe_driver
+from provisioner.machine.probe import ImportResult, probe_imports
+from provisioner.repairs import AddPackages, with_repair
 from provisioner.rules.known_packages import package_of
 from provisioner.sources.extension import Folder, Git
 
@@ -146,19 +148,30 @@ def _import_faults(
         return {}
     expected = {binary.module: binary.path for binary in binaries if locate and wheels.is_module(binary.path.name)}
     stubs = driver_stubs(session) if any(binary.loading == "loaded-with-stub" for binary in binaries) else []
-    answers, result = session.ask("imports", {}, modules=modules, folder=options.root, stubs=stubs)
-    crashed = {"error": result.output.strip()[-500:] or f"Python ended with code {result.code}"}
+    variables = session.python_variables()
+    results = probe_imports(
+        session.environment.python,
+        modules,
+        variables,
+        timeout=600,
+        folder=options.root,
+        first=["torch"],
+        libraries=stubs,
+    )
     faults = {}
-    for module, answer in zip(modules, [*answers, crashed], strict=False):
-        if "error" in answer:
-            fault = _not_importable(session, module, answer["error"], answer.get("lacking") or "")
-            wants_gpu = not answer.get("of_import") and _WANTS_GPU.search(answer["error"]) and not probe_driver().gpus
+    for module, result in results.items():
+        if result.error:
+            session.log.write(f"\nimport {module}\n{result.traceback}\n")
+            fault = _not_importable(session, module, result)
+            # A crash is reported with the module's name, which often holds "cuda".
+            said = result.error.replace(f"importing {module}", "")
+            wants_gpu = not result.is_import_error and _WANTS_GPU.search(said) and not probe_driver().gpus
             faults[module] = replace(fault, severity="warning") if wants_gpu else fault
         elif module in expected and not (
-            answer["origin"] and editable.is_same_file(expected[module], Path(answer["origin"]))
+            result.origin and editable.is_same_file(expected[module], Path(result.origin))
         ):
             raise CheckFailed(
-                f"in {options.root}, Python finds {answer['origin'] or 'nothing'} under the name {module}",
+                f"in {options.root}, Python finds {result.origin or 'nothing'} under the name {module}",
                 cause="import-failed",
                 evidence=f"it should find {expected[module]}, so the package was not installed",
                 fix="remove or rename what has the same name",
@@ -166,13 +179,13 @@ def _import_faults(
     return faults
 
 
-def _not_importable(session: Session, module: str, error: str, lacking: str) -> Finding:
-    name = lacking.partition(".")[0]
-    package = package_of(name) if session.environment.prefix else ""
-    install = f"provision add {package}" if package else f"install the package that has {name}"
-    return Finding(
-        cause="import-failed",
-        summary=f"{module} is installed, but importing it fails",
-        evidence=error[:500],
-        fix=install if name and name != module.partition(".")[0] else "",
+def _not_importable(session: Session, module: str, result: ImportResult) -> Finding:
+    finding = Finding(
+        cause="import-failed", summary=f"{module} is installed, but importing it fails", evidence=result.error[:500]
     )
+    name = result.missing.partition(".")[0]
+    if name in ("", module.partition(".")[0]):
+        return finding
+    if session.environment.prefix and (package := package_of(name)):
+        return with_repair(finding, AddPackages(names=(package,)))
+    return finding.with_fix(f"install the package that has {name}")

@@ -38,15 +38,19 @@ class Session:
         return Path(self.python.site)
 
     def ask(self, question: str, variables: Mapping[str, str], **details: object) -> tuple[list[Any], process.Result]:
-        """The answers of templates/build/inside.py, as far as it got. A Python of the user's gets no toolchain."""
+        """The answers of templates/build/inside.py, as far as it got."""
         plan = self.scratch / f"{question}.json"
         plan.write_text(json.dumps(details, default=str), encoding="utf-8")
         command: list[str | Path] = [self.environment.python, template_path("build/inside.py"), question, plan]
-        base = self.environment.variables if self.environment.prefix else os.environ
-        log = RunLog(self.log.path, {**base, **self.bytecode_variables(), **variables}, self.scratch)
+        log = RunLog(self.log.path, {**self.python_variables(), **variables}, self.scratch)
         result = log.run(command, timeout=600)
         lines = (line.partition(_MARK)[2] for line in result.output.splitlines())
         return [json.loads(line) for line in lines if line], result
+
+    def python_variables(self) -> dict[str, str]:
+        """Return the variables with which what was built will be used. A Python of the user's gets no toolchain."""
+        base = self.environment.variables if self.environment.prefix else os.environ
+        return {**base, **self.bytecode_variables()}
 
     def bytecode_variables(self) -> dict[str, str]:
         """Nothing may be written into the environment, yet torch takes three times as long without its bytecode."""

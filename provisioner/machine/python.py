@@ -1,22 +1,20 @@
 """Find a Python, and describe it and the packages in it."""
 
 import glob
-import json
-import logging
 import os
 import re
 import shutil
-import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from provisioner import process
 from provisioner.errors import BadInput
+from provisioner.machine.probe import ImportResult, run_probe
 from provisioner.machine.programs import locate
 from provisioner.machine.torch import Torch, describe_torch
 from provisioner.portable.plan import WINDOWS, host_platform
@@ -24,10 +22,7 @@ from provisioner.rules.stack import Gpu, Stack
 from provisioner.rules.versions import Version, cuda_version
 
 _INSIDE = ("Scripts/python.exe", "python.exe") if sys.platform == "win32" else ("bin/python", "bin/python3", "python")
-log = logging.getLogger(__name__)
-
 TIMEOUT = 60
-_MARK = "provision-probe "
 _RECORD = re.compile(r"([^-]+)-([0-9][^-]*?)(?:-py[0-9.]+)?\.(?:dist|egg)-info")
 _PIN = re.compile(r"Requires-Dist: torch *\(?== *([0-9][0-9.]*[0-9])(?![.*0-9])[^;]*")
 
@@ -182,7 +177,7 @@ def read_python(python: Path, environ: Mapping[str, str] = os.environ, *, device
 
     `devices` asks the driver too. A command that only reads passes `environ` through `process.without_clone` first.
     """
-    found = _probe(python, environ, ["devices"] if devices else [], TIMEOUT, None)
+    found = _describe(python, environ, ["--devices"] if devices else [], TIMEOUT, None)
     if not found.version:
         raise _not_python(f"{python} {found.stopped}", found.output[-1000:])
     return found
@@ -196,51 +191,25 @@ def probe_python(
     on_start: Callable[[Python], None] | None = None,
 ) -> Python:
     """What `read_python` gives, and what torch says once imported. `on_start` gets the first while the import runs."""
-    return _probe(python, environ, ["torch"], timeout, on_start)
+    return _describe(python, environ, ["--torch"], timeout, on_start)
 
 
-def _probe(
+def _describe(
     python: Path,
     environ: Mapping[str, str],
     questions: list[str],
     timeout: float,
     on_start: Callable[[Python], None] | None,
 ) -> Python:
-    facts: dict[str, Any] = {}
-    printed: list[str] = []
+    def on_answer(answer: Mapping[str, Any]) -> None:
+        if on_start and "python" in answer:
+            on_start(_python_from(python, answer, {}))
 
-    def read(line: str) -> None:
-        if not line.startswith(_MARK):
-            printed.append(line.rstrip())
-            return
-        with suppress(ValueError):
-            answer = json.loads(line.removeprefix(_MARK))
-            facts.update(answer)
-            if on_start and "python" in answer:
-                on_start(_python(python, facts))
-
-    result = process.run(
-        [python, "-B", _script(), *questions], env=environ, timeout=timeout, on_line=read, trusting=True
-    )
-    output = "\n".join(filter(None, printed))
-    if output:
-        log.debug("%s", output)
-    if not facts and not result.timed_out:
-        raise _not_python(f"{python} does not run as Python 3.6 or newer", (output or result.output)[-1000:])
-    step, stopped = facts.get("step", "starting"), ""
-    if step:
-        ending = f"did not finish in {timeout:g} s" if result.timed_out else _ending(result.code)
-        stopped = f"{ending} while {step}"
-    return _python(
-        python, {"environ": environ, **facts}, stopped=stopped, timed_out=bool(step) and result.timed_out, output=output
-    )
-
-
-def _script() -> Path:
-    # provisioner.rendering would load jinja2, which takes longer than the probe.
-    from importlib import resources
-
-    return Path(str(resources.files("provisioner.templates"))) / "machine" / "probe.py"
+    run = run_probe(python, ["--describe", *questions], environ, timeout=timeout, flags=["-B"], on_answer=on_answer)
+    if not run.facts and not run.timed_out:
+        raise _not_python(f"{python} does not run as Python 3.6 or newer", run.output[-1000:])
+    described = _python_from(python, {"environ": environ, **run.facts}, run.imports)
+    return replace(described, stopped=run.stopped, timed_out=run.timed_out, output=run.output)
 
 
 def find_python(text: str | None) -> Path:
@@ -266,13 +235,7 @@ def _not_python(summary: str, evidence: str = "") -> BadInput:
     return BadInput(summary, evidence=evidence, fix="give --python a Python program, or an environment's folder")
 
 
-def _ending(code: int) -> str:
-    with suppress(ValueError):
-        return f"was killed by {signal.Signals(-code).name}"
-    return f"exited with code {code:#x}" if code > 255 else f"exited with code {code}"
-
-
-def _python(executable: Path, facts: Mapping[str, Any], **ending: Any) -> Python:
+def _python_from(executable: Path, facts: Mapping[str, Any], imports: Mapping[str, ImportResult]) -> Python:
     torch, devices = facts.get("torch_folder"), facts.get("devices")
     return Python(
         stopped_in_driver=facts.get("in_driver", False),
@@ -287,9 +250,8 @@ def _python(executable: Path, facts: Mapping[str, Any], **ending: Any) -> Python
         stdlib=facts.get("stdlib", ""),
         extension_suffix=facts.get("extension_suffix") or "",
         path=tuple(facts.get("path", ())),
-        torch=describe_torch(Path(torch), Path(facts["prefix"]), facts) if torch else None,
+        torch=describe_torch(Path(torch), Path(facts["prefix"]), facts, imports) if torch else None,
         devices=_devices(**devices) if devices else Devices(),
-        **ending,
     )
 
 

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from provisioner.machine.probe import ImportResult
 from provisioner.rules.stack import Gpu, TorchOrigin
 from provisioner.rules.versions import Version, dotted, undotted, version
 
+_BUILDER = "torch.utils.cpp_extension"
 # The constructor of c10::Error takes a std::string, which each ABI mangles in its own way.
 _ERROR_CONSTRUCTOR = rb"_ZN3c105ErrorC2ENS_14SourceLocationE(NSt7__cxx11|Ss)"
 # The text that torch.cuda.get_arch_list() splits.
@@ -62,8 +64,11 @@ class Torch:
         return version(self.release)
 
 
-def describe_torch(folder: Path, prefix: Path, answers: Mapping[str, Any]) -> Torch:
-    """`answers` are the probe's, and outrank the files."""
+def describe_torch(
+    folder: Path, prefix: Path, answers: Mapping[str, Any], imports: Mapping[str, ImportResult]
+) -> Torch:
+    """Describe a torch from its files and from the probe's answers, which outrank them."""
+    imported, builder = imports.get("torch"), imports.get(_BUILDER, ImportResult())
     facts = {**_version_file(folder), **answers}
     release = str(facts.get("__version__", ""))
     kernels = " ".join(map(str, facts.get("built_for") or facts.get("arch_list", ()))) or _built_for(folder)
@@ -77,13 +82,13 @@ def describe_torch(folder: Path, prefix: Path, answers: Mapping[str, Any]) -> To
         origin=_origin(folder, release, prefix),
         cxx11_abi=facts["cxx11_abi"] if "cxx11_abi" in facts else _cxx11_abi(folder),
         architectures=tuple(sorted(set(map(undotted, re.findall(r"sm_([0-9]{2,3})", kernels))))),
-        imported=facts.get("imported", False),
-        error=facts.get("import_error", ""),
+        imported=bool(imported and not imported.error),
+        error=imported.error if imported else "",
         sees_gpu=facts.get("sees_gpu"),
         gpus=tuple(Gpu(name=name, capability=tuple(capability)) for name, capability in facts.get("gpus", ())),
         libstdcxx=facts.get("libstdcxx", ""),
         builder=Builder(
-            error=facts.get("builder_error", ""),
+            error="" if builder.missing in ("torch", "torch.utils", _BUILDER) else builder.error,
             cuda_home=facts.get("cuda_home"),
             include_paths=None if includes is None else tuple(includes),
             gcc_bounds=None if bounds is None else _bounds(bounds, version(release)),

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from provisioner.checks.python import install_command, torch_findings
+from provisioner.checks.python import torch_findings, torch_to_install
 from provisioner.errors import BadInput
 from provisioner.findings import Finding, errors
 from provisioner.machine.gpus import Driver
@@ -41,8 +41,10 @@ def driver_warnings(python: Python, gpus: Sequence[Gpu], driver: Driver) -> list
     """Warn of a torch that the driver cannot run. Building needs no driver, so it goes on."""
     stack = replace(python.stack, gpus=tuple(gpus), driver=driver.version, driver_cuda=driver.cuda)
     found = errors(driver_runs_cuda(stack))
-    command = install_command(python, stack) if found else ""
-    fix = "update the NVIDIA driver" + (f", or first install a torch that it runs:\n{command}" if command else "")
+    repair = torch_to_install(python, stack) if found else None
+    fix = "update the NVIDIA driver" + (
+        f"\nor: first install a torch that it runs:\n{repair.command}" if repair else ""
+    )
     return [replace(finding, severity="warning", fix=fix) for finding in found]
 
 

@@ -231,5 +231,5 @@ def _left_out(gpu: Gpu, listed: str, *, fatal: bool, locked: bool) -> Finding:
         severity="error" if fatal else "warning",
         summary=f"extensions built here will not run on {gpu}",
         evidence=f"it is compute capability {capability}, and the architecture list is {listed}",
-        fix=f"{change}\nto build only for other machines, set CUDA_VISIBLE_DEVICES=-1",
+        fix=f"{change}\nor: to build only for other machines, set CUDA_VISIBLE_DEVICES=-1",
     )

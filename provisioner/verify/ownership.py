@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from provisioner.checks.phrases import REPAIR_PROJECT
 from provisioner.findings import Finding
 from provisioner.machine.compilers import HostCompiler
 from provisioner.machine.cuda import Cuda, Nvcc, identity
@@ -18,8 +19,7 @@ from provisioner.rules.versions import Version, cuda_version, dotted, version
 from provisioner.verify.bench import Bench
 
 _STAMP = re.compile(rb"provision-stamp ([\w.]{1,40})((?: [a-z]{1,10}=[0-9.]{1,20}){1,10});")
-_REPAIR = "provision install --repair"
-_OVERRIDDEN = f"remove any setting of your own that overrides it in the manifest's activation, or run: {_REPAIR}"
+_OVERRIDDEN = f"remove any setting of your own that overrides it in the manifest's activation\nor: {REPAIR_PROJECT}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,7 +155,7 @@ def unlike_lock(found: Stack, locked: Stack) -> Iterator[Finding]:
     for name, has, wanted, cause in pairs:
         if differs(has, wanted):
             summary = f"{name} is {dotted(has)}, and the lock has {dotted(wanted)}"
-            yield Finding(cause=cause, summary=summary, fix=_REPAIR)
+            yield Finding(cause=cause, summary=summary, fix=REPAIR_PROJECT)
 
 
 def _other_nvccs(bench: Bench, cuda: Cuda, own: Nvcc) -> Iterator[Finding]:
@@ -193,6 +193,6 @@ def _inside(place: Path | None, prefix: Path) -> bool:
 
 def _not_ours(name: str, place: Path | None, cause: str, prefix: Path, fix: str = _OVERRIDDEN) -> Finding:
     if not place:
-        return Finding(cause=cause, summary=f"{name} is missing from the environment", fix=_REPAIR)
+        return Finding(cause=cause, summary=f"{name} is missing from the environment", fix=REPAIR_PROJECT)
     evidence = f"it is {place}, which is outside {prefix}"
     return Finding(cause=cause, summary=f"{name} is not the stack's own", evidence=evidence, fix=fix)

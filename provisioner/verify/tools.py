@@ -7,6 +7,7 @@ from pathlib import Path
 
 from provisioner.checks import builds, gcc, windows
 from provisioner.checks.builds import activation_findings
+from provisioner.checks.phrases import REPAIR_PROJECT
 from provisioner.checks.python import import_failures, torch_findings
 from provisioner.errors import BadInput, CheckFailed
 from provisioner.machine.compilers import HostCompiler
@@ -113,16 +114,15 @@ def check_tools(bench: Bench) -> tuple[CheckedTools, StageResult]:
 
 
 def _python_and_torch(bench: Bench) -> tuple[Python, Torch]:
-    environment, repair = bench.environment, "provision install --repair"
+    environment = bench.environment
     try:
         python = read_python(environment.python, bench.variables, devices=True)
     except BadInput as error:
-        raise CheckFailed.of(
-            [replace(error.findings[0], cause="wrong-tool", fix=repair * bool(environment.prefix))]
-        ) from None
+        fix = REPAIR_PROJECT if environment.prefix else ""
+        raise CheckFailed.of([replace(error.findings[0], cause="wrong-tool", fix=fix)]) from None
     # Without the GPUs, which wait for their stage; only the advice should suit them.
     faults = torch_findings(python, (), probe_driver())
-    raise_on_errors(replace(fault, fix=repair) if environment.prefix else fault for fault in faults)
+    raise_on_errors(fault.with_fix(REPAIR_PROJECT) if environment.prefix else fault for fault in faults)
     # Only torch can say where it looks for a toolkit. That costs an import, which a toolchain of ours is spared.
     if not (environment.toolchain and bench.variables.get("CUDA_HOME")):
         python = replace(probe_python(environment.python, bench.variables), devices=python.devices)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -46,9 +46,9 @@ def _project_here() -> Project | None:
     except BadInput as error:
         if error.findings[0].cause == "no-project":
             return None
-        raise BadInput.of(
-            [replace(error.findings[0], fix=f"{error.findings[0].fix}\nprovision doctor --python python".strip())]
-        ) from None
+        fault = error.findings[0]
+        fix = "\nor: ".join(filter(None, [fault.fix, "provision doctor --python python"]))
+        raise BadInput.of([fault.with_fix(fix)]) from None
 
 
 def _of_project(project: Project, timeout: float) -> Diagnosis:

@@ -1,13 +1,16 @@
-"""Whether an environment provides what the repository's code imports."""
+"""Check that an environment provides what the repository's code imports."""
 
 import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from provisioner import process
 from provisioner.findings import Finding
 from provisioner.install.installed import python_in
+from provisioner.machine.probe import probe_imports
 from provisioner.project.locked import Locked
+from provisioner.repairs import AddPackages, with_repair
 from provisioner.rules.known_packages import is_only_in_git, package_of
 from provisioner.scan.imports import outside_imports
 from provisioner.scan.package import Package
@@ -18,12 +21,13 @@ from provisioner.state import read_note, write_note
 log = logging.getLogger(__name__)
 
 _SHOWN = 12
-# It finds modules without importing them, those of that Python's standard library too.
-_FIND = "import importlib.util as u, sys; print('missing:', *[m for m in sys.argv[1:] if not u.find_spec(m)])"
 
 
 def missing_imports(locked: Locked, prefix: Path) -> dict[str, str]:
-    """Each with its first place. What the recorded extensions provide is checked by their builds."""
+    """Return each module that nothing provides, with the first place that imports it.
+
+    What the recorded extensions provide is checked by their builds.
+    """
     tree, cache = Tree(locked.project.root), str(prefix / "provision" / "imports.json")
     remembered = read_note(cache) or {}
     before = dict(remembered)
@@ -33,10 +37,11 @@ def missing_imports(locked: Locked, prefix: Path) -> dict[str, str]:
     places = {found.module: found.place for found in imports if found.module != "__main__"}
     if not places:
         return {}
-    answer = process.run([python_in(prefix), "-B", "-I", "-c", _FIND, *places], timeout=60)
-    if not answer.ok:
-        log.warning("the repository's imports are not checked: the environment's Python ended with %d", answer.code)
-    missing = answer.output.rpartition("missing:")[2].split() if answer.ok else []
+    environ = process.without_clone(os.environ)
+    results = probe_imports(python_in(prefix), list(places), environ, timeout=60, find_only=True)
+    missing = [module for module, result in results.items() if result.missing]
+    if errors := [result.error for result in results.values() if result.error and not result.missing]:
+        log.warning("not all of the repository's imports are checked: %s", errors[0])
     provided = set()
     for extension in locked.settings.extensions if missing else ():
         provided |= {extension.name.replace("-", "_")}
@@ -45,30 +50,27 @@ def missing_imports(locked: Locked, prefix: Path) -> dict[str, str]:
 
 
 def import_findings(places: Mapping[str, str]) -> list[Finding]:
+    """Return a warning for the missing modules, if any. Its repair adds only packages that our table knows."""
     missing = list(places)
     if not missing:
         return []
     lines = [f"{places[module]}: {module}" for module in missing[:_SHOWN]]
     lines += [f"and {', '.join(missing[_SHOWN:])}"] if missing[_SHOWN:] else []
-    return [
-        Finding(
-            cause="import-unprovided",
-            severity="warning",
-            summary="the repository imports modules that nothing provides",
-            evidence="\n".join(lines),
-            fix=advice(missing),
-        )
-    ]
+    finding = Finding(
+        cause="import-unprovided",
+        severity="warning",
+        summary="the repository imports modules that nothing provides",
+        evidence="\n".join(lines),
+        fix=_advice_without_package([module for module in missing if not package_of(module)]),
+    )
+    packages = tuple(dict.fromkeys(filter(None, map(package_of, missing))))
+    return [with_repair(finding, AddPackages(names=packages, from_pypi=True) if packages else None)]
 
 
-def advice(modules: list[str]) -> str:
-    """Say how to add the modules' packages. The command names only those that our table knows."""
-    packages = dict.fromkeys(filter(None, map(package_of, modules)))
+def _advice_without_package(modules: list[str]) -> str:
     in_git = [module for module in modules if is_only_in_git(module)]
-    unknown = [module for module in modules if not package_of(module) and module not in in_git]
-    lines = [process.quote(["provision", "add", "--pypi", *packages])] if packages else []
-    if in_git:
-        lines.append(f"for {', '.join(in_git)}, give `provision add --extension` the git URL")
+    unknown = [module for module in modules if module not in in_git]
+    lines = [f"for {', '.join(in_git)}, give `provision add --extension` the git URL"] if in_git else []
     if unknown:
         lines.append(
             f"for {', '.join(unknown)}, see the repository's instructions: it may be its own code, or part of an older "

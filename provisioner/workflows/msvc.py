@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from provisioner import process
-from provisioner.checks.phrases import lines
 from provisioner.checks.visual_studio import msvc_findings, needed_installation
 from provisioner.errors import MachineLacks, NetworkOrDisk
-from provisioner.findings import Finding, errors
+from provisioner.findings import Finding, errors, join_lines
 from provisioner.machine.msvc_installer import installer_command, run_installer
 from provisioner.rules.msvc import Installation, exit_code
 from provisioner.rules.stack import Stack
@@ -74,4 +73,4 @@ def _install(stack: Stack, installation: Installation, command: list[str]) -> li
 
 def _refusal(found: list[Finding], advice: str) -> MachineLacks:
     first, *others = found
-    return MachineLacks.of([replace(first, fix=lines(advice, f"or {first.fix}")), *others])
+    return MachineLacks.of([replace(first, fix=join_lines(advice, f"or {first.fix}")), *others])

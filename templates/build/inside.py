@@ -6,7 +6,6 @@ import importlib.util
 import json
 import os
 import sys
-import traceback
 
 WINDOWS = sys.platform == "win32"
 DRIVER = "nvcuda.dll" if WINDOWS else "libcuda.so.1"
@@ -25,32 +24,6 @@ def load(binaries, folder, stubs):
         except Exception as error:
             print(f"{type(error).__name__}: {error}")
             sys.exit(1)
-
-
-def imports(modules, folder, stubs):
-    """Import modules as a script in `folder` would."""
-    os.chdir(folder)
-    sys.path.insert(0, folder)
-    for stub in stubs:
-        ctypes.CDLL(stub, os.RTLD_GLOBAL)
-    for module in modules:
-        try:
-            spec = importlib.util.find_spec(module)
-            origin = (spec and spec.origin) or ""
-            if origin and (not origin.endswith((".so", ".pyd")) or is_python_module(origin)):
-                importlib.import_module(module)
-            if not spec:
-                raise ModuleNotFoundError(f"No module named {module!r}", name=module)
-            answer({"origin": origin})
-        except BaseException as error:
-            traceback.print_exc()
-            lacking = getattr(error, "name", "") if isinstance(error, ModuleNotFoundError) else ""
-            answer({"error": f"{type(error).__name__}: {error}", "lacking": lacking, "of_import": is_of_import(error)})
-
-
-def is_of_import(error):
-    """Not, say, a package's own complaint that there is no GPU."""
-    return isinstance(error, (ImportError, SyntaxError))
 
 
 def load_one(path, module, stubs):
@@ -100,4 +73,4 @@ if __name__ == "__main__":
     sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
     # First, as in every program that uses an extension: torch decides which C++ library is loaded.
     importlib.import_module("torch")
-    {"load": load, "imports": imports}[sys.argv[1]](**details)
+    {"load": load}[sys.argv[1]](**details)

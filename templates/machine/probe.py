@@ -1,6 +1,9 @@
-"""Run by the Python under examination (3.6 or newer), to say what it and its torch are.
+"""Run by the Python under examination (3.6 or newer), to import modules or to say what it and its torch are.
 
-It imports torch only when given the word "torch", and starts the GPU driver only when given "devices".
+    probe.py [--first=MODULE]... [--library=FILE]... [--folder=FOLDER] [--find-only] MODULE...
+    probe.py --describe [--devices] [--torch]
+
+It imports torch only for --torch, and starts the GPU driver only for --devices.
 Each answer is printed as soon as it is known, so that a crash or a hang loses only what comes after it.
 """
 
@@ -10,7 +13,7 @@ import json
 import os
 import sys
 import sysconfig
-from typing import Callable
+from typing import Callable, List
 
 MARK = "provision-probe "
 
@@ -20,7 +23,7 @@ def tell(**facts: object) -> None:
 
 
 def tell_each(**questions: Callable[[], object]) -> None:
-    """Any release of torch lacks some of what we ask for, and then that answer is left out."""
+    """Report each answer that this release of torch can give."""
     for name, question in questions.items():
         try:
             answer = question()
@@ -29,10 +32,66 @@ def tell_each(**questions: Callable[[], object]) -> None:
         tell(**{name: answer})
 
 
-def last_error() -> str:
-    import traceback
+def try_import(module: str, find_only: bool = False) -> bool:
+    """Import a module, report the result, and return whether it worked."""
+    tell(step=f"importing {module}", importing=module, in_driver=False)
+    try:
+        origin = find_origin(module)
+        if not find_only and (not origin.endswith((".so", ".pyd")) or is_python_module(origin)):
+            __import__(module)
+    except BaseException as error:
+        import traceback
 
-    return "".join(traceback.format_exception_only(*sys.exc_info()[:2])).strip()
+        tell(
+            module=module,
+            error="".join(traceback.format_exception_only(type(error), error)).strip(),
+            missing=(error.name or "") if isinstance(error, ModuleNotFoundError) else "",
+            is_import_error=isinstance(error, (ImportError, SyntaxError)),
+            traceback=traceback.format_exc(),
+        )
+        return False
+    tell(module=module, origin=origin)
+    return True
+
+
+def find_origin(module: str) -> str:
+    """Return the file that a module comes from. Some, such as namespace packages, have none."""
+    if sys.modules.get(module):
+        return getattr(sys.modules[module], "__file__", None) or ""
+    spec = importlib.util.find_spec(module)
+    if not spec:
+        raise ModuleNotFoundError(f"No module named {module!r}", name=module)
+    return spec.origin or ""
+
+
+def is_python_module(path: str) -> bool:
+    """Open a binary, and return whether it has an entry point for Python. A library of torch.ops has none."""
+    import ctypes
+
+    return hasattr(ctypes.CDLL(path), "PyInit_" + os.path.basename(path).partition(".")[0])
+
+
+def option_values(name: str) -> List[str]:
+    return [word.partition("=")[2] for word in sys.argv if word.startswith(f"{name}=")]
+
+
+def import_modules() -> None:
+    modules, find_only = [word for word in sys.argv[1:] if not word.startswith("--")], "--find-only" in sys.argv
+    first, libraries, folders = map(option_values, ("--first", "--library", "--folder"))
+    # A module may parse the command line as it is imported.
+    del sys.argv[1:]
+    for module in first:
+        tell(step=f"importing {module}")
+        __import__(module)
+    for library in libraries:
+        import ctypes
+
+        ctypes.CDLL(library, os.RTLD_GLOBAL)
+    for folder in folders:
+        os.chdir(folder)
+        sys.path.insert(0, folder)
+    for module in modules:
+        try_import(module, find_only)
 
 
 def describe_python() -> bool:
@@ -49,7 +108,7 @@ def describe_python() -> bool:
         scripts=paths["scripts"],
         stdlib=paths["stdlib"],
         extension_suffix=sysconfig.get_config_var("EXT_SUFFIX"),
-        path=[entry for entry in sys.path if entry != os.path.dirname(os.path.realpath(__file__))],
+        path=sys.path,
         # Start-up hooks may have changed the variables.
         environ=dict(os.environ),
         torch_folder=folder,
@@ -58,7 +117,7 @@ def describe_python() -> bool:
 
 
 def describe_devices() -> None:
-    """Asks the driver as a CUDA program would, so that CUDA_VISIBLE_DEVICES counts and the numbers are CUDA's."""
+    """Ask the driver as a CUDA program would, so that CUDA_VISIBLE_DEVICES counts and the numbers are CUDA's."""
     import ctypes
 
     try:
@@ -86,12 +145,8 @@ def read(path: str) -> bytes:
 def describe_torch() -> None:
     import shutil
 
-    try:
-        import torch
-    except BaseException:
-        tell(import_error=last_error())
-        return
-    tell(imported=True)
+    import torch
+
     tell_each(
         __version__=lambda: str(torch.__version__),
         cuda=lambda: torch.version.cuda,
@@ -118,13 +173,7 @@ def describe_torch() -> None:
 
 
 def describe_builder() -> None:
-    tell(step="importing torch.utils.cpp_extension", in_driver=False)
-    try:
-        from torch.utils import cpp_extension
-    except BaseException as error:
-        if not (isinstance(error, ImportError) and error.name in ("torch", "torch.utils", "torch.utils.cpp_extension")):
-            tell(builder_error=last_error())
-        return
+    from torch.utils import cpp_extension
 
     def include_paths() -> object:
         # The argument was a flag before torch 2.6, and any text is true.
@@ -148,20 +197,27 @@ def describe_builder() -> None:
         tell_each(architecture_flags=architecture_flags)
 
 
-if __name__ == "__main__":
-    ANSWERS = os.dup(1)
-    faulthandler.enable()
+def describe() -> None:
     has_torch = describe_python()
     # Neither the driver's cache folder nor a bytecode file is to appear on the user's disk.
     os.environ.update(CUDA_CACHE_DISABLE="1", PYTHONDONTWRITEBYTECODE="1")
-    if "devices" in sys.argv:
+    if "--devices" in sys.argv:
         tell(step="starting the NVIDIA driver", in_driver=True)
         describe_devices()
-    if has_torch and "torch" in sys.argv:
-        tell(step="importing torch")
+    if has_torch and "--torch" in sys.argv and try_import("torch"):
         describe_torch()
-        if "torch" in sys.modules:
+        if try_import("torch.utils.cpp_extension"):
             describe_builder()
+
+
+if __name__ == "__main__":
+    ANSWERS = os.dup(1)
+    faulthandler.enable()
+    sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(os.path.realpath(__file__))]
+    if "--describe" in sys.argv:
+        describe()
+    else:
+        import_modules()
     tell(step="")
     # Tearing torch down takes a tenth as long as importing it.
     os._exit(0)

@@ -104,7 +104,7 @@ def test_a_sound_torch_is_offered_a_toolchain_first_and_once(rig, commands):
     for first, *others in commands(CUDA_HOME=str(rig.toolkit("11.8"))):
         build, run, *_ = first.fix.splitlines()
         assert build.startswith(f"provision build --python {rig.python} ")
-        assert run.startswith(f"provision run --python {rig.python} ")
+        assert run.startswith(f"or: provision run --python {rig.python} ")
         assert not [found for found in (first, *others) if "provision create" in found.fix]
         assert not [found for found in others if "--python" in found.fix]
 

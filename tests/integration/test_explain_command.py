@@ -14,7 +14,7 @@ def test_a_file_is_explained_in_rustcs_shape(tmp_path):
     assert lines[0].startswith("error: gcc is too new for CUDA 11.8")
     assert lines[1].startswith("  line ")
     assert lines[-4].startswith("try: provision shell --python /opt/conda/envs/ml/bin/python")
-    assert lines[-2].startswith("     or by hand: conda install -c conda-forge gxx_linux-64=11")
+    assert lines[-2].startswith(" or: by hand: conda install -c conda-forge gxx_linux-64=11")
 
 
 def test_standard_input_and_json():

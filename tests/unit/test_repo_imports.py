@@ -7,11 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from provisioner.repairs import AddPackages
 from provisioner.rules.known_packages import is_standard
 from provisioner.rules.tables import table
 from provisioner.scan.imports import outside_imports
 from provisioner.scan.tree import Tree
-from provisioner.workflows.imports import advice, missing_imports
+from provisioner.workflows.imports import import_findings, missing_imports
 from provisioner.workflows.requirements.names import is_part_of_python
 from tests.support.cli import linux_only
 from tests.support.trees import write_tree
@@ -90,7 +91,9 @@ def test_a_requirement_is_part_of_python_only_in_the_releases_that_have_it():
 
 def test_only_checked_names_are_put_in_a_command():
     unknown = ["networks", "depth_anything_v2", "quaternion", "boundary_iou", "imp"]
-    command, in_git, others = advice(["cv2", *unknown, "simple_knn", "tensorboardX"]).splitlines()
+    (finding,) = import_findings(dict.fromkeys(["cv2", *unknown, "simple_knn", "tensorboardX"], "a.py:1"))
+    command, in_git, others = finding.fix.splitlines()
+    assert finding.repair == AddPackages(names=("opencv-python", "tensorboardx"), from_pypi=True)
     assert command == "provision add --pypi opencv-python tensorboardx"
     assert "simple_knn" in in_git and all(module in others for module in unknown)
-    assert "provision" not in advice(unknown)
+    assert "provision" not in import_findings(dict.fromkeys(unknown, "a.py:1"))[0].fix

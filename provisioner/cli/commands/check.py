@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -106,7 +106,7 @@ def _publish(diagnosis: "Diagnosis") -> None:
         for finding in diagnosis.findings
     ]
     text = report.markdown(report.table(diagnosis.machine, diagnosis.project), diagnosis.machine, found, clear)
-    output.result.update(markdown=text, findings=list(map(asdict, found)))
+    output.result.update(markdown=text, findings=[finding.as_json() for finding in found])
     output.say(text.rstrip("\n"))
 
 

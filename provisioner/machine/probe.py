@@ -1,0 +1,141 @@
+"""Run templates/machine/probe.py in another Python, to import modules there or to describe it."""
+
+import json
+import logging
+import re
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from provisioner import process
+
+log = logging.getLogger(__name__)
+
+_MARK = "provision-probe "
+_CRASH = re.compile(r"(?:Fatal Python error|Windows fatal exception).*")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportResult:
+    """What happened when one module was imported."""
+
+    origin: str = ""
+    """The file that Python found for it."""
+    error: str = ""
+    """The exception, or how Python crashed or hung. Empty if the module imports."""
+    missing: str = ""
+    """The module that was not found: this one, or one that it imports."""
+    is_import_error: bool = False
+    """True for an ImportError or a SyntaxError; false for, say, a package's own complaint that there is no GPU."""
+    traceback: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeRun:
+    """What one run of the probe reported before it ended."""
+
+    facts: Mapping[str, Any]
+    imports: Mapping[str, ImportResult]
+    stopped: str
+    """How and in which step Python crashed or hung. Empty if the probe finished."""
+    timed_out: bool
+    output: str
+    """What Python printed besides the probe's answers."""
+
+
+def probe_imports(
+    python: Path,
+    modules: Sequence[str],
+    environ: Mapping[str, str],
+    *,
+    timeout: float,
+    folder: Path | None = None,
+    first: Sequence[str] = (),
+    libraries: Sequence[str] = (),
+    find_only: bool = False,
+) -> dict[str, ImportResult]:
+    """Import modules in a child Python, and return a result for each. After a crash or a hang a new child goes on.
+
+    Each child gets `timeout` seconds. It imports the modules in `first`, loads the shared `libraries`, and then works
+    as a script in `folder` would. With `find_only` it runs no module, and looks only in its own environment.
+    """
+    options = [*(f"--first={name}" for name in first), *(f"--library={path}" for path in libraries)]
+    options += [f"--folder={folder}"] if folder else []
+    options += ["--find-only"] if find_only else []
+    flags = ["-B", "-I"] if find_only else []
+    results: dict[str, ImportResult] = {}
+    while pending := [module for module in modules if module not in results]:
+        run = run_probe(python, [*options, *pending], environ, timeout=timeout, flags=flags)
+        results |= run.imports
+        last_output = _CRASH.split(run.output)[0][-400:]
+        failure = ImportResult(error=f"Python {run.stopped}\n{last_output}".strip(), traceback=run.output)
+        if "importing" not in run.facts:
+            # It did not reach the first module, and would not on another try.
+            results |= dict.fromkeys(pending, failure)
+        elif not (run.timed_out and run.imports):
+            # A module that had to share the time with others is tried again, at the start of the next child.
+            results.setdefault(run.facts["importing"], failure)
+    return results
+
+
+def run_probe(
+    python: Path,
+    arguments: Sequence[str],
+    environ: Mapping[str, str],
+    *,
+    timeout: float,
+    flags: Sequence[str] = (),
+    on_answer: Callable[[Mapping[str, Any]], None] | None = None,
+) -> ProbeRun:
+    """Run the probe once. `flags` are Python's own, and `on_answer` gets each answer as it arrives."""
+    facts: dict[str, Any] = {}
+    imports: dict[str, ImportResult] = {}
+    printed: list[str] = []
+
+    def read(line: str) -> None:
+        if not line.startswith(_MARK):
+            printed.append(line.rstrip())
+            return
+        with suppress(ValueError):
+            answer = json.loads(line.removeprefix(_MARK))
+            if module := answer.pop("module", ""):
+                imports[module] = ImportResult(**answer)
+            else:
+                facts.update(answer)
+            if on_answer:
+                on_answer(answer)
+
+    # provisioner.rendering would load jinja2, which takes longer than the probe.
+    script = Path(str(resources.files("provisioner.templates"))) / "machine" / "probe.py"
+    result = process.run(
+        [python, *flags, script, *arguments], env=environ, timeout=timeout, on_line=read, trusting=True
+    )
+    output = "\n".join(filter(None, printed))
+    if output:
+        log.debug("%s", output)
+    step = facts.get("step", "starting")
+    ending = f"did not finish in {timeout:g} s" if result.timed_out else _describe_exit(result.code)
+    return ProbeRun(
+        facts=facts,
+        imports=imports,
+        stopped=f"{ending} while {step}" if step else "",
+        timed_out=bool(step) and result.timed_out,
+        output=output if facts else output or result.output,
+    )
+
+
+def crash_summary(output: str) -> str:
+    """Return a fatal error with the line of Python that it came from, or else the last line that was printed."""
+    crash = _CRASH.search(output)
+    frame = re.search(r"^ +(File \"[^<].*)", output[crash.end() :], re.M) if crash else None
+    return f"{crash[0]}\n{frame[1]}" if crash and frame else output.rpartition("\n")[2][:500]
+
+
+def _describe_exit(code: int) -> str:
+    with suppress(ValueError):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"exited with code {code:#x}" if code > 255 else f"exited with code {code}"

@@ -1,0 +1,73 @@
+"""Fixes that a program can carry out. Each knows the command with which a person would do the same."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from provisioner.findings import Finding, join_lines
+from provisioner.process import quote
+
+
+@dataclass(frozen=True, kw_only=True)
+class AddPackages:
+    """Add packages to the project."""
+
+    names: tuple[str, ...]
+    from_pypi: bool = False
+
+    @property
+    def command(self) -> str:
+        source = ["--pypi"] if self.from_pypi else []
+        return quote(["provision", "add", *source, *self.names])
+
+
+@dataclass(frozen=True, kw_only=True)
+class RebuildExtension:
+    """Compile an installed extension again, for the torch that a Python now has."""
+
+    python: Path
+    name: str
+
+    @property
+    def command(self) -> str:
+        flags = ["--force-reinstall", "--no-deps", "--no-build-isolation", "--no-binary", self.name]
+        return quote([self.python, "-m", "pip", "install", *flags, self.name])
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstallTorch:
+    """Install a torch wheel into a Python that provision did not make."""
+
+    python: Path
+    requirements: tuple[str, ...]
+    """torch, and the installed packages that must match it, such as torchvision."""
+    index: str
+    """Empty for the user's own index."""
+    replaces_torch: bool
+    has_pip: bool
+    """uv makes environments without it."""
+
+    @property
+    def command(self) -> str:
+        python = str(self.python)
+        installer = [python, "-m", "pip", "install"] if self.has_pip else ["uv", "pip", "install", "--python", python]
+        force = ["--force-reinstall"] if self.replaces_torch else []
+        index = ["--index-url", self.index] if self.index else []
+        return quote([*installer, *force, *self.requirements, *index])
+
+
+Repair = AddPackages | RebuildExtension | InstallTorch
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepairableFinding(Finding):
+    """A finding whose `fix` opens with the command of its repair. `with_repair` makes one."""
+
+    repair: Repair
+
+
+def with_repair(finding: Finding, repair: Repair | None) -> Finding:
+    """Return the finding with a repair, if there is one. Its own `fix` follows the repair's command."""
+    if repair is None:
+        return finding
+    advised = finding.with_fix(join_lines(repair.command, finding.fix))
+    return RepairableFinding(**advised.as_json(), repair=repair)
