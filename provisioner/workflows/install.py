@@ -47,13 +47,16 @@ def verify(python: str | None, reporter: Reporter, *, full: bool) -> None:
     run_stages(environment, reporter, full=full)
 
 
-def verify_once(project: Project, environment: Environment, reporter: Reporter, *, again: bool) -> None:
-    if not again and verified.is_verified(project, environment):
-        skip_stages(reporter, UNCHANGED)
-        return
-    verified.forget_verified(environment)
-    run_stages(environment, reporter, full=False)
-    verified.note_verified(project, environment)
+def _verify_once(locked: Locked, prefix: Path, environment: Environment, context: Context, *, again: bool) -> None:
+    """Verify an environment, unless that is turned off or its latest pass still holds."""
+    if not context.verify:
+        skip_stages(context.reporter, "--no-verify")
+    elif not again and verified.is_verified(locked, prefix, environment):
+        skip_stages(context.reporter, UNCHANGED)
+    else:
+        verified.forget_verified(prefix)
+        run_stages(environment, context.reporter, full=False)
+        verified.note_verified(locked, prefix, environment)
 
 
 def skip_stages(reporter: Reporter, reason: str) -> None:
@@ -139,11 +142,9 @@ def _with_pixi(locked: Locked, context: Context, finish: Finish, *, repair: bool
         skip_stages(reporter, UNCHANGED)
         return finish(prefix.resolve(), lambda: environment_of(locked, pixi))
     environment = environment_of(locked, pixi)
+    _verify_once(locked, prefix, environment, context, again=repair)
     if context.verify:
-        verify_once(locked.project, environment, reporter, again=repair)
         verified.note_untouched(locked, prefix)
-    else:
-        skip_stages(reporter, "--no-verify")
     return finish(prefix.resolve(), lambda: environment)
 
 
@@ -158,10 +159,7 @@ def _with_conda(locked: Locked, name_or_path: str, context: Context, finish: Fin
         _make_exact(locked, prefix, conda_unfinished(prefix), run)
         reporter.installed(prefix)
         environment = conda_environment(locked, prefix)
-        if context.verify:
-            verify_once(locked.project, environment, reporter, again=repair)
-        else:
-            skip_stages(reporter, "--no-verify")
+        _verify_once(locked, prefix, environment, context, again=repair)
         ready = finish(prefix, lambda: environment)
     named = prefix.parent in (folder.resolve() for folder in conda.environment_folders)
     return replace(ready, activate=process.quote([conda.name, "activate", prefix.name if named else prefix]))

@@ -11,7 +11,7 @@ import pytest
 from provisioner.portable.plan import host_platform
 from tests.support.mirror import committed_files
 from tests.support.packages import Record, publish
-from tests.support.team import CREATE, INSTALL, PREFIX, append, assert_whole, edit
+from tests.support.team import CREATE, INSTALL, PREFIX, add_wheel, append, assert_whole, edit
 from tests.support.trees import write_tree
 
 pytest_plugins = ["tests.support.team"]
@@ -19,6 +19,19 @@ pytest_plugins = ["tests.support.team"]
 
 def cuda_home(user, project):
     return Path(user.provision("run", "printenv", "CUDA_HOME", cwd=project, expect=0).stdout.strip())
+
+
+def note_verified(user, project):
+    script = """
+import os
+from provisioner.install import installed, verified
+from provisioner.project.locked import Locked
+from provisioner.project.project import find_project
+project = find_project()
+verified.note_verified(Locked.read(project), installed.installed_prefix(project), installed.environment(project))
+os._exit(0)
+"""
+    user.run(sys.executable, "-c", script, cwd=project)
 
 
 def follow(user, ran, project, env=None):
@@ -194,12 +207,20 @@ def test_pixi_is_fetched_once_where_there_is_none_or_an_old_one(user, clone, tmp
 @pytest.mark.slow
 def test_a_noted_verification_is_trusted_until_something_changes(user, onboarded):
     """The generated stack cannot compile: its verification is noted without being run, and running it fails."""
-    note = "p = find_project(); verified.note_verified(p, installed.environment(p))"
-    imports = "from provisioner.install import installed, verified; from provisioner.project.project import *"
     for change in ({"PROVISION_ARCHS": "7.5"}, user.with_gpu("NVIDIA A10", "8.6"), None):
-        user.run(sys.executable, "-c", f"{imports}; {note}; import os; os._exit(0)", cwd=onboarded)
+        note_verified(user, onboarded)
         assert "nothing has changed" in user.provision("install", cwd=onboarded, expect=0).stdout
         if change is None:
             assert "shell-hook" not in user.provision("install", "--verbose", cwd=onboarded, expect=0).stderr
             append(onboarded / "pixi.toml", '\n[activation.env]\nNVCC_APPEND_FLAGS = "-G"\n')
         assert "Verifying" in user.provision("install", cwd=onboarded, env=change, expect=1).stderr
+
+
+def test_adding_a_pure_python_package_keeps_the_verification(user, onboarded):
+    note_verified(user, onboarded)
+    add_wheel(user, onboarded, "plain", "1.0")
+    user.provision("add", "--conda", "tqdm", "--no-install", cwd=onboarded, expect=0)
+    assert "nothing has changed" in user.provision("install", cwd=onboarded, expect=0).stdout
+    assert list((onboarded / PREFIX).glob("lib/*/site-packages/plain")) and list(
+        (onboarded / PREFIX).glob("conda-meta/tqdm-*")
+    )
