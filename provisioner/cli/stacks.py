@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from provisioner.cli import output
-from provisioner.install.downloads import UNPACKED
+from provisioner.install.sizes import StackSize
 from provisioner.project.moves import Move
 from provisioner.resolve.reasons import reasons
 from provisioner.resolve.search import Resolution
@@ -16,11 +16,9 @@ from provisioner.rules.versions import dotted
 from provisioner.workflows.planning import Planned
 
 _MOST_MOVES = 40
-# With its CUDA libraries. An index need not tell sizes, so this is an estimate.
-_TORCH_WHEELS = 3_000_000_000
 
 
-def show_stack(planned: Planned, resolution: Resolution) -> None:
+def show_stack(planned: Planned, resolution: Resolution, sizes: Mapping[str, StackSize]) -> None:
     platforms = output.result.setdefault("platforms", {})
     needs = [str(need) for need in planned.outcome.met]
     for platform, choice in resolution.choices.items():
@@ -34,20 +32,18 @@ def show_stack(planned: Planned, resolution: Resolution) -> None:
             why_wheels=planned.outcome.why_wheels,
             missed=[need.subject for need in planned.outcome.missed],
         )
-        download = sum(package.size for package in choice.packages.values())
-        wheels = resolution.torch_from == "wheels"
-        download += _TORCH_WHEELS * wheels
         output.table([platform, "Choice", "Why"], [(row.part, row.choice, row.why) for row in rows])
-        more = " and torch's wheels: about" if wheels else ":"
+        size = sizes[platform]
+        least, about = ("", "about ") if size.complete else ("at least ", "at least ")
         output.say(
-            f"{len(choice.packages)} packages{more} {output.size(download)} to download, "
-            f"about {output.size(download * UNPACKED)} on disk\n"
+            f"{size.packages} packages: {least}{output.size(size.download)} to download, "
+            f"{about}{output.size(size.disk)} on disk\n"
         )
         platforms[platform] = _summary(choice) | {
             "toolkit": resolution.toolkit,
             "torch_from": resolution.torch_from,
-            "download_bytes": download,
-            "disk_bytes": int(download * UNPACKED),
+            "download_bytes": size.download,
+            "disk_bytes": size.disk,
             "reasons": [*map(str, rows), *needs],
         }
     output.result["channels"] = list(resolution.channels)

@@ -17,6 +17,7 @@ from provisioner.verify.bench import Stage, skipped
 if TYPE_CHECKING:
     from provisioner.errors import ProvisionError
     from provisioner.extensions.request import Binary, Built
+    from provisioner.install.sizes import StackSize
     from provisioner.project.moves import Move
     from provisioner.project.requirements import FittedRequirement
     from provisioner.resolve.search import Resolution
@@ -49,10 +50,10 @@ class Terminal:
     def confirm(self, question: str) -> bool:
         return output.interactive() and typer.confirm(printable(question), err=True)
 
-    def stack(self, planned: "Planned", resolution: "Resolution") -> None:
+    def stack(self, planned: "Planned", resolution: "Resolution", sizes: dict[str, "StackSize"]) -> None:
         from provisioner.cli.stacks import show_stack
 
-        show_stack(planned, resolution)
+        show_stack(planned, resolution, sizes)
 
     def repository(self, requirements: Sequence["FittedRequirement"], extensions: Sequence["Extension"]) -> None:
         from provisioner.extensions.targets import describe, label

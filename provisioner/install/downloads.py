@@ -1,15 +1,17 @@
-"""What an install downloads: from where, whether the disk has room, and whether the hashes agree."""
+"""List the files that an install fetches, and check their hosts, their hashes and the room for them."""
 
 import asyncio
 import hashlib
 import logging
 import shutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
-from urllib.parse import urlsplit
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
 
 import rattler
 from packaging.utils import canonicalize_name
@@ -26,9 +28,15 @@ from provisioner.project.pypi import LockedRequirement, requirements
 from provisioner.redact import redact
 from provisioner.rules.packages import Package
 from provisioner.rules.versions import dotted
+from provisioner.sources.index import Index
 from provisioner.sources.logins import login_for
 from provisioner.sources.mirrors import addresses, mirrored_part, pixi_config, show_sources
 from provisioner.state import discard
+
+log = logging.getLogger(__name__)
+
+Progress = Callable[[int], AbstractContextManager[Callable[[float], None]]]
+"""Takes the bytes to download, and yields a function that shows how many of them are done."""
 
 # Installed bytes for each byte downloaded, between the 2.6 and 3.1 measured on a CUDA 12.9 and an 11.8 stack.
 UNPACKED = 2.9
@@ -36,32 +44,105 @@ UNPACKED = 2.9
 UNPACKED_WHEEL = 1.7
 # The share of an environment that cannot be hard-linked from the cache, since it holds the environment's path.
 _COPIED = 0.1
-_TIMEOUT = 10
-log = logging.getLogger(__name__)
-
 _AT_ONCE, _ATTEMPTS, _DOWNLOAD_TIMEOUT = 8, 3, 6 * 3600
 
 
-def show_downloads(project: Project, packages: Sequence[Package], wheels: Sequence[LockedRequirement] = ()) -> None:
-    """A lock can name any host, so each is shown before it is contacted, as is each mirror."""
+@dataclass(frozen=True)
+class Download:
+    """One file that an install fetches: a conda package, or a PyPI package's wheel, archive or repository."""
+
+    package: Package | LockedRequirement
+    size: int = 0
+    """0 where it is not known. A lock holds no size for a PyPI package, so `with_sizes` asks for it."""
+
+    @property
+    def url(self) -> str:
+        return self.package.url
+
+    @property
+    def file_name(self) -> str:
+        return unquote(self.url.rpartition("/")[2])
+
+    @property
+    def sha256(self) -> str:
+        return self.package.sha256
+
+    @property
+    def is_conda(self) -> bool:
+        return isinstance(self.package, Package)
+
+    @property
+    def unpacked_size(self) -> float:
+        return self.size * (UNPACKED if self.is_conda else UNPACKED_WHEEL)
+
+
+class Caches(NamedTuple):
+    """The folders in which pixi keeps what it has fetched."""
+
+    conda: Path
+    pypi: Path
+
+    @classmethod
+    def of(cls, project: Project) -> "Caches":
+        return cls(pixi_cache("conda-packages", project.root), pixi_cache("pypi-wheels", project.root))
+
+    def hold(self, download: Download) -> bool:
+        package = download.package
+        return is_cached(package, self.conda) if isinstance(package, Package) else _is_in_uv_cache(package, self.pypi)
+
+
+def locked_downloads(locked: Locked, platform: str) -> list[Download]:
+    """List every file that an install of the lock fetches into an empty cache."""
+    return as_downloads(locked.lock.packages[platform].values(), requirements(locked, platform))
+
+
+def as_downloads(packages: Iterable[Package], wheels: Iterable[LockedRequirement] = ()) -> list[Download]:
+    """List the files of some packages. A PyPI package from a local folder or file has none to fetch."""
+    conda = [Download(package, package.size) for package in packages]
+    return conda + [Download(wheel) for wheel in wheels if not wheel.local]
+
+
+def with_sizes(downloads: Sequence[Download], project: Project, index: Index | None = None) -> list[Download]:
+    """Ask the servers for the sizes of the PyPI files: through `index`, or else with the manifest's logins."""
+    urls = [download.url for download in downloads if not download.is_conda]
+    if not urls:
+        return list(downloads)
+    from provisioner.sources.transport import Transport
+
+    server = index or Transport(project.root, manifest_logins(project.manifest))
+    with ThreadPoolExecutor(2 * _AT_ONCE) as pool:
+        sizes = dict(zip(urls, pool.map(server.size, urls), strict=True))
+    return [replace(download, size=sizes.get(download.url, download.size)) for download in downloads]
+
+
+def total_size(downloads: Iterable[Download]) -> int:
+    return sum(download.size for download in downloads)
+
+
+def show_hosts(project: Project, downloads: Sequence[Download]) -> None:
+    """Name each host and mirror before it is contacted, since a lock can name any."""
     config = pixi_config(project.root)
-    remote = [wheel.url for wheel in wheels if not wheel.local]
-    hosts = [mirrored_part(url, config.mirrors) or "://".join(urlsplit(url)[:2]) for url in remote]
-    if urls := [*(package.channel for package in packages), *hosts]:
+    urls = [
+        package.channel
+        if isinstance(package, Package)
+        else mirrored_part(package.url, config.mirrors) or "://".join(urlsplit(package.url)[:2])
+        for package in (download.package for download in downloads)
+    ]
+    if urls:
         show_sources(urls, config, project.root)
 
 
 def mirrored(url: str, mirrors: Mapping[str, Sequence[str]]) -> str:
-    """For conda and pip, which do not read pixi's mirrors and apply none of their own to a lock's URLs."""
+    """Return a URL on its first mirror. conda and pip do not read pixi's mirrors."""
     plain = (address for address in addresses(url, mirrors) if address.startswith(("http://", "https://", "file://")))
     return next(plain, url)
 
 
-def check_disk(prefix: Path, missing: Sequence[Package], *, pkgs: Path | None = None, wheel_bytes: int = 0) -> None:
-    """`missing` are the conda packages that the environment lacks, and `wheel_bytes` the wheels to download."""
-    pkgs = pkgs or pixi_cache("conda-packages")
-    cache, prefix, wheels = _existing(pkgs), _existing(prefix), UNPACKED_WHEEL * wheel_bytes
-    download = UNPACKED * sum(package.size for package in missing if not is_cached(package, pkgs)) + wheels
+def check_disk(prefix: Path, cache: Path, missing: Iterable[Package], wanted: Sequence[Download]) -> None:
+    """Refuse a disk that is too small. `missing` are the conda packages to install, and `wanted` the files to fetch."""
+    cache, prefix = _existing(cache), _existing(prefix)
+    download = sum(file.unpacked_size for file in wanted)
+    wheels = sum(file.unpacked_size for file in wanted if not file.is_conda)
     whole = UNPACKED * sum(package.size for package in missing)
     same_disk = cache.stat().st_dev == prefix.stat().st_dev
     needs = {prefix: download + _COPIED * whole} if same_disk else {cache: download, prefix: whole + wheels}
@@ -76,7 +157,7 @@ def check_disk(prefix: Path, missing: Sequence[Package], *, pkgs: Path | None = 
 
 
 def is_full(path: Path) -> bool:
-    """With a margin for the files that a failed program removes."""
+    """Return whether a disk is full, with a margin for the files that a failed program removes."""
     return shutil.disk_usage(_existing(path)).free < 1_000_000
 
 
@@ -97,7 +178,7 @@ def site_folders(prefix: Path) -> list[Path]:
 
 
 def missing_wheels(locked: Locked, prefix: Path | None) -> list[LockedRequirement]:
-    """Those that are not installed at their locked version. With no prefix, all."""
+    """List the PyPI packages that are not installed at their locked version. With no prefix, list all."""
     if not locked.lock.wheels.get(host_platform()):
         return []
     folders = (folder.stem for site in (site_folders(prefix) if prefix else ()) for folder in site.glob("*.dist-info"))
@@ -110,8 +191,8 @@ def missing_wheels(locked: Locked, prefix: Path | None) -> list[LockedRequiremen
     ]
 
 
-def in_pixis_cache(wheel: LockedRequirement, cache: Path) -> bool:
-    """uv files a package by index and name, and then by the rest of its file's name. A git source is not looked for."""
+def _is_in_uv_cache(wheel: LockedRequirement, cache: Path) -> bool:
+    """Look in uv's cache, by index, name and the rest of the file's name. A git source counts as cached."""
     if wheel.local or wheel.url.startswith("git+"):
         return True
     rest = wheel.file_name.removesuffix(".whl").partition("-")[2] if wheel.file_name.endswith(".whl") else ""
@@ -134,41 +215,19 @@ def remove_from_cache(names: Collection[str], cache: Path) -> None:
             discard(entry)
 
 
-def download_sizes(wheels: Sequence[LockedRequirement], project: Project) -> list[int]:
-    """pixi.lock does not hold a wheel's size, so its server is asked. One that does not tell counts as 0."""
-    if not wheels:
-        return []
-    import requests
-
-    config = pixi_config(project.root)
-    proxies = {scheme: str(url) for scheme, url in (("http", config.proxy_http), ("https", config.proxy_https)) if url}
-
-    def size(wheel: LockedRequirement) -> int:
-        if wheel.local or wheel.url.startswith("git+"):
-            return 0
-        with suppress(requests.RequestException, ValueError, KeyError):
-            url = mirrored(wheel.url, config.mirrors)
-            answer = requests.head(url, proxies=proxies, allow_redirects=True, timeout=_TIMEOUT)
-            return int(answer.headers["Content-Length"]) if answer.ok else 0
-        return 0
-
-    with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(size, wheels))
-
-
-def check_hashes(pixi: Pixi, wheels: Sequence[LockedRequirement]) -> None:
-    """Read each file from its index before pixi does, unless pixi has cached it since such a check."""
-    root = pixi.manifest.parent
+def check_hashes(project: Project, pixi: Pixi, downloads: Sequence[Download], progress: Progress) -> None:
+    """Read and hash the PyPI files that pixi would not check, unless it has cached them since such a check."""
     if pixi.offline:
         return
-    # The lock has no hash of its own for a file that the manifest names.
-    wheels = [wheel for wheel in wheels if wheel.direct or pixi.version < CHECKS_WHEEL_HASHES]
-    cache = pixi_cache("pypi-wheels", root)
-    checked = cache / "checked-by-provision"
+    caches = Caches.of(project)
+    checked = caches.pypi / "checked-by-provision"
     pending = [
-        wheel
-        for wheel in wheels
-        if wheel.sha256 and not ((checked / wheel.sha256).exists() and in_pixis_cache(wheel, cache))
+        download
+        for download in downloads
+        if isinstance(download.package, LockedRequirement) and download.sha256
+        # The lock has no hash of its own for a file that the manifest names.
+        if download.package.direct or pixi.version < CHECKS_WHEEL_HASHES
+        if not ((checked / download.sha256).exists() and caches.hold(download))
     ]
     if not pending:
         return
@@ -176,7 +235,9 @@ def check_hashes(pixi: Pixi, wheels: Sequence[LockedRequirement]) -> None:
     log.info(
         "checking the hashes of %d PyPI packages; with pixi %s or newer this needs no download", len(pending), newer
     )
-    for wheel, digest in zip(pending, asyncio.run(_digests(pending, pixi.manifest)), strict=True):
+    with progress(total_size(with_sizes(pending, project))) as show:
+        digests = asyncio.run(_digests(pending, pixi.manifest, show))
+    for wheel, digest in zip(pending, digests, strict=True):
         if digest != wheel.sha256:
             raise NetworkOrDisk(
                 f"{wheel.file_name} does not have the hash in the lock",
@@ -188,25 +249,33 @@ def check_hashes(pixi: Pixi, wheels: Sequence[LockedRequirement]) -> None:
         (checked / digest).touch()
 
 
-async def _digests(wheels: Sequence[LockedRequirement], manifest: Path) -> list[str]:
+async def _digests(wheels: Sequence[Download], manifest: Path, show: Callable[[float], None]) -> list[str]:
+    from provisioner.sources.transport import Transport
+
     root, logins = manifest.parent, manifest_logins(manifest)
-    client, turns = (
-        rattler.Client.from_config(pixi_config(root), timeout=_DOWNLOAD_TIMEOUT),
-        asyncio.Semaphore(_AT_ONCE),
-    )
+    client = rattler.Client.from_config(pixi_config(root), timeout=_DOWNLOAD_TIMEOUT)
+    slots, read = asyncio.Semaphore(_AT_ONCE), dict.fromkeys(wheels, 0)
 
-    async def digest(wheel: LockedRequirement) -> str:
+    async def read_once(wheel: Download) -> str:
+        whole, read[wheel] = hashlib.sha256(), 0
+
+        def write(chunk: bytes) -> None:
+            whole.update(chunk)
+            read[wheel] += len(chunk)
+            show(sum(read.values()))
+
+        sink: Any = SimpleNamespace(write=write)
         if login_for(wheel.url, logins):
-            from provisioner.sources.transport import Transport
+            await asyncio.to_thread(Transport(root, logins).copy, wheel.url, (), sink)
+        else:
+            await download_to_writer(client, wheel.url, sink)
+        return whole.hexdigest()
 
-            async with turns:
-                return await asyncio.to_thread(Transport(root, logins).copy, wheel.url, ())
+    async def digest(wheel: Download) -> str:
         for _ in range(_ATTEMPTS):
-            whole = hashlib.sha256()
             try:
-                async with turns:
-                    await download_to_writer(client, wheel.url, SimpleNamespace(write=whole.update))
-                return whole.hexdigest()
+                async with slots:
+                    return await read_once(wheel)
             except (OSError, RuntimeError) as error:
                 reason = redact(str(error))
         raise NetworkOrDisk(

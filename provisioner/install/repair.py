@@ -16,10 +16,11 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from provisioner.install.downloads import site_folders
+from provisioner.install.downloads import cached_folder, is_cached, site_folders
 from provisioner.install.installed import conda_marker
 from provisioner.portable.plan import host_platform
 from provisioner.project.locked import Locked
+from provisioner.rules.packages import Package
 from provisioner.state import discard, file_digest, read_note, write_note
 
 _BLOCK = 4096
@@ -60,6 +61,16 @@ def has_cut_record(prefix: Path) -> bool:
             if not file.read().rstrip().endswith(b"}"):
                 return True
     return False
+
+
+def damaged_in_cache(packages: Iterable[Package], cache: Path, *, read_contents: bool) -> list[Package]:
+    """Find the packages whose unpacked copies in a cache lack files, or with `read_contents` have altered ones."""
+    cached = (package for package in packages if is_cached(package, cache))
+    return [
+        package
+        for package in cached
+        if not cached_copy_is_whole(cached_folder(package, cache), read_contents=read_contents)
+    ]
 
 
 def cached_copy_is_whole(folder: Path, *, read_contents: bool) -> bool:

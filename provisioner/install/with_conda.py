@@ -15,13 +15,14 @@ from provisioner import process
 from provisioner.errors import BadInput, MachineLacks, NetworkOrDisk
 from provisioner.folders import on_path
 from provisioner.install.downloads import (
+    as_downloads,
     check_disk,
-    download_sizes,
     is_cached,
     mirrored,
     missing_wheels,
-    show_downloads,
+    show_hosts,
     site_folders,
+    with_sizes,
 )
 from provisioner.install.installed import (
     conda_activation,
@@ -202,9 +203,10 @@ def install_with_conda(locked: Locked, conda: Conda, prefix: Path, *, repair: bo
         wheels = requirements(locked, host_platform())
     if offline:
         refuse_offline(wheels)
-    show_downloads(locked.project, wanted, wheels)
-    wheel_bytes = sum(download_sizes(wheels, locked.project))
-    check_disk(prefix, missing, pkgs=next(filter(writable, conda.caches), conda.caches[0]), wheel_bytes=wheel_bytes)
+    downloads = as_downloads(wanted, wheels)
+    show_hosts(locked.project, downloads)
+    cache = next(filter(writable, conda.caches), conda.caches[0])
+    check_disk(prefix, cache, missing, with_sizes(downloads, locked.project))
 
     # The marker comes first, so that whatever a killed run leaves is still known to be ours.
     conda_marker(prefix).parent.mkdir(parents=True, exist_ok=True)

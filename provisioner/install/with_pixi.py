@@ -3,40 +3,41 @@
 import logging
 import re
 import shutil
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
-import psutil
 import tomlkit
 
 from provisioner.errors import MachineLacks, NetworkOrDisk
 from provisioner.folders import pixi_cache
 from provisioner.install import verified
 from provisioner.install.downloads import (
-    UNPACKED,
-    UNPACKED_WHEEL,
+    Caches,
+    Download,
+    Progress,
+    as_downloads,
     cached_folder,
     check_disk,
     check_hashes,
-    download_sizes,
-    in_pixis_cache,
-    is_cached,
     is_full,
+    locked_downloads,
     missing_wheels,
     remove_from_cache,
-    show_downloads,
+    show_hosts,
     site_folders,
+    total_size,
+    with_sizes,
 )
 from provisioner.install.installed import has_moved, is_plain_path, prefix_note, unfinished_marker
 from provisioner.install.repair import (
-    cached_copy_is_whole,
+    damaged_in_cache,
     damaged_packages,
     damaged_wheels,
     has_cut_record,
     remove_cut_bytecode,
 )
+from provisioner.install.sizes import DownloadMeter
 from provisioner.pixi.failures import failure
 from provisioner.pixi.runner import HAS_OFFLINE_MODE, Pixi
 from provisioner.pixi.text import read_text
@@ -51,9 +52,6 @@ from provisioner.rules.versions import dotted
 from provisioner.state import DISCARDED, discard
 
 log = logging.getLogger(__name__)
-Progress = Callable[[int], AbstractContextManager[Callable[[float], None]]]
-"""Given the bytes to download, gives a function that shows how many of them are done."""
-
 _ATTEMPTS = 3
 # pixi retries an error status itself, but not a download that is cut short.
 _CUT_SHORT = r"(?i)end of file|unexpected eof|connection (reset|closed)|error decoding response|timed out|io error"
@@ -117,39 +115,38 @@ def _detach(project: Project) -> bool:
 def install(locked: Locked, pixi: Pixi, prefix: Path, progress: Progress, *, repair: bool, offline: bool) -> None:
     """Install what the environment lacks of the lock. After a fault, or with `repair`, its files are checked too."""
     project, packages = locked.project, locked.lock.packages[host_platform()].values()
-    pkgs, dirty = pixi_cache("conda-packages", project.root), unfinished_marker(project)
-    suspect = repair or dirty.exists() or has_cut_record(prefix)
+    caches, unfinished = Caches.of(project), unfinished_marker(project)
+    suspect = repair or unfinished.exists() or has_cut_record(prefix)
     afresh, damaged = _inspect(project, prefix, suspect=suspect, read_contents=repair)
 
     records = {_record(prefix, package): package for package in packages}
     present = set() if afresh else set((prefix / "conda-meta").glob("*.json"))
     missing = [package for record, package in records.items() if record not in present or record in damaged]
+    wheels = missing_wheels(locked, None if afresh else prefix)
     # Files are hard links, so an edit in place has changed the cache's copy too.
-    spoilt = [
-        package
-        for package in (missing if suspect else ())
-        if is_cached(package, pkgs) and not cached_copy_is_whole(cached_folder(package, pkgs), read_contents=repair)
-    ]
-    wanted = [package for package in missing if package in spoilt or not is_cached(package, pkgs)]
-    wheels, wheel_cache = missing_wheels(locked, None if afresh else prefix), pixi_cache("pypi-wheels", project.root)
-    wanted_wheels = [wheel for wheel in wheels if not in_pixis_cache(wheel, wheel_cache)]
-    if offline and (wanted or wanted_wheels):
-        raise _not_cached(sorted([*(package.name for package in wanted), *(wheel.name for wheel in wanted_wheels)]))
+    spoilt = damaged_in_cache(missing, caches.conda, read_contents=repair) if suspect else []
+    needed = as_downloads(missing, wheels)
+    wanted = [file for file in needed if file.package in spoilt or not caches.hold(file)]
+    if offline and wanted:
+        raise _not_cached(sorted(file.package.name for file in wanted))
     if offline:
         _refuse_own_indexes(pixi, wheels)
-    show_downloads(project, wanted, [wheel for wheel in wheels if wheel.own_index or wheel in wanted_wheels])
-    wheel_bytes = sum(download_sizes(wanted_wheels, project))
-    check_disk(prefix, missing, pkgs=pkgs, wheel_bytes=wheel_bytes)
-    check_hashes(pixi, requirements(locked, host_platform()) if _lock_is_newer(locked) else wheels)
+    # pixi asks a package's own index even for a file that it has cached.
+    show_hosts(project, [*wanted, *as_downloads((), [wheel for wheel in wheels if wheel.own_index])])
+    wanted = with_sizes(wanted, project)
+    check_disk(prefix, caches.conda, missing, wanted)
+    check_hashes(
+        project, pixi, locked_downloads(locked, host_platform()) if _lock_is_newer(locked) else needed, progress
+    )
 
     # Nothing has been touched so far. From here the marker tells the next run not to trust what it finds.
     if suspect or missing or wheels or present != set(records) or _lock_is_newer(locked):
-        dirty.touch()
+        unfinished.touch()
         for marker in _MARKERS:
             (prefix / "conda-meta" / marker).unlink(missing_ok=True)
     for package in spoilt:
         log.info("the cache's copy of %s is damaged, so it is downloaded again", package.name)
-        discard(cached_folder(package, pkgs))
+        discard(cached_folder(package, caches.conda))
     if afresh:
         discard(prefix)
     for leftover in prefix.parent.glob(f".*{DISCARDED}"):
@@ -164,35 +161,26 @@ def install(locked: Locked, pixi: Pixi, prefix: Path, progress: Progress, *, rep
             log.info("repairing %s: %s is missing or altered", records[record].name, file)
             record.unlink()
     if count := len(missing) + len(wheels):
-        log.info("installing %d packages, %d of them from the cache", count, count - len(wanted) - len(wanted_wheels))
-    run_pixi_install(project, pixi, wanted, progress, wheel_bytes=wheel_bytes, prefix=prefix)
+        log.info("installing %d packages, %d of them from the cache", count, count - len(wanted))
+    run_pixi_install(project, pixi, wanted, progress, prefix=prefix)
     if suspect:
-        _repair_wheels(locked, pixi, prefix, read_contents=repair, offline=offline)
+        _repair_wheels(locked, pixi, prefix, progress, read_contents=repair, offline=offline)
     prefix_note(project).write_text(str(prefix), encoding="utf-8")
     note_installed_here(project)
-    dirty.unlink(missing_ok=True)
+    unfinished.unlink(missing_ok=True)
 
 
 def run_pixi_install(
-    project: Project,
-    pixi: Pixi,
-    wanted: Sequence[Package],
-    progress: Progress,
-    *,
-    wheel_bytes: int = 0,
-    prefix: Path | None = None,
+    project: Project, pixi: Pixi, wanted: Sequence[Download], progress: Progress, *, prefix: Path | None = None
 ) -> None:
-    """`wanted` and `wheel_bytes` are what has to be downloaded. `prefix` is checked afterwards."""
-    pkgs = pixi_cache("conda-packages", project.root)
-    sizes = {cached_folder(package, pkgs): package.size for package in wanted}
+    """Run `pixi install`, showing the progress of the `wanted` files. Then check `prefix` for a full disk."""
+    meter, total = DownloadMeter(wanted, Caches.of(project)), total_size(wanted)
+    arguments = ("--locked", "--environment", project.stack_name)
     for attempts_left in reversed(range(_ATTEMPTS)):
-        with progress(sum(sizes.values()) + wheel_bytes) as show:
-            # pixi's own bars would need the terminal, and with it its errors, which can hold a token.
-            result = pixi.attempt(
-                "install",
-                *("--locked", "--environment", project.stack_name),
-                on_tick=lambda pid: show(_downloaded(pid, sizes, wheel_bytes)),
-            )
+        with progress(total) as show:
+            result = pixi.attempt("install", *arguments, on_tick=lambda pid: show(meter.bytes_done(pid)))
+            if result.ok:
+                show(total)
         # On a full disk pixi may crash, or report success although it could not write a package's record.
         if prefix and (has_cut_record(prefix) or (not result.ok and is_full(prefix))):
             raise NetworkOrDisk(
@@ -232,17 +220,6 @@ def _inspect(project: Project, prefix: Path, *, suspect: bool, read_contents: bo
         return True, {}
 
 
-def _downloaded(pid: int, sizes: Mapping[Path, int], wheel_bytes: int) -> float:
-    """The finished conda packages, or where it is more, an estimate from what pixi has unpacked so far."""
-    done, total = sum(size for folder, size in sizes.items() if folder.is_dir()), sum(sizes.values())
-    with suppress(psutil.Error, AttributeError):
-        written = psutil.Process(pid).io_counters().write_bytes
-        # Wheels come after the conda packages.
-        estimate = min(written / UNPACKED, total) + max(0, written - total * UNPACKED) / UNPACKED_WHEEL
-        return max(done, min(estimate, 0.95 * (total + wheel_bytes)))
-    return done
-
-
 def _lock_is_newer(locked: Locked) -> bool:
     """Whether pixi may replace a PyPI package by another file of the same version, which no record shows."""
     note = prefix_note(locked.project)
@@ -251,7 +228,9 @@ def _lock_is_newer(locked: Locked) -> bool:
     return not note.exists() or note.stat().st_mtime_ns < locked.project.lock.stat().st_mtime_ns
 
 
-def _repair_wheels(locked: Locked, pixi: Pixi, prefix: Path, *, read_contents: bool, offline: bool) -> None:
+def _repair_wheels(
+    locked: Locked, pixi: Pixi, prefix: Path, progress: Progress, *, read_contents: bool, offline: bool
+) -> None:
     names = locked.lock.wheels.get(host_platform(), {})
     damaged = damaged_wheels(site_folders(prefix), names, read_contents=read_contents)
     if not damaged:
@@ -267,7 +246,7 @@ def _repair_wheels(locked: Locked, pixi: Pixi, prefix: Path, *, read_contents: b
             raise _not_cached(list(spoilt))
         log.info("the cache's copy of %s is damaged too, so it is downloaded again", ", ".join(spoilt))
         remove_from_cache(spoilt, cache)
-    check_hashes(pixi, wheels)
+    check_hashes(locked.project, pixi, as_downloads((), wheels), progress)
     pixi.run("reinstall", "--locked", "--environment", locked.project.stack_name, *damaged)
 
 
@@ -283,7 +262,7 @@ def _refuse_own_indexes(pixi: Pixi, wheels: Sequence[LockedRequirement]) -> None
 def _not_cached(names: Sequence[str]) -> NetworkOrDisk:
     return NetworkOrDisk(
         "some of the lock's packages are missing from the cache, or damaged there",
-        evidence=", ".join(names[:10]) + f" and {len(names) - 10} more" * (len(names) > 10),
+        evidence=", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else ""),
         fix="run once without --offline",
     )
 

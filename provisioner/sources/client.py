@@ -152,6 +152,9 @@ class IndexClient:
         metadata = self.transport.metadata(wheel.url, str(wheel.hashes), has_file=wheel.has_metadata)
         return None if metadata is None else parse_requirements(parse_email(metadata)[0].get("requires_dist", []))
 
+    def size(self, url: str) -> int:
+        return self.transport.size(url)
+
     def sha256(self, file: File) -> str:
         """Return a file's hash as its index states it, or else by reading it."""
         return file.hashes.get("sha256") or self.transport.copy(file.url, stated_hashes(file))

@@ -116,6 +116,9 @@ class Index(Protocol):
     def requirements(self, wheel: File) -> list[Requirement] | None:
         """Return None where the server gives no way to read them short of the whole wheel."""
 
+    def size(self, url: str) -> int:
+        """Return a file's size, or 0 where its server does not tell."""
+
     def is_default(self) -> bool:
         """Return whether the default index is the only one that serves the stack."""
 

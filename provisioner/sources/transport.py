@@ -33,6 +33,9 @@ _TIMEOUT = 60
 _FOREVER = "max-age=2000000000"
 _REFUSALS = (401, 403)
 _CHUNK = 1 << 20
+_SIZE_TIMEOUT = 10
+_sizes: dict[str, int] = {}
+"""By address. `create` shows the sizes, and its install needs them again."""
 
 
 class Transport:
@@ -83,6 +86,22 @@ class Transport:
             if (content := self._cache.get(key)) is None and (content := self._remote_metadata(url, has_file)):
                 self._cache.set(key, content)
             return content
+
+    def size(self, url: str) -> int:
+        """Return a remote file's size without fetching it, or 0 where its server does not tell."""
+        address = addresses(url, self.config.mirrors)[0]
+        if self._offline or not address.startswith("http"):
+            return 0
+        if not _sizes.get(address):
+            options: dict[str, Any] = {**self._options(address), "timeout": _SIZE_TIMEOUT, "stream": True}
+            with suppress(requests.RequestException, ValueError), self._session(HTTPAdapter()) as session:
+                # Some stores sign a link for GET alone. Its body is not read.
+                for method in ("HEAD", "GET"):
+                    with session.request(method, address, headers={"Accept-Encoding": "identity"}, **options) as answer:
+                        if answer.ok and (length := int(answer.headers.get("Content-Length", 0))):
+                            _sizes[address] = length
+                            break
+        return _sizes.get(address, 0)
 
     @contextmanager
     def reading(self, url: str, place: str = "") -> Iterator[None]:

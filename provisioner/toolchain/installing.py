@@ -13,11 +13,11 @@ import tomlkit
 from rattler.package_streaming import download_and_extract
 
 from provisioner.errors import MachineLacks, NetworkOrDisk
-from provisioner.folders import user_cache
-from provisioner.install.downloads import cached_folder, check_disk, is_cached
+from provisioner.folders import pixi_cache, user_cache
+from provisioner.install.downloads import Progress, as_downloads, cached_folder, check_disk, is_cached
 from provisioner.install.installed import is_plain_path
-from provisioner.install.repair import cached_copy_is_whole
-from provisioner.install.with_pixi import Progress, run_pixi_install
+from provisioner.install.repair import damaged_in_cache
+from provisioner.install.with_pixi import run_pixi_install
 from provisioner.machine.python import Python
 from provisioner.pixi.lock import lock_text
 from provisioner.pixi.runner import end_orphans, get_pixi
@@ -91,7 +91,7 @@ def keep_headers(unpacked: Path, folder: Path) -> None:
 
 def _minor(python: Python) -> str:
     """3.13, or 3.13t for a free-threaded build, whose headers differ."""
-    return dotted(python.version[:2]) + "t" * python.free_threaded
+    return dotted(python.version[:2]) + ("t" if python.free_threaded else "")
 
 
 def folder_for(resolution: Resolution) -> Path:
@@ -143,7 +143,7 @@ def _install(folder: Path, resolution: Resolution, catalog: ChannelCatalog, prog
             evidence=f"{len(wanted)} of its {len(packages)} packages have to be downloaded",
             fix="run once without --offline",
         )
-    check_disk(prefix, packages)
+    check_disk(prefix, pixi_cache("conda-packages"), packages, as_downloads(wanted))
     (folder / ".pixi").mkdir(parents=True, exist_ok=True)
     # The user's own setting would put the environment where `provision clean` does not look.
     (folder / ".pixi" / "config.toml").write_text("detached-environments = false\n", encoding="utf-8")
@@ -152,7 +152,7 @@ def _install(folder: Path, resolution: Resolution, catalog: ChannelCatalog, prog
     # Locked from the solve whose size was shown, which also needs no network.
     records = catalog.solve_records(resolution.channels, platform, choice.pins, [], choice.stack.cuda)
     (folder / LOCK).write_text(lock_text(resolution.channels, {platform: records}), encoding="utf-8")
-    run_pixi_install(Project(manifest), get_pixi(manifest, offline=catalog.offline), wanted, progress)
+    run_pixi_install(Project(manifest), get_pixi(manifest, offline=catalog.offline), as_downloads(wanted), progress)
     _drop_run_path(prefix)
     programs = [path for pattern in ("nvcc*", "ninja*", "*-c++") for path in _programs(prefix, pattern)]
     return Toolchain(
@@ -177,9 +177,8 @@ def _clear(folder: Path, packages: Sequence[Package]) -> None:
     """Remove what a killed run left: its pixi, its environment, and packages that it had half unpacked."""
     end_orphans(folder)
     (folder / RECORD).unlink(missing_ok=True)
-    for package in filter(is_cached, packages):
-        if not cached_copy_is_whole(cached_folder(package), read_contents=False):
-            discard(cached_folder(package))
+    for package in damaged_in_cache(packages, pixi_cache("conda-packages"), read_contents=False):
+        discard(cached_folder(package))
     shutil.rmtree(prefix_in(folder))
 
 

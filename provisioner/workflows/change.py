@@ -11,6 +11,7 @@ from typing import Literal
 from provisioner.checks.preflight import driver_errors
 from provisioner.errors import CheckFailed, ProvisionError
 from provisioner.findings import Finding
+from provisioner.install.sizes import locked_sizes, planned_sizes
 from provisioner.pixi.lock import read_lock
 from provisioner.pixi.runner import get_pixi
 from provisioner.portable.plan import host_platform, toolkit_choice_file
@@ -138,7 +139,7 @@ def apply(change: Change) -> Changed:
     ]
     doubts = [replace(finding, severity="warning") for finding in no_toolset]
     if context.dry_run:
-        reporter.stack(planned, resolution)
+        reporter.stack(planned, resolution, planned_sizes(resolution, project, catalog.index))
         if repository and fitted:
             fitted.locking.additions()
             notes.report(repository, fitted, resolution, change, reporter)
@@ -156,7 +157,7 @@ def apply(change: Change) -> Changed:
         with suppress(FileNotFoundError):
             os.remove(toolkit_choice_file(str(project.root)))
     if not (change.edit and planned.kept):
-        reporter.stack(planned, _as_locked(resolution, locked))
+        reporter.stack(planned, _as_locked(resolution, locked), locked_sizes(locked, catalog.index))
     if repository and fitted:
         notes.report(repository, fitted, resolution, change, reporter)
     if old:

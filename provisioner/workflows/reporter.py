@@ -11,6 +11,7 @@ from provisioner.resolve.consent import Prompter
 if TYPE_CHECKING:
     from provisioner.errors import ProvisionError
     from provisioner.extensions.request import Built
+    from provisioner.install.sizes import StackSize
     from provisioner.project.moves import Move
     from provisioner.project.requirements import FittedRequirement
     from provisioner.resolve.search import Resolution
@@ -28,7 +29,7 @@ class Reporter(Prompter, Protocol):
     def warn(self, found: Iterable[Finding]) -> None:
         """Findings met on the way."""
 
-    def stack(self, planned: "Planned", resolution: "Resolution") -> None: ...
+    def stack(self, planned: "Planned", resolution: "Resolution", sizes: dict[str, "StackSize"]) -> None: ...
 
     def repository(self, requirements: Sequence["FittedRequirement"], extensions: Sequence["Extension"]) -> None: ...
 

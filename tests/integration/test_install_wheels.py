@@ -145,3 +145,14 @@ def test_conda_gets_the_wheels_through_the_mirror_and_changes_its_torch(user, pr
         install()
         assert "'12.9'" in module.read_text()
         assert not list(module.parents[1].glob("nvidia*"))
+
+
+def test_the_download_total_has_the_wheels_true_sizes_less_what_is_cached(user, project):
+    def total(*flags):
+        ran = user.provision("update", "--json", "--yes", *flags, cwd=project, expect=0)
+        return ran.json["platforms"]["linux-64"]["download_bytes"]
+
+    user.mirror.sizes[TORCH] = 7_000_000
+    assert 7_000_000 < total("--dry-run") == total("--no-install") < 20_000_000
+    assert "downloaded 100% of" in user.provision(*INSTALL, cwd=project, expect=0).stderr
+    assert total("--no-install") == 0

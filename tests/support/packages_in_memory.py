@@ -44,6 +44,9 @@ class MemoryIndex:
     def is_default(self):
         return True
 
+    def size(self, url):
+        return 1_000_000
+
     def requirements(self, wheel):
         return list(map(cache(Requirement), self._requirements[wheel.url]))
 
