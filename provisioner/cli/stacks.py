@@ -8,17 +8,17 @@ from provisioner.cli import output
 from provisioner.install.sizes import StackSize
 from provisioner.project.moves import Move
 from provisioner.resolve.reasons import reasons
+from provisioner.resolve.resolver import ChosenStack
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.trial import Choice
 from provisioner.rules.architectures import architecture_entries, concerns_gpu
 from provisioner.rules.msvc import toolset_range
 from provisioner.rules.versions import dotted
-from provisioner.workflows.planning import Planned
 
 _MOST_MOVES = 40
 
 
-def show_stack(planned: Planned, resolution: Resolution, sizes: Mapping[str, StackSize]) -> None:
+def show_stack(planned: ChosenStack, resolution: Resolution, sizes: Mapping[str, StackSize]) -> None:
     platforms = output.result.setdefault("platforms", {})
     needs = [str(need) for need in planned.outcome.met]
     for platform, choice in resolution.choices.items():

@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from provisioner.install.sizes import StackSize
     from provisioner.project.moves import Move
     from provisioner.project.requirements import FittedRequirement
+    from provisioner.resolve.resolver import ChosenStack
     from provisioner.resolve.search import Resolution
     from provisioner.sources.extension import Extension
     from provisioner.workflows.install import Ready
-    from provisioner.workflows.planning import Planned
 
 _LOADING = {
     "loaded": "loads",
@@ -50,7 +50,7 @@ class Terminal:
     def confirm(self, question: str) -> bool:
         return output.interactive() and typer.confirm(printable(question), err=True)
 
-    def stack(self, planned: "Planned", resolution: "Resolution", sizes: dict[str, "StackSize"]) -> None:
+    def stack(self, planned: "ChosenStack", resolution: "Resolution", sizes: dict[str, "StackSize"]) -> None:
         from provisioner.cli.stacks import show_stack
 
         show_stack(planned, resolution, sizes)

@@ -15,7 +15,7 @@ from provisioner.resolve.search import Blocked, Finder, Resolution, join_with_an
 from provisioner.resolve.specs import Spec
 from provisioner.resolve.trial import CCACHE
 from provisioner.rules.stack import COMPANIONS, Need
-from provisioner.rules.versions import dotted
+from provisioner.rules.versions import Version, dotted
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,19 @@ class Resolved:
     """Where wheels were not asked for, why conda would not do."""
     missed: tuple[Need, ...] = ()
     """The limits that the stack only comes as near to as it can."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChosenStack:
+    """A chosen stack, and why it was chosen."""
+
+    request: Request
+    """As it is to be stored: with the platforms, GPUs and installed toolkit that were left to this machine."""
+    outcome: Resolved
+    gpus_from: str
+    kept: bool
+    """Whether the stack is the one that was locked, and was preferred for that."""
+    driver_cuda: Version
 
 
 def resolve(

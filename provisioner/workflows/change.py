@@ -1,92 +1,37 @@
-"""The steps that create, update, add and remove share: resolve, show, write, lock and install."""
+"""provision create and update, and the steps that add and remove share with them: read, plan, lock and install."""
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Literal
 
-from provisioner.checks.preflight import driver_errors
-from provisioner.errors import CheckFailed, ProvisionError
-from provisioner.findings import Finding
+from provisioner.errors import BadInput, ProvisionError
 from provisioner.install.sizes import locked_sizes, planned_sizes
-from provisioner.pixi.lock import read_lock
-from provisioner.pixi.runner import get_pixi
+from provisioner.port.plan import plan_port
 from provisioner.portable.plan import host_platform, toolkit_choice_file
 from provisioner.project.checking import overrides
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest
 from provisioner.project.moves import lock_moves, pinned_moves
-from provisioner.resolve.catalog import Catalog
-from provisioner.resolve.consent import Ask
-from provisioner.resolve.request import Request
+from provisioner.project.project import Project
+from provisioner.requirements.report import log_passed_over, requirement_findings
+from provisioner.requirements.repository import read_repository
 from provisioner.resolve.search import Resolution
-from provisioner.rules.cuda import nearest_release
-from provisioner.rules.stack import Stack
-from provisioner.rules.versions import Version, driver_text, version
-from provisioner.workflows.change_options import Change
+from provisioner.rules.versions import version
+from provisioner.workflows.command_line import Change, CommandLine, list_dropped, merge_request
 from provisioner.workflows.context import Context
 from provisioner.workflows.extensions import offer_submodules
 from provisioner.workflows.install import Ready, save_toolkit_choice, set_up
 from provisioner.workflows.msvc import ensure_msvc
-from provisioner.workflows.planning import Planned, named_toolkit, open_catalog, plan, toolset_findings
-from provisioner.workflows.reporter import Reporter
-from provisioner.workflows.requirements import notes
-from provisioner.workflows.requirements.repository import Repository, fit_repository, read_repository
-from provisioner.workflows.writing import Writing, write_stack
+from provisioner.workflows.planning import Draft, Plan, named_toolkit, open_catalog, plan_project, toolset_findings
+from provisioner.workflows.project_lock import working_in
+from provisioner.workflows.writing import lock_project
 
 log = logging.getLogger(__name__)
 
 _GO_ON = "the project's files are written; go on with: provision install"
-
-
-def runnable_command(change: Change, suggested: Request, *more: str) -> str:
-    """Write the command for another request, or where the driver cannot run its CUDA, what has to come first."""
-    platforms = suggested.platforms or change.manifest.platforms or (host_platform(),)
-    command = change.command(suggested, *more)
-    if host_platform() not in platforms or not _errors(Stack(platform=host_platform(), cuda=suggested.cuda)):
-        return command
-    # With no CUDA asked for, a newer driver is all that the request lacks.
-    then = f"then: {command}" if change.request.cuda else "and run this again"
-    return f"{_update(suggested.cuda)}, {then}\n{_compile_only(suggested.cuda)}"
-
-
-def driver_warnings(change: Change, planned: Planned, plan: Callable[[Change], Planned]) -> list[Finding]:
-    """Warn of a stack that the driver cannot run, with a request that `plan` finds a stack for and that it can."""
-    choice = planned.outcome.resolution.choices.get(host_platform())
-    if not choice or not (found := _errors(choice.stack)):
-        return []
-    older = replace(change.request, cuda=planned.driver_cuda[:1])
-    commands = (_solving(change, request, plan) for request in (older, replace(older, torch=())) if older.cuda)
-    ways = [next(filter(None, commands), ""), _update(choice.stack.cuda)]
-    fix = "\nor: ".join(filter(None, ways))
-    return [replace(found[0], severity="warning", fix=f"{fix}\n{_compile_only(choice.stack.cuda)}")]
-
-
-def _solving(change: Change, request: Request, plan: Callable[[Change], Planned]) -> str:
-    try:
-        plan(replace(change, request=request))
-    except ProvisionError as error:
-        # What a source has cannot be read without consent, so torch is left open.
-        blocked = error.findings[0].cause == "consent-needed" and not request.torch
-        return change.command(request, "--yes") if blocked else ""
-    return change.command(request)
-
-
-def _errors(stack: Stack) -> list[Finding]:
-    return [] if os.environ.get("CONDA_OVERRIDE_CUDA") else driver_errors(stack)
-
-
-def _update(cuda: Version) -> str:
-    row = nearest_release((*cuda, 0)[:2])
-    paired = version(row.get("win" if host_platform() == "win-64" else "linux", ""))
-    return f"update the NVIDIA driver to {driver_text(paired)} or newer" if paired else "update the NVIDIA driver"
-
-
-def _compile_only(cuda: Version) -> str:
-    return f"or: set CONDA_OVERRIDE_CUDA={cuda[0]}, to only compile here"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,131 +43,116 @@ class Changed:
     ready: Ready = field(default_factory=Ready)
 
 
-def apply(change: Change) -> Changed:
-    """The caller has the project to itself."""
-    manifest, options, project = change.manifest, change.options, change.manifest.project
-    context, reporter = change.context, change.context.reporter
-    nvcc = ""
-    if options.toolkit_folder:
-        toolkit = named_toolkit(options.toolkit_folder, change.request.cuda if "cuda" in options.changes else ())
-        change = replace(change, request=replace(change.request, toolkit="system", cuda=version(toolkit.version)[:2]))
-        nvcc = toolkit.nvcc
-    if options.port is not None:
-        change = replace(change, stored=replace(change.stored, port=options.port))
-    old, empty_submodules = _previous(manifest), _offer_submodules(change, reporter)
-    repository = read_repository(change)
-    agreeing = change.command(change.request, "--yes")
-    consent = context.consent
-    consent.recall(change.stored.sources)
-    places = repository.repo.requirements.places if repository and repository.requirements else []
-    catalog = open_catalog(manifest, partial(consent.require_indexes, fix=agreeing), places, offline=context.offline)
-    planned = _plan(change, old, repository, catalog, consent.ask_for_channels)
-    reporter.warn(
-        driver_warnings(
-            change,
-            planned,
-            lambda other: _plan(other, old, repository, catalog, lambda extra: "nvidia" if context.yes else ""),
+def create(project: Project, change: Change, context: Context, arguments: Sequence[str] = ()) -> Changed:
+    """Make a project, or give one a new request. `arguments` are repeated in the commands that are suggested."""
+    with working_in(project, dry_run=context.dry_run):
+        draft = Draft.read(Manifest.read(project))
+        stored = draft.settings.request
+        asked = merge_request(stored, change.fields, afresh=True)
+        if lost := list_dropped(stored, asked):
+            log.info("the new request drops %s; `provision update` would keep what is stored", ", ".join(lost))
+        command = CommandLine(
+            verb="create", change=change, context=context, stored=stored, asked=asked, arguments=arguments
         )
-    )
-    resolution = planned.outcome.resolution
-    settings, fitted = replace(change.stored, request=planned.request), None
-    if repository:
-        fitted = fit_repository(repository, settings, resolution, catalog, consent, change)
-        settings = fitted.settings
-    channels = (*resolution.channels, *(fitted.locking.record.channels if fitted else ()))
-    if manifest.feature and manifest.our_channels != channels:
-        log.info("the channels change, for every platform, to: %s", ", ".join(channels))
-    no_toolset = [
-        finding
-        for choice in resolution.choices.values()
-        for finding in toolset_findings(choice.stack, catalog, change.verb)
-    ]
-    doubts = [replace(finding, severity="warning") for finding in no_toolset]
+        return _carry_out(draft, command)
+
+
+def update(project: Project, change: Change, context: Context) -> Changed:
+    with working_in(project, dry_run=context.dry_run):
+        manifest = Manifest.read(project)
+        if not manifest.settings:
+            raise BadInput("the project's create never finished", cause="no-project", fix="provision create")
+        bare = not (change.fields or change.build) and change.requirements is None and change.port is None
+        return update_draft(replace(Draft.read(manifest), seek_newer=bare), change, context)
+
+
+def update_draft(draft: Draft, change: Change, context: Context) -> Changed:
+    """Plan, lock and install a draft. The caller holds the project's lock."""
+    stored = draft.settings.request
+    asked = merge_request(stored, change.fields, afresh=False)
+    return _carry_out(draft, CommandLine(verb="update", change=change, context=context, stored=stored, asked=asked))
+
+
+def _carry_out(draft: Draft, command: CommandLine) -> Changed:
+    change, context, project = command.change, command.context, draft.manifest.project
+    reporter, nvcc = context.reporter, ""
+    if change.toolkit_folder:
+        toolkit = named_toolkit(change.toolkit_folder, command.asked.cuda if "cuda" in change.fields else ())
+        asked = replace(command.asked, toolkit="system", cuda=version(toolkit.version)[:2])
+        command, nvcc = replace(command, asked=asked), toolkit.nvcc
+    port = draft.settings.port if change.port is None else change.port
+    draft = replace(draft, settings=replace(draft.settings, request=command.asked, port=port))
+    empty_submodules = []
+    if not draft.edited and (command.verb == "create" or change.build):
+        may_fetch = not (context.dry_run or context.offline)
+        empty_submodules = offer_submodules(project.root, reporter, yes=context.yes, may_fetch=may_fetch)
+
+    repository = read_repository(draft.manifest, draft.settings, requirements=change.requirements, build=change.build)
+    places = repository.places if repository else []
+    catalog = open_catalog(draft, context, places, consent_fix=command.with_flags("--yes"))
+    plan = plan_project(draft, repository, catalog, context, command.with_request)
+    stacks = [choice.stack for choice in plan.resolution.choices.values()]
+    no_toolset = [finding for stack in stacks for finding in toolset_findings(stack, catalog, command.verb)]
+    toolset_warnings = [replace(finding, severity="warning") for finding in no_toolset]
     if context.dry_run:
-        reporter.stack(planned, resolution, planned_sizes(resolution, project, catalog.index))
-        if repository and fitted:
-            fitted.locking.additions()
-            notes.report(repository, fitted, resolution, change, reporter)
-        reporter.findings([*doubts, *empty_submodules])
-        if old:
-            reporter.moves(pinned_moves(old, resolution))
+        reporter.stack(plan.stack, plan.resolution, planned_sizes(plan.resolution, project, catalog.index))
+        if plan.fitted:
+            plan.fitted.locking.agree_with_conda()
+        _report_repository(plan, command)
+        reporter.findings([*toolset_warnings, *empty_submodules])
+        if draft.previous:
+            reporter.moves(pinned_moves(draft.previous, plan.resolution))
         return Changed(reached="dry-run")
 
-    pixi = get_pixi(project.manifest, offline=context.offline)
-    writing = Writing(change=change, settings=settings, resolution=resolution, pixi=pixi, catalog=catalog)
-    locked = write_stack(writing, fitted.locking if fitted else None)
+    locked = lock_project(plan, context, may_install=change.install)
     if nvcc:
         save_toolkit_choice(project, nvcc)
-    elif {"toolkit", "cuda"} & set(options.changes) and planned.request != change.stored.request:
+    elif {"toolkit", "cuda"} & set(change.fields) and plan.stack.request != command.stored:
         with suppress(FileNotFoundError):
             os.remove(toolkit_choice_file(str(project.root)))
-    if not (change.edit and planned.kept):
-        reporter.stack(planned, _as_locked(resolution, locked), locked_sizes(locked, catalog.index))
-    if repository and fitted:
-        notes.report(repository, fitted, resolution, change, reporter)
-    if old:
-        reporter.moves(lock_moves(old, locked))
+    if not (draft.edited and plan.stack.kept):
+        reporter.stack(plan.stack, _as_locked(plan.resolution, locked), locked_sizes(locked, catalog.index))
+    _report_repository(plan, command)
+    if draft.previous:
+        reporter.moves(lock_moves(draft.previous, locked))
     reporter.findings([*dict.fromkeys(overrides(locked)), *empty_submodules])
     reporter.locked(project.root)
 
-    waiting = bool(fitted and fitted.locking.record.waiting)
-    if not options.install or host_platform() not in locked.plans:
-        reporter.findings(doubts)
-        return Changed(reached="locked-for-others" if options.install else "locked", waiting=waiting)
-    ready = _install(change, locked, no_toolset, context)
-    ready = replace(ready, missing=tuple(dict.fromkeys((*ready.missing, *planned.outcome.lacking))))
-    return Changed(reached="installed", waiting=waiting, ready=ready)
-
-
-def _offer_submodules(change: Change, reporter: Reporter) -> list[Finding]:
-    manifest, options, context = change.manifest, change.options, change.context
-    if not change.edit and (change.verb == "create" or options.build):
-        may_fetch = not (context.dry_run or context.offline)
-        return offer_submodules(manifest.project.root, reporter, yes=context.yes, may_fetch=may_fetch)
-    return []
-
-
-def _plan(change: Change, old: Locked | None, repository: Repository | None, catalog: Catalog, ask: Ask) -> Planned:
-    stays = change.keep_stack and _same_versions(change.request, change.stored.request)
-    return plan(
-        change.manifest,
-        change.request,
-        catalog,
-        keep={platform: old.stack(platform) for platform in old.plans} if old and stays else {},
-        ask=ask,
-        command=partial(runnable_command, change),
-        port=change.stored.port,
-        needs=repository.needs if repository else (),
-        folders=repository.folders if repository else (),
-    )
-
-
-def _install(change: Change, locked: Locked, no_toolset: list[Finding], context: Context) -> Ready:
-    with _files_stay():
+    waiting = bool(plan.fitted and plan.fitted.locking.record.waiting)
+    if not change.install or host_platform() not in locked.plans:
+        reporter.findings(toolset_warnings)
+        return Changed(reached="locked-for-others" if change.install else "locked", waiting=waiting)
+    with _advise_install_on_failure():
         if no_toolset:
-            stack = locked.stack(host_platform())
-            ensure_msvc(stack, context, lacking=no_toolset)
-        return set_up(
-            locked, context, build=change.options.build, check_imports=change.verb == "create" and change.request.scan
-        )
+            ensure_msvc(locked.stack(host_platform()), context, lacking=no_toolset)
+        check_imports = command.verb == "create" and command.asked.scan
+        ready = set_up(locked, context, build=change.build, check_imports=check_imports)
+    missing = tuple(dict.fromkeys((*ready.missing, *plan.stack.outcome.lacking)))
+    return Changed(reached="installed", waiting=waiting, ready=replace(ready, missing=missing))
 
 
-def _same_versions(request: Request, stored: Request) -> bool:
-    """A change of GPUs or packages is no reason to move CUDA or torch."""
-    return (request.cuda, request.torch, request.scan) == (stored.cuda, stored.torch, stored.scan)
-
-
-def _previous(manifest: Manifest) -> Locked | None:
-    """The project as it stands. A lock that cannot be read is an error, since pixi would overwrite it."""
-    with suppress(CheckFailed):
-        if manifest.settings:
-            return Locked.read(manifest.project)
-        read_lock(manifest.project.lock, manifest.project.stack_name)
-    return None
+def _report_repository(plan: Plan, command: CommandLine) -> None:
+    """Say what became of the repository's requirements and extensions. add and remove say only what they changed."""
+    draft, fitted, settings, reporter = plan.draft, plan.fitted, plan.settings, command.context.reporter
+    if not fitted:
+        return
+    log_passed_over(fitted, brief=draft.edited)
+    if not draft.edited:
+        reporter.repository(fitted.locking.record.requirements, settings.extensions)
+    elif draft.previous and draft.previous.settings.extensions != settings.extensions:
+        reporter.repository((), settings.extensions)
+    reporter.findings(requirement_findings(fitted, command.with_flags("--yes")))
+    # A build of a ported copy says by itself what porting cannot mend.
+    if settings.extensions and settings.request.scan and not (draft.edited or (settings.port and command.change.build)):
+        port = plan_port(draft.manifest.project.root, *(choice.stack for choice in plan.resolution.choices.values()))
+        if settings.port:
+            reporter.findings([replace(finding, severity="warning") for finding in port.findings])
+        else:
+            reporter.findings(port.advice(command.with_flags("--port"), limits=False))
 
 
 def _as_locked(resolution: Resolution, locked: Locked) -> Resolution:
-    """pixi keeps what is already locked where it can, so its packages may be older than those of our solve."""
+    """Return the resolution with the lock's packages, which may be older: pixi keeps what is already locked."""
     choices = {
         platform: replace(
             choice,
@@ -235,8 +165,7 @@ def _as_locked(resolution: Resolution, locked: Locked) -> Resolution:
 
 
 @contextmanager
-def _files_stay() -> Iterator[None]:
-    """Once the lock is written, a failure says how to go on from there."""
+def _advise_install_on_failure() -> Iterator[None]:
     try:
         yield
     except ProvisionError as error:

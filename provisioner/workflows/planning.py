@@ -1,81 +1,155 @@
-"""From a request, a manifest and this machine to a resolved stack. Nothing is written."""
+"""The plan step: choose a stack for a project on this machine, and fit its requirements to it. It writes nothing."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
+from provisioner.checks.preflight import driver_errors
 from provisioner.checks.visual_studio import chosen_toolset, msvc_findings
-from provisioner.errors import BadInput, MachineLacks
+from provisioner.errors import BadInput, CheckFailed, MachineLacks, ProvisionError
 from provisioner.findings import Finding, errors
 from provisioner.machine.gpus import probe_driver
+from provisioner.pixi.lock import read_lock
 from provisioner.portable import toolkits
 from provisioner.portable.plan import Problem, host_platform
+from provisioner.project.editing import Kind
 from provisioner.project.generated import read_record
+from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest, names_pytorch_index, torch_limits
+from provisioner.project.settings import Settings
+from provisioner.requirements.repository import FittedRepository, Repository, fit_repository
 from provisioner.resolve.catalog import Catalog, ChannelCatalog, channel_name
 from provisioner.resolve.conflicts import Command
 from provisioner.resolve.consent import Ask
 from provisioner.resolve.constraints import constraints_of
 from provisioner.resolve.offers import offers
 from provisioner.resolve.request import Request, parse_channel
-from provisioner.resolve.resolver import Resolved, resolve
-from provisioner.resolve.search import Channels, Finder
+from provisioner.resolve.resolver import ChosenStack, resolve
+from provisioner.resolve.search import Channels, Finder, Resolution
 from provisioner.resolve.specs import parse_spec
-from provisioner.rules.cuda import oldest_driver
+from provisioner.rules.cuda import nearest_release, oldest_driver
 from provisioner.rules.judge import judge
 from provisioner.rules.stack import PLATFORMS, Need, Stack
-from provisioner.rules.versions import Span, Version, dotted, version
+from provisioner.rules.versions import Span, Version, dotted, driver_text, version
 from provisioner.scan.pip_file import Entry
-from provisioner.sources.index import Source
+from provisioner.workflows.context import Context
 from provisioner.workflows.indexes import project_indexes
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Planned:
-    request: Request
-    """As it is to be stored: with the platforms, GPUs and installed toolkit that were left to this machine."""
-    outcome: Resolved
-    gpus_from: str
-    kept: bool
-    """Whether the stack is the one that was locked, and was preferred for that."""
-    driver_cuda: Version
+class Draft:
+    """A project as a command wants it to be, before it is planned and locked."""
+
+    manifest: Manifest
+    settings: Settings
+    previous: Locked | None
+    """The project as it is on disk, if it is locked."""
+    seek_newer: bool = False
+    """Whether to look for newer versions. Otherwise the locked CUDA and torch stay if they still fit."""
+    edited: bool = False
+    """Whether the user's own dependencies or extensions were edited, as add and remove do."""
+    unlimited: tuple[tuple[Kind, str], ...] = ()
+    """New dependencies with no limits. The versions that get locked become their lower limits."""
+
+    @classmethod
+    def read(cls, manifest: Manifest) -> "Draft":
+        """Start from a project's files. A lock that cannot be read is an error, since pixi would overwrite it."""
+        previous = None
+        with suppress(CheckFailed):
+            if manifest.settings:
+                previous = Locked.read(manifest.project)
+            else:
+                read_lock(manifest.project.lock, manifest.project.stack_name)
+        return cls(manifest=manifest, settings=manifest.settings or Settings(request=Request()), previous=previous)
+
+    @classmethod
+    def edit(cls, locked: Locked) -> "Draft":
+        """Start an edit of a locked project's dependencies."""
+        return cls(manifest=locked.manifest, settings=locked.settings, previous=locked, edited=True)
+
+    @property
+    def stacks_to_keep(self) -> dict[str, Stack]:
+        """By platform, the locked stacks to prefer. A change of GPUs or packages is no reason to move CUDA or torch."""
+        if self.seek_newer or not self.previous:
+            return {}
+        old, new = self.previous.settings.request, self.settings.request
+        same = (old.cuda, old.torch, old.scan) == (new.cuda, new.torch, new.scan)
+        return {platform: self.previous.stack(platform) for platform in self.previous.plans} if same else {}
 
 
-def open_catalog(
-    manifest: Manifest,
-    obtain_consent: Callable[[Sequence[Source]], None],
-    places: Sequence[Entry] | None = None,
-    *,
-    offline: bool,
-) -> ChannelCatalog:
-    """Open a manifest's channels as pixi would read them, and its Python indexes with those that `places` name."""
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """All that the lock step needs."""
+
+    draft: Draft
+    catalog: ChannelCatalog
+    stack: ChosenStack
+    settings: Settings
+    """As they are to be stored."""
+    fitted: FittedRepository | None
+
+    @property
+    def resolution(self) -> Resolution:
+        return self.stack.outcome.resolution
+
+
+def open_catalog(draft: Draft, context: Context, places: Sequence[Entry] | None, *, consent_fix: str) -> ChannelCatalog:
+    """Open a project's channels as pixi would read them, and its Python indexes with those that `places` name.
+
+    With None for `places`, the requirement files are read if they are needed. `consent_fix` tells how to give consent.
+    """
+    manifest = draft.manifest
+    context.consent.recall(draft.settings.sources)
     return ChannelCatalog(
         manifest.project.root,
-        offline=offline,
+        offline=context.offline,
         system=manifest.system(),
         exclude_newer=manifest.exclude_newer(),
         indexes=partial(project_indexes, manifest, places),
-        obtain_consent=obtain_consent,
+        obtain_consent=partial(context.consent.require_indexes, fix=consent_fix),
     )
 
 
-def plan(
-    manifest: Manifest,
-    request: Request,
-    catalog: Catalog,
-    *,
-    keep: Mapping[str, Stack],
-    ask: Ask,
-    command: Command,
-    needs: Sequence[Need] = (),
-    port: bool = False,
-    folders: Sequence[str] = (),
-) -> Planned:
-    """`keep` holds the stacks to stay with if they still fit.
+def plan_project(
+    draft: Draft, repository: Repository | None, catalog: ChannelCatalog, context: Context, command: Command
+) -> Plan:
+    """Choose the stack, then fit the repository to it. `command` writes the commands that are suggested."""
+    advice = partial(_runnable_command, draft, command)
+    stack = _choose_stack(draft, repository, catalog, context.consent.ask_for_channels, advice)
 
-    `needs` are added to those that the scan finds, and `folders` are those of the recorded extensions.
-    """
+    def command_if_it_solves(request: Request) -> str:
+        other = replace(draft, settings=replace(draft.settings, request=request))
+        try:
+            _choose_stack(other, repository, catalog, lambda extra: "nvidia" if context.yes else "", advice)
+        except ProvisionError as error:
+            # What a source has cannot be read without consent, so torch is left open.
+            blocked = error.findings[0].cause == "consent-needed" and not request.torch
+            return command(request, "--yes") if blocked else ""
+        return command(request)
+
+    context.reporter.warn(_warn_of_old_driver(draft.settings.request, stack, command_if_it_solves))
+    settings, resolution, fitted = replace(draft.settings, request=stack.request), stack.outcome.resolution, None
+    if repository:
+        refit = context.yes or draft.seek_newer
+        fitted = fit_repository(
+            repository, settings, resolution, catalog, context.consent, refit=refit, edited=draft.edited
+        )
+        settings = fitted.settings
+    channels = (*resolution.channels, *(fitted.locking.record.channels if fitted else ()))
+    if draft.manifest.feature and draft.manifest.our_channels != channels:
+        log.info("the channels change, for every platform, to: %s", ", ".join(channels))
+    return Plan(draft=draft, catalog=catalog, stack=stack, settings=settings, fitted=fitted)
+
+
+def _choose_stack(
+    draft: Draft, repository: Repository | None, catalog: Catalog, ask: Ask, command: Command
+) -> ChosenStack:
+    manifest, request, keep = draft.manifest, draft.settings.request, draft.stacks_to_keep
     asked, gpus_from = request, "as asked" if request.gpus else "the default, as no GPU is named or present"
     request = replace(request, platforms=request.platforms or _default_platforms(manifest))
     if manifest.feature and not request.torch_from:
@@ -116,9 +190,7 @@ def plan(
     installed = (
         [minor for minor in finder.installed() if minor in Span(request.cuda, request.cuda)] if open_choice else []
     )
-    scanned = _needs(manifest, request, folders)
-    more = [need for need in needs if not any(need.package and need.package == found.package for found in scanned)]
-    needs = [need for need in (*scanned, *more) if not (port and need.liftable)]
+    needs = _gather_needs(draft, repository)
     outcome = resolve(finder, constraints_of(request, pins, driver_cuda, installed), needs, ask, as_typed)
     request = replace(request, torch_from="wheels" if outcome.resolution.torch_from == "wheels" else "")
     if outcome.resolution.toolkit == "system":
@@ -126,12 +198,12 @@ def plan(
         request = replace(request, toolkit="system", cuda=min(minors) if len(minors) == 1 else request.cuda)
     choices = outcome.resolution.choices
     kept = all(name in keep and not _differs(choice.stack, keep[name]) for name, choice in choices.items())
-    return Planned(kept=kept, request=request, outcome=outcome, gpus_from=gpus_from, driver_cuda=driver_cuda)
+    return ChosenStack(kept=kept, request=request, outcome=outcome, gpus_from=gpus_from, driver_cuda=driver_cuda)
 
 
 @cache
 def installed_toolkits() -> list[toolkits.Toolkit]:
-    """Those with headers, but not an activated environment's own."""
+    """Return the toolkits that have headers, except an activated environment's own."""
     own = os.environ.get("PROVISION_PREFIX")
     named = [named_toolkit(path, ())] if (path := os.environ.get("PROVISION_TOOLKIT")) else []
     found = named or toolkits.find_toolkits(os.environ)
@@ -139,7 +211,7 @@ def installed_toolkits() -> list[toolkits.Toolkit]:
 
 
 def named_toolkit(path: str, cuda: Version) -> toolkits.Toolkit:
-    """The toolkit of --toolkit PATH."""
+    """Return the toolkit that --toolkit PATH names, or raise if it cannot build for this CUDA."""
     try:
         toolkit = toolkits.inspect(os.path.expanduser(path))
     except Problem as problem:
@@ -179,24 +251,61 @@ def _driver_cuda() -> Version:
     return max(((major,) for major, floor in floors.items() if () < floor <= driver.version), default=())
 
 
-def _needs(manifest: Manifest, request: Request, folders: Sequence[str]) -> list[Need]:
-    if not (request.scan and manifest.project.root.is_dir()):
-        return []
-    from provisioner.port.needs import scan
+def _gather_needs(draft: Draft, repository: Repository | None) -> list[Need]:
+    """Return what the sources and the requirements need of a stack, without what porting would lift."""
+    project, scanned = draft.manifest.project, []
+    if draft.settings.request.scan and project.root.is_dir():
+        from provisioner.port.needs import scan
 
-    return scan(manifest.project.root, read_record(manifest.project).files, folders)
+        scanned = scan(project.root, read_record(project).files, repository.folders if repository else ())
+    packages = {need.package for need in scanned}
+    required = [need for need in (repository.needs if repository else ()) if need.package not in packages]
+    return [need for need in (*scanned, *required) if not (draft.settings.port and need.liftable)]
+
+
+def _runnable_command(draft: Draft, command: Command, suggested: Request, *more: str) -> str:
+    """Write the command for another request, or where the driver cannot run its CUDA, what has to come first."""
+    platforms = suggested.platforms or draft.manifest.platforms or (host_platform(),)
+    text = command(suggested, *more)
+    if host_platform() not in platforms or not _driver_errors(Stack(platform=host_platform(), cuda=suggested.cuda)):
+        return text
+    # With no CUDA asked for, a newer driver is all that the request lacks.
+    then = f"then: {text}" if draft.settings.request.cuda else "and run this again"
+    return _advise_newer_driver(suggested.cuda, f", {then}")
+
+
+def _warn_of_old_driver(
+    asked: Request, planned: ChosenStack, command_if_it_solves: Callable[[Request], str]
+) -> list[Finding]:
+    """Warn of a stack that the driver cannot run, and suggest a request whose stack it can."""
+    choice = planned.outcome.resolution.choices.get(host_platform())
+    if not choice or not (found := _driver_errors(choice.stack)):
+        return []
+    older = replace(asked, cuda=planned.driver_cuda[:1])
+    commands = map(command_if_it_solves, (older, replace(older, torch=())) if older.cuda else ())
+    ways = [next(filter(None, commands), ""), _advise_newer_driver(choice.stack.cuda)]
+    return [replace(found[0], severity="warning", fix="\nor: ".join(filter(None, ways)))]
+
+
+def _driver_errors(stack: Stack) -> list[Finding]:
+    return [] if os.environ.get("CONDA_OVERRIDE_CUDA") else driver_errors(stack)
+
+
+def _advise_newer_driver(cuda: Version, then: str = "") -> str:
+    paired = version(nearest_release((*cuda, 0)[:2]).get("win" if host_platform() == "win-64" else "linux", ""))
+    to = f" to {driver_text(paired)} or newer" if paired else ""
+    return f"update the NVIDIA driver{to}{then}\nor: set CONDA_OVERRIDE_CUDA={cuda[0]}, to only compile here"
 
 
 def _differs(stack: Stack, kept: Stack | None) -> int:
-    return (
-        sum((stack.cuda[:2] != kept.cuda[:2], stack.torch != kept.torch, stack.torch_cuda != kept.torch_cuda))
-        if kept
-        else 0
-    )
+    """Count the parts that would move: CUDA's minor, torch, and the CUDA that torch is built for."""
+    if not kept:
+        return 0
+    return sum((stack.cuda[:2] != kept.cuda[:2], stack.torch != kept.torch, stack.torch_cuda != kept.torch_cuda))
 
 
 def _lacks_toolset(stack: Stack, request: Request, keep: Mapping[str, Stack]) -> bool:
-    """Where the CUDA minor is left open, one that this machine's Visual Studio can build for comes first."""
+    """Return whether the CUDA minor is left open, and this machine's Visual Studio cannot build for this one."""
     if keep or len(request.cuda) > 1 or not (stack.windows and stack.platform == host_platform()):
         return False
     return not _has_toolset(Stack(platform=stack.platform, cuda=stack.cuda, torch=stack.torch[:2]))
@@ -208,7 +317,7 @@ def _has_toolset(stack: Stack) -> bool:
 
 
 def toolset_findings(stack: Stack, catalog: Catalog, verb: str) -> list[Finding]:
-    """Why this machine has no toolset for a stack, with another stack that is on offer and suits one that it has."""
+    """Say why this machine has no toolset for a stack, and suggest a stack that suits one that it has."""
     if not (stack.windows and stack.platform == host_platform()) or chosen_toolset(stack, os.environ):
         return []
 

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from provisioner.install.sizes import StackSize
     from provisioner.project.moves import Move
     from provisioner.project.requirements import FittedRequirement
+    from provisioner.resolve.resolver import ChosenStack
     from provisioner.resolve.search import Resolution
     from provisioner.sources.extension import Extension
     from provisioner.verify.bench import Stage
-    from provisioner.workflows.planning import Planned
 
 
 class Reporter(Prompter, Protocol):
@@ -29,7 +29,7 @@ class Reporter(Prompter, Protocol):
     def warn(self, found: Iterable[Finding]) -> None:
         """Findings met on the way."""
 
-    def stack(self, planned: "Planned", resolution: "Resolution", sizes: dict[str, "StackSize"]) -> None: ...
+    def stack(self, planned: "ChosenStack", resolution: "Resolution", sizes: dict[str, "StackSize"]) -> None: ...
 
     def repository(self, requirements: Sequence["FittedRequirement"], extensions: Sequence["Extension"]) -> None: ...
 

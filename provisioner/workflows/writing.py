@@ -1,60 +1,55 @@
-"""Writing a resolved stack into a project: the manifest, then pixi's lock, then everything that follows from them."""
+"""The lock step: write a plan into the manifest, lock it with pixi, and generate the files that follow from both."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from provisioner.errors import NetworkOrDisk, NoStack
 from provisioner.exports.kinds import export_files
 from provisioner.findings import errors
 from provisioner.pixi.lock import lock_text, read_lock
-from provisioner.pixi.runner import Pixi
+from provisioner.pixi.runner import Pixi, get_pixi
 from provisioner.pixi.text import LOCK
 from provisioner.project import generated
-from provisioner.project.editing import Additions, with_stack
+from provisioner.project.editing import Additions, with_dependency, with_stack
 from provisioner.project.generated import activation_files, plan_for
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest
 from provisioner.project.pypi import name_map_files
 from provisioner.project.requirements import REPOSITORY_FILE, read_repository_record
-from provisioner.project.settings import Settings
 from provisioner.project.transaction import Transaction
+from provisioner.requirements.pypi import LockSources
 from provisioner.resolve.catalog import ChannelCatalog
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import parse_spec
-from provisioner.workflows.change_options import Change
+from provisioner.rules.versions import version
+from provisioner.workflows.context import Context
 from provisioner.workflows.extensions import needs_pip
 from provisioner.workflows.extensions_script import extension_files, extension_tasks
-from provisioner.workflows.requirements.lock_sources import LockSources
-from provisioner.workflows.requirements.locking import Locking
+from provisioner.workflows.planning import Plan
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Writing:
-    change: Change
-    settings: Settings
-    resolution: Resolution
-    pixi: Pixi
-    catalog: ChannelCatalog
+def lock_project(plan: Plan, context: Context, *, may_install: bool = True) -> Locked:
+    """Write and lock a plan. A failure leaves the folder as it was. The caller holds the project's lock.
 
-
-def write_stack(writing: Writing, locking: Locking | None) -> Locked:
-    """All or nothing: a failure leaves the folder as it was."""
-    change, settings, project = writing.change, writing.settings, writing.change.manifest.project
+    `may_install` lets pixi install the environment where it needs that to read a package's requirements.
+    """
+    settings, project = plan.settings, plan.draft.manifest.project
+    locking = plan.fitted.locking if plan.fitted else None
+    pixi = get_pixi(project.manifest, offline=context.offline)
     record = generated.read_record(project)
     with Transaction(project) as transaction:
-        attempt = _Attempts(writing, transaction, record)
+        attempt = _Attempts(plan, pixi, transaction, record, may_install)
         log.info("locking with pixi")
         locked = locking.lock(attempt) if locking else attempt(Additions())
         attempt.sources.warn_of_local_files()
-        if change.edit:
-            manifest = change.edit.with_versions(locked.manifest, locked.lock)
-            generated.write_manifest(transaction, project, manifest.text)
-            locked = replace(locked, manifest=manifest)
+        if plan.draft.unlimited:
+            locked = replace(locked, manifest=_with_lower_limits(plan, locked))
+            generated.write_manifest(transaction, project, locked.manifest.text)
         texts = activation_files(locked.plans) | name_map_files(locked.manifest) | export_files(locked, record)
         requirements = locking.record if locking else read_repository_record(project)
-        texts |= extension_files(locked, writing.catalog.index, needs_pip=needs_pip(settings, requirements))
+        texts |= extension_files(locked, plan.catalog.index, needs_pip=needs_pip(settings, requirements))
         if locking and (settings.requirements or locking.record.found):
             texts[REPOSITORY_FILE] = locking.record.text()
         files = generated.write_files(transaction, project, texts, record)
@@ -71,30 +66,41 @@ def write_stack(writing: Writing, locking: Locking | None) -> Locked:
     return locked
 
 
+def _with_lower_limits(plan: Plan, locked: Locked) -> Manifest:
+    """Return the manifest with the locked versions as the lower limits of the new dependencies."""
+    manifest = locked.manifest
+    for kind, name in plan.draft.unlimited:
+        listed = (locked.lock.packages if kind == "conda" else locked.lock.wheels).values()
+        versions = [packages[name].version.partition("+")[0] for packages in listed if name in packages]
+        if len(versions) == len(listed):
+            manifest = with_dependency(manifest, kind, name, f">={min(versions, key=version)}")
+    return manifest
+
+
 class _Attempts:
     """Each call writes the manifest and locks it, starting from the lock that the project had."""
 
-    def __init__(self, writing: Writing, transaction: Transaction, record: generated.Record) -> None:
-        self._writing, self._transaction, self._record = writing, transaction, record
+    def __init__(
+        self, plan: Plan, pixi: Pixi, transaction: Transaction, record: generated.Record, may_install: bool
+    ) -> None:
+        self._plan, self._pixi, self._may_install = plan, pixi, may_install
+        self._transaction, self._record = transaction, record
         self.sources = LockSources(
-            index=writing.catalog.index,
-            manifest=writing.change.manifest,
-            settings=writing.settings,
-            resolution=writing.resolution,
+            index=plan.catalog.index, manifest=plan.draft.manifest, settings=plan.settings, resolution=plan.resolution
         )
         self._first = True
         self._old_lock: bytes | None = None
 
     def __call__(self, additions: Additions) -> Locked:
-        writing, transaction = self._writing, self._transaction
-        settings, resolution, options = writing.settings, writing.resolution, writing.change.options
+        transaction, catalog = self._transaction, self._plan.catalog
+        settings, resolution = self._plan.settings, self._plan.resolution
         manifest = self._write_manifest(replace(self.sources.add_to(additions), tasks=extension_tasks(settings)))
         generated.write_files(transaction, manifest.project, name_map_files(manifest), self._record)
         transaction.guard(LOCK)
-        if writing.change.context.offline:
-            _lock_offline(transaction, manifest, resolution, writing.pixi, writing.catalog)
+        if catalog.offline:
+            _lock_offline(transaction, manifest, resolution, self._pixi, catalog)
         else:
-            writing.pixi.lock(may_install=options.install)
+            self._pixi.lock(may_install=self._may_install)
         plans = {
             platform: plan_for(
                 choice.stack, system_toolkit=resolution.toolkit == "system", ccache=settings.request.ccache
@@ -112,10 +118,11 @@ class _Attempts:
         return self(additions) if self.sources.overlooked_any(locked) else locked
 
     def _write_manifest(self, additions: Additions) -> Manifest:
-        transaction, change, settings = self._transaction, self._writing.change, self._writing.settings
-        old, project = change.edit.saved if change.edit else change.manifest, change.manifest.project
+        transaction, draft, settings = self._transaction, self._plan.draft, self._plan.settings
+        project = draft.manifest.project
+        old = draft.previous.manifest if draft.edited and draft.previous else draft.manifest
         extra = [parse_spec(package) for package in settings.request.packages]
-        text = with_stack(change.manifest, settings, self._writing.resolution, extra, additions)
+        text = with_stack(draft.manifest, settings, self._plan.resolution, extra, additions)
         if not self._first:
             generated.write_manifest(transaction, project, text)
             if self._old_lock is None:
@@ -134,7 +141,7 @@ class _Attempts:
 def _lock_offline(
     transaction: Transaction, manifest: Manifest, resolution: Resolution, pixi: Pixi, catalog: ChannelCatalog
 ) -> None:
-    """pixi has no way to solve from its cache alone, so a first lock is made of our own solves, and pixi checks it."""
+    """Make a first lock of our own solves, and have pixi check it. pixi cannot solve from its cache alone."""
     if not manifest.project.lock.exists():
         channels = list(dict.fromkeys([*manifest.our_channels, *manifest.user_channels]))
         records = {

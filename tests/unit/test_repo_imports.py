@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from provisioner.repairs import AddPackages
+from provisioner.requirements.names import is_part_of_python
 from provisioner.rules.known_packages import is_standard
 from provisioner.rules.tables import table
 from provisioner.scan.imports import outside_imports
 from provisioner.scan.tree import Tree
 from provisioner.workflows.imports import import_findings, missing_imports
-from provisioner.workflows.requirements.names import is_part_of_python
 from tests.support.cli import linux_only
 from tests.support.trees import write_tree
 

@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from packaging.specifiers import SpecifierSet
 
+from provisioner.requirements.conda import conda_version, pip_version, spec_of
+from provisioner.requirements.names import is_stack_package, looser_limits
 from provisioner.resolve.consent import address_of
 from provisioner.rules.versions import dotted
-from provisioner.workflows.requirements.conda import conda_version, pip_version, spec_of
-from provisioner.workflows.requirements.names import is_ours, looser
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ from provisioner.workflows.requirements.names import is_ours, looser
     ],
 )
 def test_a_pin_gives_way_step_by_step(limits, steps):
-    assert looser(limits) == steps
+    assert looser_limits(limits) == steps
 
 
 releases = st.tuples(st.integers(0, 2), st.integers(0, 2), st.integers(0, 1)).map(dotted)
@@ -35,7 +35,7 @@ limits = st.lists(
 @given(limits.map(",".join))
 def test_relaxing_ends(text):
     for _ in range(4):
-        text = next(iter(looser(text)), "")
+        text = next(iter(looser_limits(text)), "")
     assert text == ""
 
 
@@ -59,10 +59,14 @@ def test_a_conda_version_loses_its_build(stated, in_conda, in_pip):
 
 
 def test_only_the_stack_is_ours():
-    assert all(is_ours(name, "pypi") for name in ("torch", "nvidia-cublas-cu12", "nvidia-cuda-runtime-cu11", "triton"))
-    assert all(is_ours(name, "conda") for name in ("cudatoolkit-dev", "gxx_linux-64", "pytorch-cuda", "_libgcc_mutex"))
-    assert not any(is_ours(name, "pypi") for name in ("torchmetrics", "nvidia-ml-py", "pytorch-lightning"))
-    assert not any(is_ours(name, "conda") for name in ("pytorch3d", "cuda-python", "python-dateutil", "vcrpy"))
+    assert all(
+        is_stack_package(name, "pypi") for name in ("torch", "nvidia-cublas-cu12", "nvidia-cuda-runtime-cu11", "triton")
+    )
+    assert all(
+        is_stack_package(name, "conda") for name in ("cudatoolkit-dev", "gxx_linux-64", "pytorch-cuda", "_libgcc_mutex")
+    )
+    assert not any(is_stack_package(name, "pypi") for name in ("torchmetrics", "nvidia-ml-py", "pytorch-lightning"))
+    assert not any(is_stack_package(name, "conda") for name in ("pytorch3d", "cuda-python", "python-dateutil", "vcrpy"))
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,12 @@ import typer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from provisioner.cli.commands.project import change_options, context_of
+from provisioner.cli.commands.project import change_of, context_of
 from provisioner.cli.options import StackOptions, with_stack_options
-from provisioner.project.settings import Settings
 from provisioner.resolve.request import Request
-from provisioner.workflows.change_options import Change, merged
+from provisioner.workflows.command_line import CommandLine, merge_request
 
-STORED = Settings(request=Request(cuda=(12, 9), torch=(2, 10), platforms=("linux-64",), packages=("glm",)))
+STORED = Request(cuda=(12, 9), torch=(2, 10), platforms=("linux-64",), packages=("glm",))
 FLAGS = [
     *("--cuda=12.8", "--torch=2.9", "--python=3.11", "--gcc=12", "--torch-from=wheels", "--toolkit=nvidia"),
     *("--platform=win-64", "--gpu=RTX 4090", "--with=numpy<2", "--channel=own", "--no-scan", "--no-ccache"),
@@ -29,20 +28,12 @@ def parse(*, options):
 parsed, parser = [], typer.main.get_command(app)
 
 
-def change_of(verb, arguments):
+def command_line(verb, arguments):
     parser(list(arguments), standalone_mode=False)
     given = parsed.pop()
-    options = change_options(given)
-    request = merged(STORED.request, options.changes, afresh=verb == "create")
-    return Change(
-        verb=verb,
-        manifest=None,
-        stored=STORED,
-        request=request,
-        keep_stack=True,
-        options=options,
-        context=context_of(given),
-    )
+    change = change_of(given)
+    asked = merge_request(STORED, change.fields, afresh=verb == "create")
+    return CommandLine(verb=verb, change=change, context=context_of(given), stored=STORED, asked=asked)
 
 
 def test_no_flag_is_left_untried():
@@ -57,9 +48,9 @@ def test_no_flag_is_left_untried():
     st.sampled_from(["create", "update"]), st.lists(st.sampled_from(FLAGS), unique=True), st.sampled_from([(), (2, 8)])
 )
 def test_a_suggested_command_asks_for_all_that_was_asked(verb, arguments, torch):
-    change = change_of(verb, arguments)
-    suggested = replace(change.request, torch=torch)
-    again = change_of(verb, shlex.split(change.command(suggested))[2:])
-    assert again.request == suggested
-    assert replace(again.options, changes={}) == replace(change.options, changes={})
-    assert replace(again.context, reporter=None) == replace(change.context, reporter=None)
+    first = command_line(verb, arguments)
+    suggested = replace(first.asked, torch=torch)
+    again = command_line(verb, shlex.split(first.with_request(suggested))[2:])
+    assert again.asked == suggested
+    assert replace(again.change, fields={}) == replace(first.change, fields={})
+    assert replace(again.context, reporter=None) == replace(first.context, reporter=None)

@@ -24,7 +24,7 @@ from provisioner.errors import BadInput
 if TYPE_CHECKING:
     from provisioner.project.editing import Kind
     from provisioner.workflows.change import Changed
-    from provisioner.workflows.change_options import ChangeOptions
+    from provisioner.workflows.command_line import Change
     from provisioner.workflows.context import Context
 
 Pypi = Annotated[bool, Option("--pypi", help="PyPI packages.")]
@@ -39,11 +39,11 @@ def create_command(
 ) -> None:
     """Pick a stack, write and lock it, install it, and verify it by compiling."""
     from provisioner.project.project import project_in
-    from provisioner.workflows.create import create
+    from provisioner.workflows.change import create
 
     output.start(options.as_json, options.verbose)
     project = project_in((folder or Path()).expanduser())
-    show_end(create(project, change_options(options), context_of(options), [str(folder)] if folder else []))
+    show_end(create(project, change_of(options), context_of(options), [str(folder)] if folder else []))
 
 
 @with_stack_options
@@ -54,10 +54,10 @@ def update_command(*, options: StackOptions) -> None:
     and the value "any" frees a version.
     """
     from provisioner.project.project import find_project
-    from provisioner.workflows.create import update
+    from provisioner.workflows.change import update
 
     output.start(options.as_json, options.verbose)
-    show_end(update(find_project(), change_options(options), context_of(options)))
+    show_end(update(find_project(), change_of(options), context_of(options)))
 
 
 def add_command(
@@ -101,11 +101,11 @@ def add_command(
     given = StackOptions(
         dry_run=dry_run, no_install=no_install, no_verify=no_verify, yes=yes, install_msvc=install_msvc, offline=offline
     )
-    project, options, build = find_project(), change_options(given), not (no_build or no_install)
+    project, change = find_project(), replace(change_of(given), build=not (no_build or no_install))
     if extension:
-        show_end(add_extensions(project, specs or (), settings or (), replace(options, build=build), context_of(given)))
+        show_end(add_extensions(project, specs or (), settings or (), change, context_of(given)))
     else:
-        show_end(add(project, specs or (), kind, options, context_of(given), build=build))
+        show_end(add(project, specs or (), kind, change, context_of(given)))
 
 
 def kind_of(*, pypi: bool, conda: bool) -> "Kind | None":
@@ -132,7 +132,7 @@ def remove_command(
 
     output.start(as_json, verbose)
     given = StackOptions(dry_run=dry_run, no_install=no_install, no_verify=no_verify, yes=yes, offline=offline)
-    show_end(remove(find_project(), names, kind_of(pypi=pypi, conda=conda), change_options(given), context_of(given)))
+    show_end(remove(find_project(), names, kind_of(pypi=pypi, conda=conda), change_of(given), context_of(given)))
 
 
 def list_command(
@@ -177,16 +177,16 @@ def list_command(
     output.say("next: provision create --cuda VERSION --torch-from SOURCE")
 
 
-def change_options(options: StackOptions) -> "ChangeOptions":
-    from provisioner.workflows.change_options import ChangeOptions
+def change_of(options: StackOptions) -> "Change":
+    from provisioner.workflows.command_line import Change
 
     changes = parse_changes(options)
     if options.build and options.no_install:
         raise BadInput("--build needs the environment that --no-install leaves out")
     if options.build and not options.dry_run:
         output.result["extensions"] = []
-    return ChangeOptions(
-        changes=changes,
+    return Change(
+        fields=changes,
         toolkit_folder="" if changes.get("toolkit") else options.toolkit or "",
         install=not options.no_install,
         requirements=options.requirements,

@@ -1,6 +1,7 @@
 """A repository's part in a create or an update: read before the stack is chosen, and fitted to it afterwards."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from provisioner.errors import NetworkOrDisk
@@ -10,23 +11,22 @@ from provisioner.project.manifest import Manifest, location_of
 from provisioner.project.requirements import RepositoryRecord, digest_of, input_digests, read_repository_record
 from provisioner.project.settings import Settings
 from provisioner.redact import redact
+from provisioner.requirements.conda import CondaSolver, no_second_torch, spec_of
+from provisioner.requirements.fetched import FetchedExtensions, pin_extension
+from provisioner.requirements.fitting import Fitting
+from provisioner.requirements.locking import Locking
+from provisioner.requirements.pypi import IndexFitter
 from provisioner.resolve.catalog import Catalog, ChannelCatalog
 from provisioner.resolve.consent import Consent
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import parse_spec
 from provisioner.rules.stack import COMPANIONS, Need
 from provisioner.scan.metadata import package_name
-from provisioner.scan.pip_file import COMPUTED
+from provisioner.scan.pip_file import COMPUTED, Entry
 from provisioner.scan.repository import Repo, folder_of, in_build_order, read_repo, required_names
 from provisioner.scan.requirements import indexes_in_files
 from provisioner.scan.tree import Tree
 from provisioner.sources.extension import Extension
-from provisioner.workflows.change_options import Change
-from provisioner.workflows.requirements.conda import CondaSide, no_second_torch, spec_of
-from provisioner.workflows.requirements.fetched import Fetched, pinned
-from provisioner.workflows.requirements.fitting import Fitting
-from provisioner.workflows.requirements.index import IndexSide
-from provisioner.workflows.requirements.locking import Locking
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,11 @@ class Repository:
     before: RepositoryRecord
     requirements: bool
     """Whether they are locked."""
+
+    @property
+    def places(self) -> Sequence[Entry]:
+        """The indexes and channels that the files name, where the requirements are locked."""
+        return self.repo.requirements.places if self.requirements else []
 
     @property
     def folders(self) -> list[str]:
@@ -55,20 +60,24 @@ class Repository:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fitted:
+class FittedRepository:
     settings: Settings
     locking: Locking
-    repo: Repo
+    repository: Repository
     fitting: Fitting | None
     """None where requirements are not locked, or the last change's choices still hold."""
 
 
-def read_repository(change: Change) -> Repository | None:
-    """None for a project that has never asked for its requirements or extensions."""
-    manifest, stored, requirements = change.manifest, change.stored, change.options.requirements
+def read_repository(
+    manifest: Manifest, stored: Settings, *, requirements: bool | None = None, build: bool = False
+) -> Repository | None:
+    """Read the requirements and extensions, which needs no stack. Return None for a project that never asked for them.
+
+    `requirements` and `build` are the command's flags.
+    """
     project, is_new = manifest.project, manifest.settings is None
     before = read_repository_record(project)
-    if not (is_new or requirements or change.options.build or stored.requirements or stored.extensions or before.found):
+    if not (is_new or requirements or build or stored.requirements or stored.extensions or before.found):
         return None
     repo = read_repo(
         Tree(project.root, read_record(project).files), stored.extensions, before.found, project.manifest.name
@@ -85,15 +94,20 @@ def fit_repository(
     resolution: Resolution,
     catalog: ChannelCatalog,
     consent: Consent,
-    change: Change,
-) -> Fitted:
-    """What was decided for the same files and the same stack stays, unless newer versions are looked for."""
-    yes, offline = change.context.yes, change.context.offline
+    *,
+    refit: bool,
+    edited: bool,
+) -> FittedRepository:
+    """Fit the requirements to a stack. What was decided for the same files and stack stays, unless `refit` is set.
+
+    `edited` says that the user added a package. If the earlier decisions stay, none gives way to it.
+    """
+    offline = catalog.offline
     manifest, repo, before = repository.manifest, repository.repo, repository.before
     sides = _conda_sides(manifest, settings, resolution, catalog)
-    index = IndexSide.of(manifest, catalog.index)
-    fetched = Fetched(
-        extensions=[pinned(extension, catalog.index) for extension in repo.extensions],
+    index = IndexFitter.of(manifest, catalog.index)
+    fetched = FetchedExtensions(
+        extensions=[pin_extension(extension, catalog.index) for extension in repo.extensions],
         before=before.fetched,
         own_name=package_name(entry for entry in repo.requirements.entries if "/" not in entry.path),
         index=catalog.index,
@@ -116,7 +130,7 @@ def fit_repository(
             )
 
         same = key(settings) == before.fitted_to
-        if same and (offline or not (yes or before.waiting or not change.keep_stack)):
+        if same and (offline or not (refit or before.waiting)):
             record = replace(before, found=repo.found)
             sides = {name: replace(side, channels=[*side.channels, *record.channels]) for name, side in sides.items()}
         else:
@@ -152,10 +166,10 @@ def fit_repository(
         record=record,
         sides=sides,
         index=index,
-        give_way=not change.edit or fitting is not None,
+        give_way=not edited or fitting is not None,
         constraints=fitting.constraints if fitting else (),
     )
-    return Fitted(settings=settings, locking=locking, repo=repo, fitting=fitting)
+    return FittedRepository(settings=settings, locking=locking, repository=repository, fitting=fitting)
 
 
 def _named_by_files(manifest: Manifest, repo: Repo) -> dict[str, object]:
@@ -171,10 +185,10 @@ def _named_by_files(manifest: Manifest, repo: Repo) -> dict[str, object]:
 
 def _conda_sides(
     manifest: Manifest, settings: Settings, resolution: Resolution, catalog: Catalog
-) -> dict[str, CondaSide]:
+) -> dict[str, CondaSolver]:
     extra = [spec for spec in map(parse_spec, settings.request.packages) if spec.name not in COMPANIONS]
     return {
-        platform: CondaSide(
+        platform: CondaSolver(
             catalog=catalog,
             channels=list(dict.fromkeys([*resolution.channels, *manifest.user_channels])),
             stack=choice.stack,
@@ -186,7 +200,7 @@ def _conda_sides(
     }
 
 
-def _in_order(extensions: tuple[Extension, ...], manifest: Manifest, fetched: Fetched) -> list[Extension]:
+def _in_order(extensions: tuple[Extension, ...], manifest: Manifest, fetched: FetchedExtensions) -> list[Extension]:
     needs = {}
     for at, extension in enumerate(extensions if len(extensions) > 1 else ()):
         top = manifest.project.root if folder_of(extension) else fetched.folder(extension)

@@ -12,11 +12,12 @@ from provisioner.errors import BadInput, CheckFailed, NoStack, ProvisionError
 from provisioner.project.editing import Additions, user_names
 from provisioner.project.locked import Locked
 from provisioner.project.requirements import FittedRequirement, RepositoryRecord
+from provisioner.requirements.conda import CondaSolver, spec_of
+from provisioner.requirements.names import is_capped, is_stack_package, leave_out, pypi_name, relax
+from provisioner.requirements.pypi import IndexFitter
+from provisioner.resolve.specs import Spec
 from provisioner.rules.known_packages import needs_numpy_1
 from provisioner.rules.versions import version
-from provisioner.workflows.requirements.conda import CondaSide, spec_of
-from provisioner.workflows.requirements.index import IndexSide
-from provisioner.workflows.requirements.names import is_capped, is_ours, left_out, pypi_name, relaxed
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +32,8 @@ _WAITS = "pixi has to install the environment to lock it, and --no-install forbi
 @dataclass(kw_only=True)
 class Locking:
     record: RepositoryRecord
-    sides: Mapping[str, CondaSide]
-    index: IndexSide
+    sides: Mapping[str, CondaSolver]
+    index: IndexFitter
     give_way: bool
     """Whether requirements are relaxed. Otherwise a conflict is the new package's fault, and an error."""
     constraints: Sequence[FittedRequirement] = ()
@@ -43,7 +44,7 @@ class Locking:
     def lock(self, attempt: Attempt) -> Locked:
         while True:
             try:
-                locked = attempt(self.additions())
+                locked = attempt(self._additions())
             except ProvisionError as error:
                 if not (_may_be_theirs(error) and self._pypi() and self._mend(error, attempt)):
                     raise
@@ -59,15 +60,21 @@ class Locking:
                 self.record, pypi_options={**options, "no-build": [*options.get("no-build", ()), *compiled]}
             )
 
-    def additions(self, only: Sequence[str] | None = None) -> Additions:
-        """`only` names the PyPI requirements to keep."""
-        conda, shared = {}, []
+    def agree_with_conda(self) -> dict[str, list[Spec]]:
+        """Relax the PyPI requirements that conda's packages contradict, and return the conda specs by platform."""
+        conda, agreed = {}, []
         for platform, side in self.sides.items():
-            some, conda[platform] = side.share(
-                [taken for taken in self.record.requirements if taken.platform == platform]
-            )
-            shared += some
-        self.record = replace(self.record, requirements=shared)
+            some, conda[platform] = side.share(self._on(platform))
+            agreed += some
+        self.record = replace(self.record, requirements=agreed)
+        return conda
+
+    def _on(self, platform: str) -> list[FittedRequirement]:
+        return [taken for taken in self.record.requirements if taken.platform == platform]
+
+    def _additions(self, only: Sequence[str] | None = None) -> Additions:
+        """Return what the manifest gets. `only` names the PyPI requirements to keep."""
+        conda = self.agree_with_conda()
         kept = [taken for taken in self._pypi() if only is None or taken.name in only]
         pypi = {
             platform: {taken.name: _entry(taken) for taken in kept if taken.platform == platform} for platform in conda
@@ -129,8 +136,8 @@ class Locking:
         elif "no usable wheels" in account or _BUILD_FAILED.search(account):
             why = "it, or a package that it needs, has no wheel that fits and does not build"
         if taken.source or taken.hashes:
-            return left_out(taken, why)
-        return relaxed(
+            return leave_out(taken, why)
+        return relax(
             taken, why, lambda limits: not limits or self.index.has_wheel(taken.name, limits, taken.platform, python)
         )
 
@@ -139,10 +146,10 @@ class Locking:
         held: list[FittedRequirement] = []
         for platform in platforms:
             side = self.sides[platform]
-            here = [taken for taken in self.record.requirements if taken.platform == platform]
+            here = self._on(platform)
             specs = side.share(here)[1]
             packages = side.solve(specs) or {}
-            in_conda = {pypi_name(name): name for name in packages if not is_ours(name, "conda")}
+            in_conda = {pypi_name(name): name for name in packages if not is_stack_package(name, "conda")}
             for parent, needed, limits in _DEPENDS.findall(account):
                 name = in_conda.get(canonicalize_name(needed))
                 if not name or any((taken.name, taken.version) == (name, limits) for taken in here):
@@ -170,7 +177,7 @@ class Locking:
             old = next((taken for taken in self._pypi() if (taken.platform, taken.name) == key), None)
             new = replace(old, version=f"{old.version},{limit.version}".lstrip(","), why=limit.why) if old else limit
             if not self.index.has_wheel(new.name, new.version, new.platform, python):
-                old, new = None, left_out(limit, "no such version has a wheel that fits")
+                old, new = None, leave_out(limit, "no such version has a wheel that fits")
             self.record = replace(
                 self.record, requirements=[*(taken for taken in self.record.requirements if taken != old), new]
             )
@@ -193,7 +200,7 @@ class Locking:
         while fails - locks > 1:
             count = (locks + fails) // 2
             try:
-                attempt(self.additions(names[:count]))
+                attempt(self._additions(names[:count]))
                 locks = count
             except ProvisionError as error:
                 if not _may_be_theirs(error):

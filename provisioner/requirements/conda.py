@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from provisioner.errors import BadInput, NetworkOrDisk
 from provisioner.project.requirements import FittedRequirement
+from provisioner.requirements.names import leave_out, looser_limits, pypi_name, relax
 from provisioner.resolve.catalog import CONDA_FORGE, Catalog, Solved, channel_name
 from provisioner.resolve.consent import NO_CONSENT, address_of
 from provisioner.resolve.search import vendor
@@ -16,7 +17,6 @@ from provisioner.rules.stack import Stack
 from provisioner.rules.versions import dotted
 from provisioner.scan.pip_file import Entry
 from provisioner.scan.requirements import Requirement
-from provisioner.workflows.requirements.names import left_out, looser, pypi_name, relaxed
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _CONDA_BUILD = re.compile(r"[\w*][= ](?!pypi_0$)\w[\w.*]*$")
 
 
 @dataclass(frozen=True, kw_only=True)
-class CondaSide:
+class CondaSolver:
     """One platform's."""
 
     catalog: Catalog
@@ -68,7 +68,7 @@ class CondaSide:
             first = self.fit(wanted[: len(wanted) // 2], beside)
             return first + self.fit(wanted[len(wanted) // 2 :], [*beside, *specs_of(first)])
         name, why = wanted[0].name, "it conflicts with the stack or with the other conda packages"
-        return [relaxed(wanted[0], why, lambda limits: bool(self.solve([*beside, spec_of(name, limits)])))]
+        return [relax(wanted[0], why, lambda limits: bool(self.solve([*beside, spec_of(name, limits)])))]
 
     def for_this_python(self, taken: FittedRequirement) -> FittedRequirement:
         """Relaxed where no build could do, which is much quicker to tell than by solving."""
@@ -79,7 +79,7 @@ class CondaSide:
             return any(spec_of(taken.name, limits).allows(build.version) for build in suitable)
 
         why = f"the channels have no such build for Python {dotted(python)}"
-        return taken if fits(taken.version) else relaxed(taken, why, fits)
+        return taken if fits(taken.version) else relax(taken, why, fits)
 
     def share(self, taken: Sequence[FittedRequirement]) -> tuple[list[FittedRequirement], list[Spec]]:
         """The requirements, and all the conda specs for them.
@@ -95,9 +95,9 @@ class CondaSide:
             name = in_conda.get(wanted.name)
             if name and wanted.kind == "pypi" and wanted.status == "locked" and wanted.version:
                 if wanted.source:
-                    wanted = left_out(wanted, f"conda installs {name}")
+                    wanted = leave_out(wanted, f"conda installs {name}")
                 elif not spec_of(name, wanted.version).allows(packages[name].version):
-                    steps = [wanted.version, *looser(wanted.version)]
+                    steps = [wanted.version, *looser_limits(wanted.version)]
                     limits = next(step for step in steps if not step or self.solve([*specs, spec_of(name, step)]))
                     why = f"conda installs {name} for other packages, and has no such version that fits them"
                     wanted = wanted if limits == wanted.version else replace(wanted, version=limits, why=why)
@@ -149,7 +149,7 @@ class CondaRequirements:
     wanted: Mapping[str, Sequence[Requirement]]
     """By platform."""
 
-    def channels_to_try(self, places: Sequence[Entry], sides: Mapping[str, CondaSide]) -> dict[str, str]:
+    def channels_to_try(self, places: Sequence[Entry], sides: Mapping[str, CondaSolver]) -> dict[str, str]:
         """The repository's other channels, each with its place, where it needs a package that ours do not have."""
         named = {entry.text: entry.place for entry in places if entry.kind == "channel"}
         named |= {wanted.location: wanted.place for some in self.wanted.values() for wanted in some if wanted.location}
@@ -160,18 +160,18 @@ class CondaRequirements:
             return {}
         return others
 
-    def useful(self, channels: Sequence[str], sides: Mapping[str, CondaSide]) -> list[str]:
+    def useful(self, channels: Sequence[str], sides: Mapping[str, CondaSolver]) -> list[str]:
         """For each package that ours lack, the first of these channels that has it."""
         missing = self._missing(sides) if channels else []
         firsts = (next((channel for channel in channels if side.has(channel, name)), "") for side, name in missing)
         return list(dict.fromkeys(filter(None, firsts)))
 
-    def came_along(self, side: CondaSide) -> list[str]:
+    def came_along(self, side: CondaSolver) -> list[str]:
         """What an exported environment lists that is no Python package on the channels."""
         names = [wanted.name for wanted in self.wanted[side.stack.platform] if self._exported]
         return [name for name in names if not side.is_python_package(name)]
 
-    def fit(self, side: CondaSide, others: Collection[str], refused: Collection[str]) -> list[FittedRequirement]:
+    def fit(self, side: CondaSolver, others: Collection[str], refused: Collection[str]) -> list[FittedRequirement]:
         """`others` are the repository's channels. One of kind "pypi" has yet to be fitted to the index."""
         platform, skipped, asked, unread = side.stack.platform, self.came_along(side), [], []
         for name, wanted in {wanted.name: wanted for wanted in self.wanted[platform]}.items():
@@ -179,7 +179,7 @@ class CondaRequirements:
             try:
                 limits = conda_version(name, wanted.version)
             except BadInput:
-                unread.append(left_out(taken, f"conda would not understand {wanted.version}"))
+                unread.append(leave_out(taken, f"conda would not understand {wanted.version}"))
                 continue
             if name not in skipped:
                 asked.append(side.for_this_python(replace(taken, asked=limits, version=limits)))
@@ -191,7 +191,7 @@ class CondaRequirements:
             for taken in side.fit(asked)
         ]
 
-    def _missing(self, sides: Mapping[str, CondaSide]) -> list[tuple[CondaSide, str]]:
+    def _missing(self, sides: Mapping[str, CondaSolver]) -> list[tuple[CondaSolver, str]]:
         pairs = ((sides[platform], wanted.name) for platform, some in self.wanted.items() for wanted in some)
         return [(side, name) for side, name in pairs if not side.builds(name)]
 
@@ -203,13 +203,13 @@ class CondaRequirements:
 
 
 def _instead(
-    taken: FittedRequirement, side: CondaSide, private: Sequence[str], refused: Collection[str], built: bool
+    taken: FittedRequirement, side: CondaSolver, private: Sequence[str], refused: Collection[str], built: bool
 ) -> FittedRequirement:
     """A stranger's package on PyPI must not stand in for one of the same name on a private channel."""
     known = bool(side.builds(taken.name))
     if not known:
         unasked = " or ".join(channel for channel in private if channel in refused)
-        taken = left_out(taken, NO_CONSENT.format(unasked) if unasked else "no channel has it")
+        taken = leave_out(taken, NO_CONSENT.format(unasked) if unasked else "no channel has it")
     name = pypi_name(taken.name)
     if not (name and (side.is_python_package(taken.name) if known else not (private or built))):
         return taken

@@ -8,6 +8,10 @@ from dataclasses import dataclass, field, replace
 from packaging.specifiers import SpecifierSet
 
 from provisioner.project.requirements import FittedRequirement
+from provisioner.requirements.conda import CondaRequirements, CondaSolver, specs_of
+from provisioner.requirements.fetched import FetchedExtensions, url_address
+from provisioner.requirements.names import is_part_of_python, is_stack_package, leave_out, pypi_name
+from provisioner.requirements.pypi import IndexFitter
 from provisioner.resolve.consent import (
     NO_CONSENT,
     Consent,
@@ -20,10 +24,6 @@ from provisioner.scan.pip_file import Entry
 from provisioner.scan.requirements import Requirement, Requirements
 from provisioner.sources.extension import Archive
 from provisioner.sources.transport import hash_mismatch
-from provisioner.workflows.requirements.conda import CondaRequirements, CondaSide, specs_of
-from provisioner.workflows.requirements.fetched import Fetched, url_address
-from provisioner.workflows.requirements.index import IndexSide
-from provisioner.workflows.requirements.names import is_ours, is_part_of_python, left_out, pypi_name
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +32,10 @@ log = logging.getLogger(__name__)
 class Fitting:
     """Asks the channels and the index, and runs no package's code."""
 
-    sides: dict[str, CondaSide]
-    index: IndexSide
+    sides: dict[str, CondaSolver]
+    index: IndexFitter
     consent: Consent
-    fetched: Fetched
+    fetched: FetchedExtensions
     users: Mapping[str, frozenset[str]]
     """By platform, the packages that the manifest names itself, and so decides."""
     taken_off: Mapping[str, str]
@@ -99,7 +99,7 @@ class Fitting:
             name = pypi_name(wanted.name) if wanted.kind == "conda" else wanted.name
             if wanted.kind == "folder" or not self._applies(wanted, platform) or self.fetched.provides(name, wanted):
                 continue
-            chosen = is_ours(wanted.name, "conda" if wanted.kind == "conda" else "pypi")
+            chosen = is_stack_package(wanted.name, "conda" if wanted.kind == "conda" else "pypi")
             pinned = {pin.name for pin in side.pins}
             if chosen or (wanted.name == "cmake" and "cmake" in pinned):
                 self.ours[wanted.name] = None
@@ -147,7 +147,7 @@ class Fitting:
             fitted = self._on_index(taken)
             if isinstance(fitted, Archive):
                 why_not = self.fetched.add_archive(taken, fitted, settings.get(taken.name, ()))
-                self.taken += [left_out(taken, why_not)] if why_not else []
+                self.taken += [leave_out(taken, why_not)] if why_not else []
             else:
                 self.taken.append(fitted)
 
@@ -169,20 +169,20 @@ class Fitting:
         if wanted.kind == "url":
             address = url_address(wanted)
             if "://" in address and not (self.consent.use(address) or self.fetched.is_known(wanted)):
-                return left_out(
+                return leave_out(
                     replace(taken, name=name or address),
                     NO_CONSENT.format(address) if name else "it needs your consent",
                 )
             return self.fetched.add_url(wanted, taken)
         if name in self.taken_off:
-            return left_out(
+            return leave_out(
                 taken, f"it is the repository's own {self.taken_off[name]}, which is not on the list of extensions"
             )
         if name != wanted.name:
             return replace(taken, why=f"it stands for {wanted.name}")
         taken = replace(taken, asked=wanted.version, version=wanted.version, hashes=wanted.hashes)
         python = self.sides[platform].stack.python
-        return left_out(taken, "it is part of Python") if is_part_of_python(name, python) else taken
+        return leave_out(taken, "it is part of Python") if is_part_of_python(name, python) else taken
 
     def _on_index(self, taken: FittedRequirement) -> FittedRequirement | Archive:
         in_conda = any(

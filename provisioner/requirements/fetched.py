@@ -11,6 +11,7 @@ from provisioner.errors import ProvisionError
 from provisioner.extensions.fetch import pin, sources_of
 from provisioner.extensions.targets import describe, label, parse_target
 from provisioner.project.requirements import FittedRequirement
+from provisioner.requirements.names import leave_out
 from provisioner.resolve.consent import address_of
 from provisioner.rules.versions import Version
 from provisioner.scan.package import Package
@@ -18,7 +19,6 @@ from provisioner.scan.requirements import Requirement, Requirements, classify
 from provisioner.scan.tree import Tree
 from provisioner.sources.client import IndexClient, url_hashes
 from provisioner.sources.extension import Archive, Extension, Folder, Git
-from provisioner.workflows.requirements.names import left_out
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _TAKEN_OFF = "you took it off the list of extensions"
 
 
 @dataclass(kw_only=True)
-class Fetched:
+class FetchedExtensions:
     extensions: list[Extension]
     """All of the project's, folders too."""
     before: Mapping[str, str]
@@ -54,7 +54,7 @@ class Fetched:
         sha256 = self._checked_hash(wanted, address)
         exact = f"{address}#sha256={sha256}" if sha256 else address
         if key in self.before or key in self.now:
-            return None if self._keep(key) else left_out(replace(taken, name=self.now[key]), _TAKEN_OFF)
+            return None if self._keep(key) else leave_out(replace(taken, name=self.now[key]), _TAKEN_OFF)
         if address.endswith(".whl") or "://" not in address:
             name = taken.name or canonicalize_name(label(Archive(address)).rpartition("-")[0])
             return replace(taken, name=name, source={"url": exact} if "://" in address else {"path": address})
@@ -65,7 +65,7 @@ class Fetched:
             source = pin(source, self.index)
             package = Package.at(sources_of(source, self.index))
         except ProvisionError as error:
-            return left_out(replace(taken, name=taken.name or address), str(error))
+            return leave_out(replace(taken, name=taken.name or address), str(error))
         name = package.name or taken.name
         # pixi would run a setup.py to lock it, with the newest setuptools, under which many old ones fail.
         if package.is_extension or not (name and package.has_project_table):
@@ -141,7 +141,7 @@ class Fetched:
         self.extensions.append(extension)
 
 
-def pinned(extension: Extension, index: IndexClient, *, python: Version = ()) -> Extension:
+def pin_extension(extension: Extension, index: IndexClient, *, python: Version = ()) -> Extension:
     """At a commit, or at a version and hash, and with its package's name."""
     source = pin(extension.source, index, python=python)
     if extension.name or isinstance(source, Folder):

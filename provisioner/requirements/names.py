@@ -23,7 +23,7 @@ _OURS = {
 }
 
 
-def is_ours(name: str, kind: str) -> bool:
+def is_stack_package(name: str, kind: str) -> bool:
     return bool(_OURS[kind].fullmatch(name))
 
 
@@ -37,7 +37,7 @@ def pypi_name(conda: str) -> str:
     return re.sub(r"[_.]+", "-", name_on_index(conda))
 
 
-def looser(limits: str) -> list[str]:
+def looser_limits(limits: str) -> list[str]:
     """Each allows more than the last: the same major version, anything newer, then anything.
 
     Staying within a major version matters most for NumPy, which wheels that were built for 1 cannot load in 2.
@@ -59,11 +59,11 @@ def is_capped(taken: FittedRequirement) -> bool:
     return any(sign not in (">", ">=", "!=") for sign, _ in split_clauses(taken.version))
 
 
-def relaxed(taken: FittedRequirement, why: str, fits: Callable[[str], bool] = lambda limits: True) -> FittedRequirement:
+def relax(taken: FittedRequirement, why: str, fits: Callable[[str], bool] = lambda limits: True) -> FittedRequirement:
     """With the first looser limits that fit. It is left out where none do."""
-    limits = next(filter(fits, looser(taken.version)), None)
-    return left_out(taken, why) if limits is None else replace(taken, version=limits, why=taken.why or why)
+    limits = next(filter(fits, looser_limits(taken.version)), None)
+    return leave_out(taken, why) if limits is None else replace(taken, version=limits, why=taken.why or why)
 
 
-def left_out(taken: FittedRequirement, why: str) -> FittedRequirement:
+def leave_out(taken: FittedRequirement, why: str) -> FittedRequirement:
     return replace(taken, status="left-out", why=why)
