@@ -1,1 +1,1 @@
-"""Naming the cause of a failed build from its log."""
+"""Name the cause of a failed build from its log."""

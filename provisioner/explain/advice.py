@@ -26,7 +26,7 @@ _LABELS = {"torch": "torch", "torch_cuda": "torch's CUDA", "gcc": "gcc", "msvc":
 
 
 def _command_for_same_python(mended_by: str, situation: Situation, seen: Stack) -> str:
-    """The command for the Python that the user has; empty if its torch is part of the fault."""
+    """Return the command that keeps the user's Python, or "" if its torch is part of the fault."""
     if mended_by not in ("toolchain", "port") or not _torch_is_sound(seen):
         return ""
     python = quoted(situation.python or "python")
@@ -44,7 +44,7 @@ def _command_for_same_python(mended_by: str, situation: Situation, seen: Stack) 
 
 
 def _command_for_new_environment(mended_by: str, case: Case, situation: Situation, seen: Stack) -> str:
-    """The command for a repository whose Python can be replaced; empty if the rules allow no stack.
+    """Return the `create` command for a repository, or "" if the rules allow no stack.
 
     Only the resolver knows what the channels offer, so this names no version but a limit that the fault sets.
     """
@@ -71,7 +71,7 @@ def _command_for_new_environment(mended_by: str, case: Case, situation: Situatio
 
 
 def _torch_is_sound(seen: Stack) -> bool:
-    """Whether some toolchain fits the torch in the log, as far as the log tells."""
+    """Tell whether some toolchain fits the torch in the log, as far as the log tells."""
     if seen.torch_cpu_only or (seen.torch and seen.torch < oldest_created()):
         return False
     if seen.python and seen.python < _OLDEST_PYTHON:
@@ -84,7 +84,7 @@ def _torch_is_sound(seen: Stack) -> bool:
 
 @cache
 def _valid_stacks(base: Stack) -> list[Stack]:
-    """The known builds of torch that `create` supports and that no rule objects to."""
+    """Return the known builds of torch that `create` supports and that no rule objects to."""
     builds = {(torch[:2], cuda) for torch, cuda in pytorch_channel_builds()}
     builds |= set(conda_forge_builds(windows=base.windows))
     stacks = (replace(base, torch=torch, cuda=cuda, torch_cuda=cuda) for torch, cuda in builds)
@@ -92,6 +92,7 @@ def _valid_stacks(base: Stack) -> list[Stack]:
 
 
 def finding_for(log: Log, hit: Hit, *, commands: bool = True) -> Finding:
+    """Word a hit as a finding. With `commands`, its fix starts with a provision command where one fits."""
     case, cause = hit.case, causes()[hit.case.cause]
     situation = situation_at(log, hit.start)
     facts = {**facts_near(log, hit.start), **with_dots(hit.values), **_situation_facts(situation)}
@@ -139,7 +140,7 @@ def _wordings_for(wordings: Mapping[str, str], situation: Situation) -> Iterator
 
 
 def _remark(mended_by: str, situation: Situation) -> str:
-    """What the command leaves for the user to know."""
+    """Return a note to print below the command, or ""."""
     if situation.step == "jit" and mended_by == "port":
         return "(in the folder of the sources; without --write it only shows the edits)"
     if situation.step == "jit":
@@ -149,7 +150,7 @@ def _remark(mended_by: str, situation: Situation) -> str:
 
 @cache
 def _suggest_versions(stack: Stack) -> Mapping[str, str]:
-    """The versions that the rules would accept beside those in the log, for the wording of a fix."""
+    """Return the versions that the rules would accept beside those in the log, for the wording of a fix."""
     found = {}
     for gpu in stack.gpus:
         found["cudas"] = str(architectures.cudas_for(gpu.capability) or "")
@@ -169,7 +170,7 @@ def _suggest_versions(stack: Stack) -> Mapping[str, str]:
 
 
 def _fill_in(text: str, facts: Mapping[str, str]) -> str:
-    """Empty if the text needs a fact that the log lacks. A part in [[ ]] is dropped on its own."""
+    """Fill in a wording's {facts}, or return "" if the log lacks one. A part in [[ ]] is dropped on its own."""
 
     def known(part: str) -> str:
         return part if all(name in facts for name in _PLACEHOLDER.findall(part)) else ""

@@ -56,7 +56,7 @@ class _CompilerError:
 
 
 def explain(log: str | bytes) -> list[Finding]:
-    """The faults that a log shows, the likeliest cause first. A successful build gives warnings at most.
+    """Return the faults that a log shows, the likeliest cause first. A successful build gives warnings at most.
 
     Raises BadInput for a binary file, or one over the size limit.
     """
@@ -64,7 +64,7 @@ def explain(log: str | bytes) -> list[Finding]:
 
 
 def import_failure(error: str) -> Finding | None:
-    """The cause and the by-hand fix of an exception from importing torch or a part of it; None for an unknown one."""
+    """Explain an exception from importing torch or a part of it, with a fix by hand. Return None for an unknown one."""
     # The frame tells the signatures that torch itself failed, and not an extension.
     log = Log(f'File "site-packages/torch/__init__.py", line 1, in <module>\n{error[:2000]}')
     hits = sorted((hit for hit in search(log) if hit.case.cause), key=lambda hit: (not hit.certain, hit.case.general))
@@ -72,7 +72,7 @@ def import_failure(error: str) -> Finding | None:
 
 
 def examine(log: str | bytes, *, commands: bool = True) -> Explanation:
-    """`commands=False` is for a build that provision ran itself: its fixes then suggest no other way to run it."""
+    """Explain a log. Pass `commands=False` for a build that provision ran, so that no other command is suggested."""
     text = Log(log)
     matched, progress = _search_whole_log(text)
     known, general = [hit for hit in matched if not hit.case.general], [hit for hit in matched if hit.case.general]
@@ -91,6 +91,7 @@ def examine(log: str | bytes, *, commands: bool = True) -> Explanation:
         found = [_as_warning(advise(hit), "the build went on after this") for hit in passed]
         return Explanation(findings=found, clean_success=clean)
 
+    # The build failed. A certain signature, or an error in the project's own source, names the cause.
     hits = [hit for hit in hits if not progress.survived(hit.start)]
     proven = _first_of_each_cause(hit for hit in hits if hit.certain)
     proven += [_blame_source(text, error) for error in errors if error.own][:1]
@@ -118,7 +119,7 @@ def _touches(hit: Hit, error: _CompilerError) -> bool:
 
 
 def _first_of_each_cause(hits: Iterable[Hit]) -> list[Hit]:
-    """The first hit of each cause, or one just after it that gives more details."""
+    """Keep the first hit of each cause, or one just after it that gives more details."""
     first: dict[str, Hit] = {}
     for hit in hits:
         earlier = first.setdefault(hit.case.cause, hit)
@@ -128,6 +129,7 @@ def _first_of_each_cause(hits: Iterable[Hit]) -> list[Hit]:
 
 
 def _effects_last(found: list[Finding]) -> list[Finding]:
+    """Turn each finding that another one explains into a warning."""
     effects = {effect for finding in found for effect in reading_rules()["explains"].get(finding.cause, ())}
     return errors_first(
         _as_warning(finding, "this may follow from the error above") if finding.cause in effects else finding
@@ -151,7 +153,7 @@ def _no_error_line(log: Log) -> Finding:
 
 
 def _find_unexplained_errors(log: Log) -> Iterator[_CompilerError]:
-    """The first error of each compilation in which no signature is found. Later ones tend to follow from the first."""
+    """Find the first error of each compilation in which no signature matches. Later ones tend to follow from it."""
     rules, at = reading_rules()["errors"], 0
     for _ in range(_COMPILATIONS):
         error = pattern(rules["error"]).search(log.dense, at)
@@ -196,7 +198,7 @@ def _path_at_end(text: str) -> str:
 
 
 def _find_error_lines(log: Log, known: Sequence[Hit] = (), start: int = 0, kind: str = "error") -> Iterator[int]:
-    """Where the lines start that report an error, or with kind "trouble" hint at one, and that hold no known hit."""
+    """Find the offsets of lines that report an error, or with kind "trouble" hint at one, and hold no known hit."""
     rules = reading_rules()["lines"]
     says, harmless = re.compile(rules[kind], re.VERBOSE), re.compile(rules["harmless"], re.VERBOSE)
     starts = sorted(hit.start for hit in known)
@@ -208,7 +210,7 @@ def _find_error_lines(log: Log, known: Sequence[Hit] = (), start: int = 0, kind:
 
 
 def _search_whole_log(log: Log) -> tuple[list[Hit], "_Progress"]:
-    """Every hit, in the log's order, and how far the build got."""
+    """Return every hit, in the log's order, and how far the build got."""
     places: dict[str, list[int]] = {"failure": [], "exception": [], "success": [], "unfinished": []}
     marks = {phrase(text): found for kind, found in places.items() for text in reading_rules()["outcome"][kind]}
     hits = sorted(search(log, marks=marks), key=lambda hit: hit.start)
@@ -216,6 +218,8 @@ def _search_whole_log(log: Log) -> tuple[list[Hit], "_Progress"]:
 
 
 class _Progress:
+    """Where a log reports failures and successes."""
+
     def __init__(self, log: Log, places: Mapping[str, list[int]]) -> None:
         self._dense = log.dense
         self.failures = sorted(places["failure"] + places["exception"])
@@ -225,20 +229,20 @@ class _Progress:
         self._build_failed = bool(places["failure"])
 
     def succeeded(self, faults: Sequence[int]) -> bool:
-        """Whether the log ends in a success that leaves no failed build, and none of these faults, unanswered."""
+        """Tell whether the log ends in a success, and every failed build and each of `faults` was got past."""
         if not self._successes or self._successes[-1] < max([self._unfinished, *self.failures[-1:], *faults]):
             return False
         return self.retried() or (not self._build_failed and all(map(self.survived, faults)))
 
     def retried(self) -> bool:
-        """Whether the packages that pip failed to build are in the end installed."""
+        """Tell whether the packages that pip failed to build are in the end installed."""
         end = self._successes[-1]
         installed = self._dense[end : end + _TRACEBACK].replace(b"_", b"-")
         failed = pattern(reading_rules()["outcome"]["failed_package"]).findall(self._dense, max(end - _ATTEMPTS, 0))
         return bool(failed) and all(name.replace(b"_", b"-") in installed for name in failed)
 
     def survived(self, offset: int) -> bool:
-        """Whether the build went on from a message to a success, as it does after probing for an optional feature."""
+        """Tell whether the build went on from a message to a success, as after testing for an optional feature."""
         success = bisect_left(self._successes, offset)
         if success == len(self._successes):
             return False
@@ -269,7 +273,7 @@ def _choose_hint(log: Log, offset: int, message: bytes) -> Case:
 
 
 def _find_pasted_error(log: Log, known: list[Hit]) -> Hit | None:
-    """A compiler's message that was pasted alone, if it is one that old sources are known to give."""
+    """Find a compiler's message that was pasted without its file, if old sources are known to give it."""
     for line in islice(_find_error_lines(log, known), _ERROR_LINES):
         if pattern(reading_rules()["errors"]["bare"]).match(log.dense, line):
             case = _choose_hint(log, line, log.dense[line : line + _FIRST_ERROR])
@@ -279,7 +283,7 @@ def _find_pasted_error(log: Log, known: list[Hit]) -> Hit | None:
 
 
 def _blame_library(error: _CompilerError) -> Hit:
-    """For a first error in a file that is not the project's."""
+    """Explain a first error that lies in a file that is not the project's."""
     for row in reading_rules()["in_library"]:
         if pattern(row["file"]).search(error.place) and pattern(row["error"]).match(error.message):
             advice = {key: value for key, value in row.items() if key not in ("file", "error")}
@@ -293,7 +297,7 @@ def _find_harmless_error(log: Log, known: list[Hit]) -> list[Hit]:
 
 
 def _find_unknown_failure(log: Log, progress: _Progress, known: list[Hit], general: list[Hit]) -> Hit | None:
-    """The first message that nothing explains, as a general signature reads it if one does."""
+    """Find the first message that no specific signature explains. A general one may still give its cause."""
     general = [hit for hit in general if not progress.survived(hit.start)]
     harmless = {hit.start for hit in known if not hit.case.weak}
     for found in pattern(reading_rules()["errors"]["other"]).finditer(log.dense):

@@ -81,7 +81,7 @@ _NAMED_MARGINS = {
 
 
 def _extract_text(data: bytes) -> bytes:
-    """The text that a notebook, a JSON log, a printed literal or a web page holds."""
+    """Take the log's text out of a notebook, a JSON log, a printed literal or a web page."""
     data = _unescape_literals(_from_json(data) if _JSON.match(data) else data)
     if b"M-bM-^@" in data:
         data = _META.sub(lambda match: bytes([match[2][0] ^ (0xC0 if match[1] else 0x80)]), data)
@@ -102,7 +102,7 @@ def _from_json(data: bytes) -> bytes:
 
 
 def _from_record(line: bytes) -> bytes:
-    """A line of a log that has one JSON object to a line, as Docker's and journald's have."""
+    """Read one line of a log that has a JSON object on each line, as Docker's and journald's have."""
     try:
         return "".join(_strings(json.loads(line))).encode(errors="replace") if _JSON.match(line) else line
     except (ValueError, RecursionError):
@@ -110,7 +110,7 @@ def _from_record(line: bytes) -> bytes:
 
 
 def _outputs(cells: list[object]) -> Iterator[str]:
-    """What a notebook's cells printed. Their code and prose may quote errors that never happened."""
+    """Yield what a notebook's cells printed. Their code and prose may quote errors that never happened."""
     for cell in cells:
         outputs = cell.get("outputs") if isinstance(cell, dict) else None
         for output in outputs if isinstance(outputs, list) else ():
@@ -133,7 +133,7 @@ def _strings(value: object) -> Iterator[str]:
 
 
 def _unescape_literals(data: bytes) -> bytes:
-    """With the lines spelt out that a program printed as one literal, such as a subprocess's output."""
+    """Unescape each line that a program printed as one string literal, such as a subprocess's output."""
     parts, done, at = [], 0, 0
     while found := _BREAK.search(data, at):
         start = data.rfind(b"\n", 0, found.start()) + 1
@@ -163,7 +163,7 @@ def _translate(text: bytes) -> bytes:
 
 @cache
 def _translations() -> list[tuple[frozenset[int], bytes, bytes]]:
-    """The bytes above 127 that each spelling needs, the spelling, and its English. The longest comes first."""
+    """List each foreign message as (its bytes above 127, its bytes, its English), the longest first."""
     spellings = {
         spelling: english.encode()
         for language in table("translations", "explain").values()
@@ -194,6 +194,7 @@ class Line:
 
 
 def densify(text: str) -> bytes:
+    """Return the form that searches run on: lower-case ASCII, with no white space or quotes."""
     return text.encode("ascii", "ignore").translate(_FOLDED, _DROPPED)
 
 
@@ -223,7 +224,7 @@ class Log:
         self._cleaned = lru_cache(maxsize=256)(_clean)
 
     def line(self, offset: int) -> Line:
-        """The line that holds an offset of `dense`."""
+        """Return the line that holds an offset of `dense`."""
         raw, text, at, number = self._around(offset)
         index = text.count("\n", 0, at)
         column = at - text.rfind("\n", 0, at) - 1
@@ -241,7 +242,7 @@ class Log:
         return Line(number=number + index, before=before.split("\r")[-1][-2000:], after=after.split("\r")[0][:2000])
 
     def text_around(self, offset: int) -> tuple[str, str]:
-        """The text before and after an offset, with its wraps undone. The log's opening is always there."""
+        """Return the text before and after an offset, with its wraps undone. The log's opening is always there."""
         raw, text, at, number = self._around(offset, _CONTEXT)
         wrapped = _find_wrapped_lines(raw) | _find_wrapped_lines(text)
         lines = f"{text[:at]}\0{text[at:]}".split("\n")
@@ -250,7 +251,7 @@ class Log:
         return (f"{self._cleaned(self._pieces[0])}\n{before}" if number > 1 else before), after
 
     def lines_with(self, words: re.Pattern[bytes], start: int = 0) -> Iterator[tuple[int, int, str]]:
-        """From an offset on, the lines whose dense form has the words: where each starts and ends, and its text."""
+        """Yield the start, end and text of each line, from `start` on, whose dense form has the words."""
         for index in range(max(bisect_right(self._starts, start) - 1, 0), len(self._pieces)):
             low, high = self._starts[index : index + 2]
             for line in _clean(self._pieces[index]).splitlines() if words.search(self.dense, low, high) else ():
@@ -260,13 +261,13 @@ class Log:
                 low = end
 
     def spelling(self, start: int, end: int) -> str:
-        """A short stretch of `dense` as the log has it, with its capitals, quotes and white space."""
+        """Return a short stretch of `dense` as the log has it, with its capitals, quotes and white space."""
         _, text, at, _ = self._around(start)
         kept = list(islice(_KEPT.finditer(text, at), end - start))
         return text[at : kept[-1].end()] if kept else ""
 
     def _around(self, offset: int, reach: int = 1) -> tuple[str, str, int, int]:
-        """The text around an offset, raw and cleaned; where the offset is in the cleaned; its first line's number."""
+        """Return the raw and the cleaned text around an offset, its place in the latter, and their first line."""
         index = bisect_right(self._starts, offset) - 1
         first = max(index - reach, 0)
         pieces = self._pieces[first : index + reach + 1]
@@ -277,7 +278,7 @@ class Log:
 
 
 def _clean(piece: bytes) -> str:
-    """Without what terminals and CI services add. Every line stays a line."""
+    """Remove the colours and prefixes that terminals and CI services add. Every line stays a line."""
     text = _translate(piece.replace(b"\0", b"")).decode(errors="replace")
     text = _TAG.sub("", _BARE_COLOUR.sub("", _ESCAPE.sub("", text)))
     text = f"\n{text}"
@@ -287,7 +288,7 @@ def _clean(piece: bytes) -> str:
 
 
 def _find_wrapped_lines(text: str) -> set[int]:
-    """The lines that run on into the next: where several reach the same width and none passes it."""
+    """Find the lines that run on into the next: several reach the same width, and none passes it."""
     lengths = [len(line.rstrip("\r")) for line in text.split("\n")]
     width = max(lengths)
     full = {index for index, length in enumerate(lengths[:-1]) if length == width}

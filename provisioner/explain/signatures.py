@@ -25,7 +25,7 @@ _QUOTES = re.compile(r"['\"`?\x80-\U0010ffff]")
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Phrase:
-    """Something that a tool says."""
+    """A message that a tool prints, compiled for searching."""
 
     regex: re.Pattern[bytes]
     literals: tuple[bytes, ...]
@@ -43,10 +43,10 @@ class Phrase:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Case:
-    """One reading of a phrase, and the conditions under which it holds."""
+    """One possible cause of a phrase, and the conditions for it. data/reading.toml explains each field."""
 
     cause: str = ""
-    """Empty for a red herring."""
+    """Empty for a message that looks like a fault and is harmless."""
     weak: bool = False
     aside: bool = False
     general: bool = False
@@ -91,6 +91,10 @@ def signatures() -> tuple[Signature, ...]:
 
 @cache
 def phrase(text: str) -> Phrase:
+    """Compile a signature's phrase.
+
+    Backticks enclose a regular expression, and an ellipsis stands for any short text.
+    """
     parts, literals = [], []
     for index, part in enumerate(text.split("`")):
         if index % 2:
@@ -107,7 +111,7 @@ def phrase(text: str) -> Phrase:
 def _find_phrases(
     dense: bytes, phrases: Collection[Phrase], start: int, end: int
 ) -> Iterator[tuple[Phrase, re.Match[bytes]]]:
-    """Every match of the phrases, block by block. The caller may remove a phrase of which it has had enough.
+    """Find every match of the phrases, block by block. The caller may remove phrases meanwhile.
 
     Hundreds of searches through a large log would take too long. One pass collects a block's four-byte words instead,
     and that rules out nearly every phrase.
@@ -124,7 +128,7 @@ def _find_phrases(
 
 
 def _matches(phrase: Phrase, dense: bytes, low: int, high: int) -> Iterator[re.Match[bytes]]:
-    """As finditer. bytes.find reaches a long opening literal several times faster than the regex engine does."""
+    """Match as finditer does. bytes.find reaches a long opening literal several times faster than a regex."""
     opening = phrase.literals[0]
     if len(opening) < _LONG_OPENING:
         yield from phrase.regex.finditer(dense, low, high)
@@ -137,7 +141,7 @@ def _matches(phrase: Phrase, dense: bytes, low: int, high: int) -> Iterator[re.M
 
 @cache
 def pattern(text: str) -> re.Pattern[bytes]:
-    """A regular expression for dense text. Its white space is only there for the reader."""
+    """Compile a regular expression for dense text. Its white space is only there for the reader."""
     # Last first, since a shorthand may use those above it.
     for name, meaning in reversed(reading_rules()["shorthand"].items()):
         text = text.replace(f"@{name}", f"(?:{meaning})")
@@ -156,6 +160,8 @@ def _words(data: bytes) -> frozenset[int]:
 
 @dataclass(frozen=True, kw_only=True)
 class Hit:
+    """A place in the dense log where a signature matched, with the case that held there."""
+
     case: Case
     start: int
     end: int
@@ -170,7 +176,7 @@ class Hit:
 def search(
     log: Log, start: int = 0, end: int | None = None, marks: Mapping[Phrase, list[int]] | None = None
 ) -> Iterator[Hit]:
-    """The hits in a stretch of the log, red herrings among them.
+    """Find the signatures that match in a stretch of the log, harmless ones among them.
 
     The places of the phrases in `marks` are added to their lists on the way, which saves a second pass.
     """
@@ -221,7 +227,7 @@ def search(
 
 @cache
 def _phrases() -> dict[Phrase, list[Case]]:
-    """A phrase that several signatures share has the cases of them all."""
+    """Map each phrase to the cases of all the signatures that have it."""
     cases: dict[Phrase, list[Case]] = {}
     for signature in signatures():
         for phrase in signature.phrases:
@@ -230,7 +236,7 @@ def _phrases() -> dict[Phrase, list[Case]]:
 
 
 def _settled_phrases(proofs: Mapping[str, int]) -> set[Phrase]:
-    """The phrases with no more to tell, since every cause that they could name is beyond doubt."""
+    """Return the phrases that need no more searching, since every cause that they could name is proven."""
     settled = {cause for cause, count in proofs.items() if count >= _PROOFS_OF_A_CAUSE}
     # Indirect signs are reported only where nothing is certain.
     enough = len(settled) >= _CAUSES_THAT_OUTWEIGH_SIGNS
@@ -243,12 +249,11 @@ def _settled_phrases(proofs: Mapping[str, int]) -> set[Phrase]:
 
 
 def _read_file_name(log: Log, match: re.Match[bytes]) -> str:
-    """A file's name as it is spelt. Only the quotes show where a translated message ends and the name begins."""
+    """Return a file's name as it is spelt. Only quotes show where a translated message ends and the name begins."""
     return "".join(_QUOTES.split(log.spelling(*match.span("name")))[-1].split())
 
 
 def _passes_quick_tests(case: Case, dense: bytes, match: re.Match[bytes], values: Mapping[str, bytes]) -> bool:
-    """The conditions that are quick to test."""
     start, end = match.span()
     return bool(
         all(pattern(text).fullmatch(values.get(name, b"")) for name, text in case.values.items())
@@ -258,7 +263,6 @@ def _passes_quick_tests(case: Case, dense: bytes, match: re.Match[bytes], values
 
 
 def _passes_slow_tests(case: Case, log: Log, match: re.Match[bytes]) -> bool:
-    """The slow ones."""
 
     def near(text: str) -> bool:
         return bool(pattern(text).search(log.dense, max(match.start() - NEAR, 0), match.end() + NEAR))

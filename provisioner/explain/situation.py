@@ -58,7 +58,7 @@ _SAFE = re.compile(r"(?!-)[\w.+@~()/\\:#= -]+")
 
 
 def facts_near(log: Log, offset: int, names: Iterable[str] = ()) -> dict[str, str]:
-    """A log may hold several builds, so each fact is read from the closest place that states it."""
+    """Read each fact from the closest place that states it, since a log may hold several builds."""
     facts = {}
     for name in names or reading_rules()["facts"]:
         sources = reading_rules()["facts"][name]
@@ -91,7 +91,7 @@ def stack_of(facts: Mapping[str, str]) -> Stack:
 
 
 def with_dots(values: Mapping[str, str]) -> dict[str, str]:
-    """compute_89 names capability 8.9."""
+    """Add the capability, such as 8.9, to captured values that name an architecture such as compute_89."""
     return {**values, "capability": dotted(undotted(values["sm"]))} if "sm" in values else dict(values)
 
 
@@ -126,11 +126,12 @@ class Situation:
 
 
 def quoted(word: str) -> str:
-    """As sh, cmd and PowerShell all read it. The log may come from another system than this one."""
+    """Quote a word so that sh, cmd and PowerShell all read it. The log may come from another system."""
     return f'"{word}"' if re.search(r"[ ()#]|^@", word) else word
 
 
 def situation_at(log: Log, offset: int) -> Situation:
+    """Work out what the user was running when the fault at an offset happened."""
     before, after = log.text_around(offset)
     line, _, later = after.partition("\n")
     text, until = f"{before}{line}\n{later}", before + line
@@ -170,7 +171,7 @@ def _if_safe_in_command(word: str) -> str:
 
 
 def _find_step(recent: bytes, dense: bytes) -> Step:
-    """The signs just before the fault count first, since a log may hold an install and then a run."""
+    """Find the step that failed. Signs just before the fault count first: a log may hold an install and a run."""
     for text in (recent, dense):
         found = [
             (last.start(), step)
@@ -191,7 +192,7 @@ def _path_before(text: str, end: int) -> str:
 
 
 def _find_pythons(text: str) -> Iterator[str]:
-    """The best evidence first: the environment that has torch, any environment, then a Python that was run."""
+    """Yield Pythons, the likeliest first: the environment that has torch, any environment, then one that was run."""
     places = list(_PACKAGES.finditer(text))[-200:]
     places.sort(key=lambda place: bool(re.match(r"[\\/]+torch\b", text[place.end() : place.end() + 9])))
     for place in reversed(places):
@@ -219,7 +220,7 @@ def _python_in(root: str, versioned: str | None) -> str:
 
 
 def _find_built_package(until: str, later: str) -> tuple[str, str]:
-    """The package whose build failed, and its folder, URL or requirement."""
+    """Return the package whose build failed, and its folder, URL or requirement."""
     text = f"{until}\n{later}"
     names = _FAILED.findall(until.replace("\\", "/"))[-1:] or _FAILED.findall(later.replace("\\", "/"))[:1]
     name = names[0] if names else ""
@@ -241,7 +242,7 @@ def _find_built_package(until: str, later: str) -> tuple[str, str]:
 
 
 def _find_failing_package(step: Step, until: str) -> tuple[str, str]:
-    """The package of the wheel that was refused, or of the last frame or binary that is not torch's or Python's."""
+    """Find the package of the refused wheel, or of the last frame or binary that is not torch's or Python's."""
     if step == "install":
         return next(iter(_WHEEL.findall(until[-1000:])[-1:]), ""), ""
     traceback = until[-4000:].rpartition("Traceback (most recent")[2]

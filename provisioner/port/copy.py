@@ -30,7 +30,7 @@ _DATA = (".jpg", ".jpeg", ".png", ".exr", ".mp4", ".npy", ".npz", ".ply", ".pt",
 
 
 def apply_patch(patch: Path, folder: Path, top: Path) -> None:
-    """Its paths may start at the extension's `folder`, or at any folder above it. `top` is the top of the copy."""
+    """Apply a patch in the copy `top`. Its paths may start at the extension's `folder`, or at any folder above."""
     try:
         data = to_utf8(patch.read_bytes())  # PowerShell 5.1 writes `git diff > FILE` as UTF-16.
     except OSError as error:
@@ -57,7 +57,7 @@ def apply_patch(patch: Path, folder: Path, top: Path) -> None:
 
 
 def _locate_patch(names: list[Path], folder: Path, top: Path) -> tuple[Path, int]:
-    """The folder, and the number of leading parts to drop, with which the most of a patch's files are found."""
+    """Choose the folder, and the number of leading parts to drop, with which most of a patch's files are found."""
     starts = [start for start in (folder, *folder.parents) if start.is_relative_to(top)]
 
     def found(choice: tuple[Path, int]) -> tuple[int, int]:
@@ -106,12 +106,12 @@ def ported_copy(
 
 
 def top_of(folder: Path, root: Path) -> Path:
-    """`folder`, or the one above it from which its build takes files. `root` is the project's."""
+    """Return `folder`, or the one above it from which its build takes files. `root` is the project's."""
     return _choose_what_to_copy(folder, root)[0]
 
 
 def _choose_what_to_copy(folder: Path, root: Path) -> tuple[Path, list[Path]]:
-    """The top, and what to copy of it."""
+    """Return the highest folder that the build reaches, and the paths within it to copy."""
     tree = Tree(folder)
     repositories = [above for above in folder.parents if _is_repository(above, root)]
     tops, named = [folder], [folder]
@@ -136,7 +136,7 @@ def _is_repository(folder: Path, root: Path) -> bool:
 
 
 def rules_digest() -> str:
-    """Changes whenever the same sources might be ported differently."""
+    """Return a hash that changes whenever the same sources might be ported differently."""
     package = Path(__file__).parent.parent
     files = sorted(file for name in ("port", "scan") for file in (package / name).rglob("*.*") if file.suffix != ".pyc")
     return content_digest(b"".join(file.read_bytes() for file in files), 16)
@@ -169,7 +169,7 @@ def _link_folder(wanted: Path, real: Path, link: Path) -> None:
 
 
 def _copy_file(source: Path, target: Path) -> None:
-    """Data sets and weights are linked: no build writes to them, and they can be huge."""
+    """Copy a file, but link data sets and weights: no build writes to them, and they can be huge."""
     if source.suffix.lower() in _DATA or source.stat().st_size > _LARGEST_COPY:
         for link in (os.link, os.symlink):
             with suppress(OSError):
@@ -187,7 +187,7 @@ def _patched_sources(top: Path, into: Path) -> Iterator[str]:
 
 
 def _link_git_folder(folder: Path, top: Path, into: Path) -> None:
-    """For a build that takes its version from git. One that would update submodules must not reach the user's."""
+    """Point the copy at the user's .git if its build asks git for a version, and would not update submodules."""
     texts = " ".join(source.text for name in _BUILD_FILES if (source := Tree(folder).read(name)))
     repository = next((above for above in (top, *top.parents) if os.path.exists(above / ".git")), None)
     if repository and re.search(r"setuptools.scm|versioneer|rev-parse|describe", texts) and "submodule" not in texts:

@@ -29,7 +29,7 @@ class Block:
 
 
 def apply(data: bytes, changes: Sequence[Change], base: int = 0) -> bytes:
-    """`changes` are in order and do not overlap. `data` starts at the file's offset `base`."""
+    """Apply changes that are in order and do not overlap. `data` starts at the file's offset `base`."""
     pieces, at = [], 0
     for change in changes:
         pieces += [data[at : change.start - base], change.new]
@@ -38,7 +38,7 @@ def apply(data: bytes, changes: Sequence[Change], base: int = 0) -> bytes:
 
 
 def lines_of(data: bytes) -> list[bytes]:
-    """As git counts them: only a line feed ends one."""
+    """Split into lines as git does: only a line feed ends one."""
     return _LINE.findall(data)
 
 
@@ -65,7 +65,7 @@ def blocks(data: bytes, changes: Sequence[Change]) -> Iterator[Block]:
 
 
 def unified(path: str, data: bytes, changes: Sequence[Change]) -> bytes:
-    """Without a `diff --git` line, git takes the path as relative to the current folder, wherever that is."""
+    """Write a unified diff. With no `diff --git` line, git takes its path as relative to the current folder."""
     lines = lines_of(data)
     hunks: list[list[Block]] = []
     for block in blocks(data, changes):
@@ -95,11 +95,13 @@ def _marked(sign: bytes, lines: Sequence[bytes]) -> list[bytes]:
 def _quoted(path: str) -> bytes:
     name = os.fsencode(path)
     escaped = re.sub(rb'[^ -~]|["\\]', lambda match: b"\\%03o" % match[0][0], name)
-    return b'"%s"' % escaped if escaped != name else name + b"\t" * (b" " in name)
+    if escaped != name:
+        return b'"%s"' % escaped
+    return name + b"\t" if b" " in name else name
 
 
 def origins_by_comparing(old: bytes, new: bytes) -> list[int]:
-    """For each line of `new`, the number of the line of `old` that it is, or is nearest to."""
+    """Return, for each line of `new`, the number of the same or the nearest line of `old`."""
     old_lines, new_lines = ([line.rstrip() for line in lines_of(data)] for data in (old, new))
     return [
         line
@@ -118,11 +120,12 @@ def origins_of_blocks(old: bytes, blocks: list[Block]) -> list[int]:
 
 
 def _origins(first: int, stop: int, count: int) -> list[int]:
-    """Added lines come before a changed one, so the last lines are paired."""
+    """Number `count` lines that replace a block. Added lines come before a changed one, so the last are paired."""
     return [max(line, first + (stop > first), 1) for line in range(stop - count + 1, stop + 1)]
 
 
 def numbered(data: bytes, origins: list[int]) -> bytes:
+    """Add #line directives, so that the compiler reports each line under its number in `origins`."""
     if origins == list(range(1, len(origins) + 1)):
         return data
     source = EditableFile.of(SourceFile.decode("", data))

@@ -36,7 +36,7 @@ _PLATFORMS = {"linux": "linux-64", "windows": "win-64"}
 
 
 def declared_needs(tree: Tree) -> list[Need]:
-    """From the files at the top of the project, the ones that pin most exactly first."""
+    """Return the versions that the files at the top of the project ask for, the most exact files first."""
     entries = [entry for entry in read_folder(tree) if not entry.extra]
     for entry in entries:
         if entry.text == INVALID:
@@ -67,7 +67,7 @@ def _limits_of_entry(entry: Entry) -> Iterator[Limit]:
 
 
 def scan(root: Path, skip: Collection[str] = (), folders: Iterable[str] = ()) -> list[Need]:
-    """One need for each distinct limit: first those that break a build, then the versions that the project declares.
+    """Return one need for each limit: first those that break a build, then the versions that the project declares.
 
     `skip` holds project-relative paths of files that are not to be read. `folders` holds those of extensions that
     are built wherever they lie, as under third_party.
@@ -133,7 +133,7 @@ def _need(
 
 
 def _merge_equal_needs(needs: Iterable[Need]) -> list[Need]:
-    """One need of each limit, for every system on which any applies: the first that no edit lifts, or the first."""
+    """Keep one need for each limit, on all its systems: the first that no edit lifts, or else the first."""
     chosen: dict[object, Need] = {}
     for need in needs:
         key = (need.subject, need.allowed, need.package)
@@ -227,7 +227,7 @@ def _last_version_before(numbers: Version) -> Version:
 
 
 def _high_end_order(high: Version) -> tuple[float, ...]:
-    """Orders high ends, where a short one reaches further than any that begin with it."""
+    """Return a key that sorts upper limits. A short one reaches further than any that begin with it."""
     return (*high, float("inf"))
 
 

@@ -1,4 +1,4 @@
-"""Every place in a project to which a rule of the table applies, found by reading. Nothing of the project is run."""
+"""Find every place in a project to which a rule of the table applies. Nothing of the project is run."""
 
 import posixpath
 import re
@@ -45,7 +45,7 @@ class Survey:
 
 
 def survey(tree: Tree, paths: Iterable[str], stack: Stack, wanted: Callable[[Rule], bool]) -> Survey:
-    """Of `paths`, the files that their scripts name, and the headers that those include."""
+    """Apply the wanted rules to `paths`, the files that their scripts name, and the headers that those include."""
     result = Survey()
     chosen = list(filter(wanted, rules()))
     in_scripts: list[Occurrence] = []
@@ -78,7 +78,7 @@ def survey(tree: Tree, paths: Iterable[str], stack: Stack, wanted: Callable[[Rul
 
 
 def _group_by_extension(paths: Iterable[str]) -> dict[str, list[str]]:
-    """By the nearest folder with a setup.py. What one extension defines or passes is nothing to another."""
+    """Group paths by the nearest folder with a setup.py, since one extension's macros do not reach another."""
     listed = list(dict.fromkeys(paths))
     folders = {posixpath.dirname(path) for path in listed if posixpath.basename(path) == "setup.py"}
     groups: dict[str, list[str]] = {}
@@ -122,7 +122,7 @@ def _named_sources(tree: Tree, script: Script) -> Iterator[str]:
 
 
 def _find_unused_files(setup: Script, scripts: Sequence[Script], includes: Includes) -> set[str]:
-    """Sources that no script mentions by name or by kind, their headers, and scripts for torch's old builder."""
+    """Find the sources that no script names or globs, their headers, and scripts for torch's old builder."""
     old = {script.source.path for script in scripts if "torch.utils.ffi" in script.code and script is not setup}
     scripts = [script for script in scripts if script.source.path not in old]
     names = {text.value.rpartition("/")[2].rpartition("*")[2] for script in scripts for text in script.texts}
@@ -134,7 +134,7 @@ def _find_unused_files(setup: Script, scripts: Sequence[Script], includes: Inclu
 
 
 def _find_globbed_sources(folder: str, scripts: Iterable[Script], paths: Iterable[str]) -> Iterator[str]:
-    """The sources of a kind for which a script has a wildcard, in a folder that it names."""
+    """Find the sources that a script's wildcard matches, in a folder that it names."""
     parts = {part for script in scripts for text in script.texts if text.systems for part in text.value.split("/")}
     for path in paths:
         parent = posixpath.dirname(path)

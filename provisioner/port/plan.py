@@ -1,4 +1,4 @@
-"""The edits that fit a folder's sources to a stack, and what is left for a person. Nothing is written or run."""
+"""Plan the edits that fit a folder's sources to a stack, and list what is left to do. Nothing is written or run."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ class Port:
         return b"".join(diff.unified(path, file.source.data, file.changes) for path, file in self.files.items())
 
     def advice(self, command: str, *, limits: bool = True) -> list[Finding]:
-        """A warning if porting would mend something, with `command` as its fix.
+        """Return a warning if porting would mend something, with `command` as its fix.
 
         Without `limits`, it leaves out the rules about versions, which the scan reports as needs.
         """
@@ -69,7 +69,7 @@ class Port:
 
 
 def plan_port(root: Path, *stacks: Stack, folder: str = "", building: str | None = None) -> Port:
-    """For all of `stacks` at once. Paths are relative to `root`.
+    """Plan the edits for all of `stacks` at once. Paths are relative to `root`.
 
     `folder`, with a final slash, is the part to port. `building`, likewise, is the one extension whose findings count.
     """
@@ -107,7 +107,7 @@ def plan_port(root: Path, *stacks: Stack, folder: str = "", building: str | None
 
 
 def _may_need_edit(stack: Stack, rule: Rule) -> bool:
-    return not rule.package and rule.applies(stack) and (rule.is_sure(stack) or not rule.newer_only)
+    return not rule.package and rule.applies(stack) and rule.may_edit(stack)
 
 
 def _surely_breaks(place: Occurrence, stack: Stack) -> bool:
@@ -129,7 +129,7 @@ def _changes_by_file(places: Iterable[Occurrence]) -> dict[str, list[Change]]:
 
 
 def _drop_overlaps(changes: Iterable[Change]) -> Iterator[Change]:
-    """In order. Two stacks may want different standards in one place, and then the newer stays."""
+    """Sort changes, and drop overlapping ones. Where two stacks want different standards, the newer stays."""
     by_range: dict[tuple[int, int], list[Change]] = {}
     for change in changes:
         by_range.setdefault((change.start, change.end), []).append(change)

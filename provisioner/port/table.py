@@ -41,7 +41,10 @@ class Rule:
     not_given_by: Sequence[str] = ()
 
     def applies(self, stack: Stack) -> bool:
-        """An unknown version is taken for the newest, and an unknown platform for any."""
+        """Tell whether a stack breaks on such code.
+
+        An unknown version counts as the newest, and an unknown platform as any.
+        """
         if stack.platform and system_of(stack) not in self.systems:
             return False
         if self.subject is None or self.subject == "package":
@@ -54,8 +57,12 @@ class Rule:
         return hinted and not any(word in text for word in self.unless)
 
     def is_sure(self, stack: Stack) -> bool:
-        """Whether the stack names the version that the rule is about."""
+        """Tell whether the stack names the version that the rule is about."""
         return self.subject in (None, "package") or bool(getattr(stack, str(self.subject)))
+
+    def may_edit(self, stack: Stack) -> bool:
+        """Tell whether the replacement is known to compile on a stack."""
+        return self.is_sure(stack) or not self.newer_only
 
 
 def system_of(stack: Stack) -> str:
@@ -68,7 +75,7 @@ def rule_table() -> dict[str, Any]:
 
 @cache
 def rules(*kinds: str) -> list[Rule]:
-    """Of the given kinds, or all, in the table's order."""
+    """Return the rules of the given kinds, or all, in the table's order."""
     return [rule for rule in _rules() if not kinds or rule.kind in kinds]
 
 

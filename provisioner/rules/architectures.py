@@ -25,34 +25,34 @@ class Architecture:
 
     @classmethod
     def parse(cls, text: str) -> "Architecture":
-        """From torch's spelling, such as 8.6 or 9.0a+PTX. Raises ValueError for any other, in torch's words."""
+        """Read torch's spelling, such as 8.6 or 9.0a+PTX. Raise ValueError for any other, in torch's words."""
         match = re.fullmatch(r"([1-9][0-9]?)\.([0-9])(a)?(\+PTX)?", text)
         if not match:
             raise ValueError(f"Unknown CUDA arch ({text}) or GPU not supported")
         return cls((int(match[1]), int(match[2])), specific=bool(match[3]), ptx=bool(match[4]))
 
     def __str__(self) -> str:
-        return dotted(self.capability) + "a" * self.specific + "+PTX" * self.ptx
+        return dotted(self.capability) + ("a" if self.specific else "") + ("+PTX" if self.ptx else "")
 
     def has_code_for(self, gpu: Gpu) -> bool:
-        """Whether the GPU runs its machine code."""
+        """Tell whether the GPU runs its machine code."""
         if self.specific or INTEGRATED & {self.capability, gpu.capability}:
             return self.capability == gpu.capability
         return self.capability[0] == gpu.capability[0] and self.capability <= gpu.capability
 
     def serves(self, gpu: Gpu) -> bool:
-        """Whether it gives the GPU machine code, or PTX for its driver to compile."""
+        """Tell whether it gives the GPU machine code, or PTX for its driver to compile."""
         return self.has_code_for(gpu) or (self.ptx and not self.specific and self.capability <= gpu.capability)
 
     @property
     def nvcc_flags(self) -> list[str]:
-        number = "".join(map(str, self.capability)) + "a" * self.specific
+        number = "".join(map(str, self.capability)) + ("a" if self.specific else "")
         kinds = ("sm", "compute") if self.ptx else ("sm",)
         return [f"-gencode=arch=compute_{number},code={kind}_{number}" for kind in kinds]
 
 
 def concerns_gpu(finding: Finding) -> bool:
-    """Whether a finding says that a stack serves a GPU badly, or not at all."""
+    """Tell whether a finding says that a stack serves a GPU badly, or not at all."""
     return finding.cause in _GPU_CAUSES
 
 
@@ -62,7 +62,7 @@ def known_capabilities() -> tuple[Version, ...]:
 
 
 def cudas_for(capability: Version) -> Span | None:
-    """The CUDA releases whose nvcc targets this capability."""
+    """Return the CUDA releases whose nvcc targets this capability."""
     row = _row(capability)
     return span(row["cuda"]) if row else None
 
@@ -75,14 +75,14 @@ def nvcc_accepts(stack: Stack, capability: Version) -> bool:
 
 
 def torch_accepts(stack: Stack, capability: Version) -> bool:
-    """Whether cpp_extension takes the capability in TORCH_CUDA_ARCH_LIST."""
+    """Tell whether cpp_extension takes the capability in TORCH_CUDA_ARCH_LIST."""
     if not stack.torch or (stack.torch[:2] > version(table("torch")["newest"]) and not _row(capability)):
         return True
     return any(dotted(capability) in row["capabilities"] for row in rows("torch", "accepted", torch=stack.torch))
 
 
 def target(stack: Stack, gpu: Gpu) -> Version | None:
-    """The best capability to compile for that nvcc and torch both accept and that the GPU runs."""
+    """Return the best capability to compile for that nvcc and torch both accept and that the GPU runs."""
     specific = _asks_specific(gpu)
     running = [
         built for built in {gpu.capability, *known_capabilities()} if Architecture(built, specific).has_code_for(gpu)
@@ -95,14 +95,14 @@ def architecture_list(stack: Stack) -> list[Version]:
 
 
 def architecture_entries(stack: Stack) -> list[str]:
-    """The list as TORCH_CUDA_ARCH_LIST spells it, with the suffixes that were asked for."""
+    """Return the list as TORCH_CUDA_ARCH_LIST spells it, with the suffixes that were asked for."""
     entries = {Architecture.parse(dotted(best) + gpu.suffix) for gpu in stack.gpus if (best := target(stack, gpu))}
     # An entry with PTX has the machine code too.
     return [str(entry) for entry in sorted(entries) if entry.ptx or replace(entry, ptx=True) not in entries]
 
 
 def default_gpus(stack: Stack) -> tuple[Gpu, ...]:
-    """The targets where no GPU is named or present: common ones, as far as this nvcc and torch serve them."""
+    """Return the common GPUs that this nvcc and torch serve, for when none is named or present."""
     common = (Gpu(capability=version(text)) for text in table("gpus")["default"])
     return tuple(gpu for gpu in common if target(stack, gpu))
 
@@ -149,7 +149,10 @@ def toolchain_targets_gpus(stack: Stack) -> Iterator[Finding]:
 
 
 def _specific_code(stack: Stack, gpu: Gpu) -> Iterator[Finding]:
-    """9.0a came later than 9.0. The other capabilities have had their "a" from the start."""
+    """Check that CUDA and torch know 9.0a, which came later than 9.0.
+
+    Other capabilities had their "a" from the start.
+    """
     for row in rows("cuda", "specific", capability=gpu.capability):
         parts = (("CUDA", stack.cuda, "nvcc-too-old-for-gpu"), ("torch", stack.torch, "torch-too-old-for-gpu"))
         for name, found, cause in parts:
@@ -198,7 +201,7 @@ def _server_build_on_jetson(stack: Stack, gpu: Gpu) -> Iterator[Finding]:
 
 
 def _torch_kernels(stack: Stack) -> tuple[list[Version], bool]:
-    """The capabilities that torch's own kernels are built for, and whether it has PTX as well."""
+    """Return the capabilities that torch's own kernels are built for, and whether it has PTX as well."""
     forge = stack.torch_origin == "conda-forge"
     if stack.torch_architectures:
         return sorted(stack.torch_architectures), forge
@@ -238,4 +241,4 @@ def _suffix(capability: Version, letter: str, *, ptx: bool) -> str:
         raise ValueError(f"torch takes no architecture that ends in f; name {dotted(capability)}")
     if letter and capability < (9, 0):
         raise ValueError(f"only 9.0 and newer have a form that ends in a; name {dotted(capability)}")
-    return letter + "+PTX" * ptx
+    return f"{letter}+PTX" if ptx else letter

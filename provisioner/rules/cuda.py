@@ -21,19 +21,19 @@ def release(cuda: Version) -> Row | None:
 
 
 def nearest_release(cuda: Version) -> Row:
-    """The row to plan with: the release's own, or for one that the table lacks, the one before it."""
+    """Return the row to plan with: the release's own, or for one that the table lacks, the one before it."""
     known: list[Row] = table("cuda")["release"]
     return next((row for row in reversed(known) if not span(row["cuda"]).below(cuda)), known[0])
 
 
 def oldest_driver(cuda: Version, *, windows: bool) -> Version:
-    """The oldest driver that runs this CUDA at all."""
+    """Return the oldest driver that runs this CUDA at all."""
     row = next(iter(rows("cuda", "family", cuda=cuda)), None) or release(cuda) or {}
     return version(row.get("win" if windows else "linux", ""))
 
 
 def newest_cudnn(stack: Stack) -> Version:
-    """The last cuDNN that runs on every target GPU, or () where any will."""
+    """Return the last cuDNN that runs on every target GPU, or () where any will."""
     limits = [
         version(row["last"])
         for row in table("cuda")["cudnn"]
@@ -139,13 +139,13 @@ def gcc_within_limits(stack: Stack) -> Iterator[Finding]:
                 cause="gcc-too-new" if too_new else "gcc-too-old",
                 severity=severity(guessed or (waived and too_new)),
                 summary=f"gcc {dotted(stack.gcc[:2])} is too {'new' if too_new else 'old'} for {who}",
-                evidence=f"{who} needs gcc {limit}" + WAIVED * (waived and too_new),
+                evidence=f"{who} needs gcc {limit}" + (WAIVED if waived and too_new else ""),
                 fix=f"use gcc {limit}, and set both CC and CXX to it",
             )
 
 
 def _gcc_limits(stack: Stack) -> Iterator[tuple[str, Span, bool, bool]]:
-    """Who sets each limit, the limit, whether it is a guess, and whether the user has turned its check off."""
+    """Yield who sets each limit, the limit, whether it is a guess, and whether the user has turned its check off."""
     if stack.cuda:
         tabled, measured = span(nearest_release(stack.cuda)["gcc"]), stack.nvcc_limits.gcc_max
         allowed = Span(tabled.low, measured or tabled.high)

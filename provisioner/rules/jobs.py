@@ -22,7 +22,7 @@ class Room:
 
 
 def choose_jobs(room: Room, flag: int | None, variable: str) -> tuple[int, list[Finding]]:
-    """The user's number, from --jobs or else MAX_JOBS, stands even where it looks too high."""
+    """Choose how many compilers run at once. --jobs, or else MAX_JOBS, stands even where it looks too high."""
     variable = variable.strip()
     if flag is None and not variable:
         return min(room.cores, room.memory_jobs), []

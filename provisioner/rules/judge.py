@@ -37,7 +37,7 @@ class SuggestedWheel:
 
 
 def fitting_wheel(stack: Stack) -> SuggestedWheel | None:
-    """The stack's own torch release if a build of it suits the Python, GPUs and driver; else the newest that does."""
+    """Choose a wheel that suits the Python, GPUs and driver: of the stack's own torch, or else the newest."""
     machine = replace(stack, torch_origin="wheel", torch_cpu_only=False, torch_architectures=())
     known = [
         SuggestedWheel(

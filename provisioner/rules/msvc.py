@@ -73,7 +73,7 @@ class ExitCode:
 
 
 def exit_code(code: int) -> ExitCode:
-    """Of the installer or of winget. Windows reports a code as signed or as unsigned."""
+    """Look up an exit code of the installer or of winget. Windows reports it as signed or as unsigned."""
     installer = table("msvc")["installer"]
     rows = (row for row in installer["exit"] if code % 2**32 in [known % 2**32 for known in row["codes"]])
     return ExitCode(**{name: value for name, value in next(rows, installer["other_exit"]).items() if name != "codes"})
@@ -88,7 +88,10 @@ class Component:
 
 
 def component_for(toolsets: Span, year: int) -> Component | None:
-    """The best toolset in the range that this release of Visual Studio can add. An unknown year counts as 2022."""
+    """Return the best toolset in the range that this release of Visual Studio can add.
+
+    An unknown year counts as 2022.
+    """
     for row in table("msvc")["component"]:
         if version(row["msvc"]) in toolsets and (year or table("msvc")["fresh"]["year"]) in row["years"]:
             return Component(toolset=version(row["msvc"]), id=_COMPONENT + row["id"])
@@ -96,7 +99,7 @@ def component_for(toolsets: Span, year: int) -> Component | None:
 
 
 def new_build_tools(toolsets: Span) -> Installation | None:
-    """For a machine with no Visual Studio that offers a toolset in the range."""
+    """Plan new Build Tools, for a machine with no Visual Studio that offers a toolset in the range."""
     component = component_for(toolsets, table("msvc")["fresh"]["year"])
     if not component:
         return None
@@ -104,7 +107,7 @@ def new_build_tools(toolsets: Span) -> Installation | None:
 
 
 def install_build_tools(toolsets: Span) -> str:
-    """The same, as advice."""
+    """Say how to install Build Tools with a toolset in the range."""
     installation = new_build_tools(toolsets)
     if not installation:
         return f"add MSVC {toolsets} under Individual components in the Visual Studio Installer"
@@ -123,7 +126,7 @@ def known_toolsets() -> list[Version]:
 
 
 def toolset_range(stack: Stack) -> Span:
-    """The MSVC toolsets that pass every rule, for a stack whose CUDA is known."""
+    """Return the MSVC toolsets that pass every rule, for a stack whose CUDA is known."""
     known = known_toolsets()
     fitting = [toolset for toolset in known if not any(msvc_within_limits(replace(stack, msvc=toolset)))]
     # A CUDA too old for this torch suits no toolset. Another rule says so, and nvcc's own range is what is left.
@@ -165,7 +168,7 @@ def needed_flags(stack: Stack) -> Iterator[WindowsFlag]:
 
 
 def windows_flags(stack: Stack) -> tuple[list[str], list[str]]:
-    """The extra flags for nvcc, and for cl."""
+    """Return the extra flags for nvcc, and for cl."""
     flags = list(needed_flags(stack))
     return [flag.nvcc for flag in flags], [flag.cl for flag in flags]
 
@@ -185,7 +188,7 @@ def msvc_within_limits(stack: Stack) -> Iterator[Finding]:
                 severity=severity(guessed or waived),
                 summary=f"MSVC {toolset} is too {'new' if too_new else 'old'} for CUDA {cuda}",
                 evidence=f"nvcc {cuda} accepts toolsets {Span(allowed.low, last)}, whatever the year of Visual Studio"
-                + WAIVED * waived,
+                + (WAIVED if waived else ""),
                 fix="add a toolset in that range with the Visual Studio Installer, or change the CUDA version",
             )
         for row in rows("msvc", "toolset", msvc=stack.msvc):
@@ -209,7 +212,7 @@ def msvc_within_limits(stack: Stack) -> Iterator[Finding]:
 
 
 def _nvcc_range(stack: Stack) -> tuple[Span, bool]:
-    """The toolsets that nvcc accepts, and whether that is a guess."""
+    """Return the toolsets that nvcc accepts, and whether that is a guess."""
     if stack.nvcc_limits.msvc:
         return stack.nvcc_limits.msvc, False
     row = nearest_release(stack.cuda)

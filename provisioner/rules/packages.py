@@ -51,7 +51,7 @@ class Package:
 
 
 def torch_cuda(torch: Package) -> Version:
-    """The CUDA that a pytorch package was built with, or () for a CPU build."""
+    """Return the CUDA that a pytorch package was built with, or () for a CPU build."""
     if match := re.match(r"(?:py[0-9.]+_)?cuda([0-9]+\.[0-9]|[0-9]{2,})", torch.build):
         return version(match[1]) if "." in match[1] else undotted(match[1])
     return ()
@@ -62,7 +62,10 @@ def torch_origin(torch: Package) -> TorchOrigin:
 
 
 def wheel_cuda(wheels: Mapping[str, str]) -> Version:
-    """The CUDA of torch's wheel, from its label or from the runtime beside it. `wheels` holds versions by name."""
+    """Return the CUDA of torch's wheel, from its label or from the runtime beside it.
+
+    `wheels` holds versions by name.
+    """
     if label := wheels.get("torch", "").partition("+")[2]:
         return undotted(match[1]) if (match := re.match(r"cu([0-9]{2,3})\b", label)) else ()
     return (_wheel_version(wheels, "cuda-toolkit") or _wheel_version(wheels, "nvidia-cuda-runtime"))[:2]
@@ -73,7 +76,7 @@ def wheel_cudnn(wheels: Mapping[str, str]) -> Version:
 
 
 def carried_by(wheels: Mapping[str, str]) -> frozenset[str]:
-    """The conda packages that these wheels make needless."""
+    """Return the conda packages that these wheels make needless."""
     return frozenset(name for name, wheel in CARRIED.items() if _wheels_named(wheels, wheel))
 
 
@@ -86,7 +89,7 @@ def _wheel_version(wheels: Mapping[str, str], pattern: str) -> Version:
 
 
 def stack_of(packages: Mapping[str, Package], known: Stack, wheels: Mapping[str, str] = {}) -> Stack:
-    """The stack that packages make, on top of what they cannot tell: platform, GPUs, an installed toolkit or torch."""
+    """Return the stack that packages make. `known` gives the rest: platform, GPUs, an installed toolkit or torch."""
 
     def numbers(pattern: str | re.Pattern[str]) -> Version:
         return next((package.numbers for name, package in packages.items() if re.fullmatch(pattern, name)), ())
@@ -117,7 +120,7 @@ def stack_of(packages: Mapping[str, Package], known: Stack, wheels: Mapping[str,
 def judge_packages(
     packages: Mapping[str, Package], wheels: Mapping[str, str], known: Stack, *, needless: Collection[str] = ()
 ) -> list[Finding]:
-    """`wheels` holds the versions of the PyPI packages beside them. `needless` packages have come some other way."""
+    """Apply every rule to conda packages and the `wheels` beside them. `needless` packages have come some other way."""
     stack = stack_of(packages, known, wheels)
     present = {*packages, *needless, *(() if "pytorch" in packages else carried_by(wheels))}
     own = _toolkit_is_whole(packages, present, stack) if not known.cuda else []
@@ -162,7 +165,7 @@ def _nothing_is_missing(present: Collection[str], stack: Stack) -> Iterator[Find
 
 
 def _companions_load(wheels: Mapping[str, str], stack: Stack) -> Iterator[Finding]:
-    """Another PyPI package can bring a companion that nobody pinned."""
+    """Check wheels of torchvision and torchaudio, which another PyPI package can bring unpinned."""
     for name in sorted(set(COMPANIONS) & set(wheels)):
         if stack.windows and "+cu" not in wheels[name]:
             why = "PyPI's build for Windows has no CUDA kernels"
@@ -175,7 +178,7 @@ def _companions_load(wheels: Mapping[str, str], stack: Stack) -> Iterator[Findin
             severity="warning",
             summary=f"the wheel of {name} {wheels[name]} does not fit this torch",
             evidence=why,
-            fix=f"provision update --with {name}" + " --torch-from wheels" * (stack.torch_origin != "wheel"),
+            fix=f"provision update --with {name}" + ("" if stack.torch_origin == "wheel" else " --torch-from wheels"),
         )
 
 

@@ -32,7 +32,7 @@ def project_findings(project: str) -> list[Finding]:
 
 
 def scratch_findings(variable: str, folder: str) -> list[Finding]:
-    """For a folder in which builds make their own, and the variable that moves it."""
+    """Check a folder in which builds make their own. `variable` is the one that moves it."""
     built = len(f"{folder}{_OBJECT}{_TYPICAL_SOURCE}") + _UNPACKED
     return _too_long(
         built,

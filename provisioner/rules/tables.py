@@ -24,7 +24,7 @@ def table(name: str, package: str = "rules") -> Row:
 
 
 def rows(name: str, key: str, **values: Version) -> list[Row]:
-    """The rows whose spans hold the values. A row with a span for an unknown value does not apply."""
+    """Return the rows whose spans hold the values. A row with a span for an unknown value does not apply."""
     return [row for row in table(name)[key] if holds(row, **values)]
 
 
@@ -38,7 +38,7 @@ def span(text: str) -> Span:
 
 
 def severity(guessed: object) -> Severity:
-    """A limit that no source states may warn, but not refuse."""
+    """Return "warning" for a limit that no source states, and "error" otherwise."""
     return "warning" if guessed else "error"
 
 
@@ -58,5 +58,5 @@ class Cause:
 
 @cache
 def causes() -> Mapping[str, Cause]:
-    """By id, the most common first."""
+    """Return the causes by id, the most common first."""
     return {name: Cause(id=name, **row) for name, row in table("causes").items()}

@@ -23,7 +23,10 @@ def oldest_created() -> Version:
 
 
 def floors(torch: Version) -> Row:
-    """The C++ standard (`std`) and the oldest `gcc`, `msvc` and `cuda` of a release. Empty for an unknown one."""
+    """Return the C++ standard (`std`) and the oldest `gcc`, `msvc` and `cuda` of a release.
+
+    Empty for an unknown one.
+    """
     return next(iter(rows("torch", "floor", torch=torch)), {})
 
 
@@ -43,7 +46,7 @@ def caps(stack: Stack) -> list[Cap]:
 
 
 def pytorch_channel_builds() -> list[tuple[Version, Version]]:
-    """The torch and CUDA versions that the `pytorch` channel is known to have."""
+    """Return the torch and CUDA versions that the `pytorch` channel is known to have."""
     return [
         (version(torch), version(cuda))
         for row in table("torch")["channel"]
@@ -53,7 +56,7 @@ def pytorch_channel_builds() -> list[tuple[Version, Version]]:
 
 
 def conda_forge_builds(*, windows: bool) -> list[tuple[Version, Version]]:
-    """The recent torch and CUDA versions that conda-forge is known to have."""
+    """Return the recent torch and CUDA versions that conda-forge is known to have."""
     return [
         (version(torch), version(cuda))
         for row in table("torch")["conda_forge"]

@@ -9,7 +9,7 @@ Version = tuple[int, ...]
 
 @lru_cache(maxsize=4096)
 def version(text: str) -> Version:
-    """The leading numbers of a version: "2.5.1+cu118" gives (2, 5, 1), and text with none gives ()."""
+    """Return the leading numbers of a version: "2.5.1+cu118" gives (2, 5, 1), and text with none gives ()."""
     match = re.match(r"[0-9]{1,9}(?:\.[0-9]{1,9})*", text)
     return tuple(map(int, match[0].split("."))) if match else ()
 
@@ -19,17 +19,17 @@ def dotted(numbers: Version) -> str:
 
 
 def driver_text(numbers: Version) -> str:
-    """A driver's version as NVIDIA writes it, such as 580.65.06."""
+    """Write a driver's version as NVIDIA does, such as 580.65.06."""
     return ".".join(f"{part:02}" for part in numbers)
 
 
 def cuda_version(number: int) -> Version:
-    """From the form of CUDART_VERSION and cuDriverGetVersion: 12090 gives (12, 9), and 0 gives ()."""
+    """Read the form of CUDART_VERSION and cuDriverGetVersion: 12090 gives (12, 9), and 0 gives ()."""
     return (number // 1000, number % 1000 // 10) if number else ()
 
 
 def undotted(digits: str) -> Version:
-    """A CUDA version or capability written without its dot: "118" gives (11, 8)."""
+    """Read a CUDA version or capability that is written without its dot: "118" gives (11, 8)."""
     return int(digits[:-1]), int(digits[-1])
 
 
@@ -42,16 +42,16 @@ class Span:
 
     @classmethod
     def parse(cls, text: str) -> "Span":
-        """From a table's "11.6-12.3", "12.4-", "-12.9" or "11.8"."""
+        """Read a table's "11.6-12.3", "12.4-", "-12.9" or "11.8"."""
         low, dash, high = text.partition("-")
         return cls(version(low), version(high if dash else low))
 
     def __contains__(self, value: Version) -> bool:
-        """Whether the value can lie inside: (11,) is in 11.2-11.5, since its minor is not known."""
+        """Tell whether the value can lie inside: (11,) is in 11.2-11.5, since its minor is not known."""
         return not self.above(value) and not self.below(value)
 
     def above(self, value: Version) -> bool:
-        """Whether the value is past the high end."""
+        """Tell whether the value is past the high end."""
         return value[: len(self.high)] > self.high[: len(value)]
 
     def below(self, value: Version) -> bool:

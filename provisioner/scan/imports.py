@@ -88,7 +88,10 @@ class _SearchPath:
         return False
 
     def _is_package(self, folder: str, member: str) -> bool:
-        """A folder of logs, or a clone, is importable too, but does not hold what is wanted of it."""
+        """Tell whether a folder is a package or holds `member`.
+
+        A folder of logs, or a clone, imports too, but is neither.
+        """
         return not self._names(folder).keys().isdisjoint(("__init__", member))
 
     def _may_start_in(self, folder: str) -> bool:

@@ -25,7 +25,7 @@ METADATA = ("pyproject.toml", "setup.cfg", "setup.py")
 
 
 def read_folder(tree: Tree, folder: str = "", names: tuple[str, ...] = (*LISTS, *METADATA)) -> list[Entry]:
-    """The files that pin most exactly come first."""
+    """Read the entries of a folder's files, those that pin most exactly first."""
     files, entries = PipFiles(tree), []
     present = {name.lower(): name for name in sorted(tree.names_in(folder))}
     for name in names:
@@ -146,7 +146,7 @@ def _read_pyproject(source: SourceFile, files: PipFiles) -> Iterator[Entry]:
 
 
 def _direct_requirement(name: str, table: dict[str, Any]) -> str:
-    """A requirement that uv's or Poetry's table takes from elsewhere than the index, as pip would write it."""
+    """Write a git, URL or path source from uv's or Poetry's table as pip would, or return ""."""
     if "git" in table:
         revision = next((f"@{table[key]}" for key in ("rev", "tag", "branch") if key in table), "")
         below = f"#subdirectory={table['subdirectory']}" if "subdirectory" in table else ""
@@ -325,7 +325,7 @@ class _SetupCall:
                 yield Entry(self._path, line, kind, stated + marker, extra)
 
     def _file_behind(self, node: ast.expr) -> str:
-        """The requirements file that an expression reads: by its own words, else by those of what it refers to."""
+        """Find the requirements file that an expression reads: among its own strings, or those of what it refers to."""
         pending: list[ast.AST] = [node]
         names: set[str] = set()
         while pending:

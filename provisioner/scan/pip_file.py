@@ -37,6 +37,8 @@ _INDEX = re.compile(r"(?:index.url|(?<!\S)-i)[ =]{1,9}(https?://\S+)")
 
 @dataclass(frozen=True)
 class Entry:
+    """One statement in a repository's files, such as a requirement or an index, with its file and line."""
+
     path: str
     """Of the file, relative to the project."""
     line: int
@@ -55,7 +57,7 @@ class Entry:
 
 
 def inside(folder: str, path: str) -> str | None:
-    """A path as seen from a folder of the project, or None where it is a URL or leads out of the project."""
+    """Join a path to a folder of the project. Return None where it is a URL or leads out of the project."""
     path = path.replace("\\", "/")
     joined = posixpath.normpath(posixpath.join(folder, path))
     return None if re.match(r"/|~|\w+:", path) or re.match(r"\.\.(/|$)", joined) or "\0" in path else joined

@@ -57,6 +57,8 @@ class Text:
 
 @dataclass
 class _Reader:
+    """Collects the texts of a syntax tree. `systems` and `maybe` are passed down as Text describes them."""
+
     texts: list[Text] = field(default_factory=list)
     held_by: dict[int, str] = field(default_factory=dict)
     """The variable that holds a text, by the text's index."""
@@ -144,7 +146,7 @@ class _Reader:
             self.held_by.update(dict.fromkeys(range(first, len(self.texts)), target.id))
 
     def settled(self) -> Iterator[Text]:
-        """A string in a variable is only as sure as the uses of that variable."""
+        """Yield the texts, each limited to the systems on which the variable that holds it is used."""
         for index, text in enumerate(self.texts):
             name = self.held_by.get(index, "")
             systems = text.systems & self.uses.get(name, EVERYWHERE)
@@ -208,7 +210,7 @@ def _parse(text: str) -> ast.Module | None:
 
 
 def _chooses_flags(test: ast.If) -> bool:
-    """Whether an early return picks between flags. One that merely turns the build off, by a switch, does not."""
+    """Tell whether an early return picks between flags. One that merely turns the build off, by a switch, does not."""
     parts = (each for statement in test.body for each in ast.walk(statement))
     has_flags = any(isinstance(each, ast.Constant) and str(each.value).startswith(("-", "/")) for each in parts)
     return has_flags or bool(re.search("version|major|minor", ast.unparse(test.test), re.I))
@@ -261,7 +263,7 @@ def _judge_test(system: str, node: ast.expr) -> Truth:
 
 
 def _judge_switch(system: str, node: ast.expr) -> Truth:
-    """The value of a flag, a function or an environment variable, going by its name."""
+    """Guess the value of a flag, a function or an environment variable from its name."""
     match node:
         case ast.Call(ast.Name("getenv") | ast.Attribute(attr="get" | "getenv"), [ast.Constant(str(variable)), *_]):
             name = variable.lower()

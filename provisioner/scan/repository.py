@@ -26,7 +26,7 @@ class FoundExtensions:
 
 
 def find_extensions(tree: Tree) -> FoundExtensions:
-    """Those that its requirements name, and those that compile, but for examples, tests and vendored copies."""
+    """Find the folders that requirements name, and those that compile, but for examples, tests and vendored copies."""
     paths = list(tree.files_ending((".py", "pyproject.toml")))
     named = _find_required_folders(tree)
     folders = (posixpath.dirname(path) or "." for path in paths if posixpath.basename(path) in METADATA)
@@ -56,14 +56,14 @@ def find_extensions(tree: Tree) -> FoundExtensions:
 
 
 def required_names(tree: Tree, folder: str) -> set[str]:
-    """The packages and folders that one needs first: those that it requires, and those that its setup.py imports."""
+    """Return the packages and folders that a folder requires, and those that its setup.py imports."""
     entries = [entry for entry in read_folder(tree, folder, ("requirements.txt", *METADATA)) if not entry.extra]
     required = {wanted.name or wanted.location for wanted in classify(tree, {folder: entries}).packages}
     return required | {canonicalize_name(module) for module in Package(tree, folder).setup_imports}
 
 
 def in_build_order(extensions: Sequence[Extension], needs: Mapping[int, Collection[str]]) -> list[Extension]:
-    """`needs` holds the names and folders that each requires, by its index. Otherwise the order stays as it is."""
+    """Put each extension after those that it needs, and otherwise keep the order. `needs` is keyed by position."""
     index: dict[str, int] = {}
     for at, extension in enumerate(extensions):
         folder = extension.source.path if isinstance(extension.source, Folder) else ""
@@ -88,7 +88,7 @@ def in_build_order(extensions: Sequence[Extension], needs: Mapping[int, Collecti
 
 
 def _find_required_folders(tree: Tree) -> dict[str, tuple[str, ...]]:
-    """The folders that requirements name, with their build settings."""
+    """Return the folders that requirements name, with their build settings."""
     named: dict[str, tuple[str, ...]] = {}
     pending = ["."]
     while pending:
@@ -102,7 +102,7 @@ def _find_required_folders(tree: Tree) -> dict[str, tuple[str, ...]]:
 
 
 def _find_required_by_name(tree: Tree, chosen: Sequence[str], packages: Collection[str]) -> list[str]:
-    """The repository's own packages that it requires. The index may have a stranger's under the same name."""
+    """Find the repository's own packages that it requires. The index may have a stranger's under the same name."""
     others = [folder for folder in packages if not any(map(VENDORED.fullmatch, folder.split("/")))]
     by_name = {Package(tree, folder).name: folder for folder in reversed([*chosen, *others]) if folder != "."}
     reached = list(dict.fromkeys([".", *chosen]))
@@ -147,7 +147,7 @@ class Repo:
 def read_repo(
     tree: Tree, recorded: Sequence[Extension] = (), found_before: Collection[str] = (), manifest: str = ""
 ) -> Repo:
-    """The recorded list is the user's: it gains only folders that are newly found, and loses only those that went."""
+    """Read the extensions and requirements. The recorded list gains only new folders, and loses only deleted ones."""
     found = find_extensions(tree)
     by_folder = {folder_of(extension): extension for extension in found.extensions}
     extensions = []
@@ -184,5 +184,5 @@ def read_repo(
 
 
 def folder_of(extension: Extension) -> str:
-    """Empty for one that is fetched."""
+    """Return an extension's folder, or "" for one that is fetched."""
     return extension.source.path if isinstance(extension.source, Folder) else ""

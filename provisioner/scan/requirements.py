@@ -58,7 +58,7 @@ class Requirements:
 
 
 def read_requirements(tree: Tree, built: Collection[str], manifest: str = "") -> Requirements:
-    """Those of the top folder, and of the folders that are built, with the extras that any of them is asked for.
+    """Read the requirements of the top folder and of the `built` ones, with the extras that any of them asks for.
 
     `manifest` is the file whose dependencies pixi reads itself.
     """
@@ -92,7 +92,7 @@ def indexes_in_files(root: Path, places: Iterable[Entry]) -> Indexes:
 
 
 def classify(tree: Tree, entries: Mapping[str, Iterable[Entry]]) -> Requirements:
-    """`entries` are listed by the folder that their relative paths start from."""
+    """Parse entries into requirements. They are keyed by the folder that their relative paths start from."""
     found = Requirements()
     for folder, some in entries.items():
         for entry in some:

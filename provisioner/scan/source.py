@@ -55,7 +55,7 @@ def is_other_target(path: str) -> bool:
 
 
 def truth(node: ast.expr, leaf: Callable[[ast.expr], Truth]) -> Truth:
-    """The value of a condition made with `and`, `or` and `not`, whose other parts `leaf` judges."""
+    """Evaluate a condition made with `and`, `or` and `not`. `leaf` judges its other parts."""
     if isinstance(node, ast.BoolOp):
         values = [truth(part, leaf) for part in node.values]
         decisive = isinstance(node.op, ast.Or)
@@ -67,7 +67,7 @@ def truth(node: ast.expr, leaf: Callable[[ast.expr], Truth]) -> Truth:
 
 
 def branches(systems: Systems, condition: Callable[[str], Truth]) -> tuple[Systems, Systems]:
-    """Among `systems`, where a condition surely holds and where it surely does not."""
+    """Return the systems on which a condition surely holds, and those on which it surely does not."""
     values = {system: condition(system) for system in systems}
     return (
         frozenset(system for system, value in values.items() if value),

@@ -36,7 +36,7 @@ _NOT_RUN = re.compile(r"setup\.py|conftest\.py|test_.*|.*_test\.py")
 
 
 def is_product(folder: Path) -> bool:
-    """Whether a folder is version control's, an environment or a build's output, and so no input to a build."""
+    """Tell whether a folder is version control's, an environment or a build's output, and so no input to a build."""
     if folder.name in (".git", ".pixi", "__pycache__", "node_modules") or folder.name.endswith(".egg-info"):
         return True
     built_by_setuptools = folder.name == "build" and any(folder.glob("temp.*"))
@@ -45,7 +45,7 @@ def is_product(folder: Path) -> bool:
 
 @cache
 def _warn_once(path: Path, message: str) -> None:
-    """One command reads a tree several times."""
+    """Warn only once, although a command reads a tree several times."""
     log.warning("%s", message)
 
 
@@ -59,7 +59,7 @@ class Tree:
         self._setup_scripts: dict[str, PythonFile | None] = {}
 
     def read(self, path: str) -> SourceFile | None:
-        """None for what is missing, unreadable, too large or our own work."""
+        """Read a file. Return None if it is missing, unreadable, too large or written by provision."""
         file = os.path.join(self.root, path)
         if path in self._skip or not os.path.isfile(file):
             return None
@@ -96,14 +96,14 @@ class Tree:
             _warn_once(self.root / path, f"{path} is not read: {why}")
 
     def own_files(self, top: str = "") -> Iterator[str]:
-        """The files that the project's build may use, a folder's own before its subfolders', in order of name.
+        """List the files that the project's build may use, a folder's own before its subfolders', in order of name.
 
         `top` is a folder to start from, with a final slash.
         """
         return (path for path in self._files(top, own=True) if not OTHER_TARGET.search(path, len(top)))
 
     def extension_folders(self) -> list[str]:
-        """Every folder with a setup.py that compiles, vendored ones too, each with a final slash."""
+        """List the folders whose setup.py uses torch's builder, vendored ones too, each with a final slash."""
         folders = (path.removesuffix("setup.py") for path in self.by_name.get("setup.py", ()))
         return [
             folder
@@ -112,7 +112,7 @@ class Tree:
         ]
 
     def all_files(self) -> Iterator[str]:
-        """Vendored trees, tests and examples too; still no environment, hidden folder or build folder."""
+        """List vendored trees, tests and examples too, but no environment, hidden folder or build folder."""
         return self._files("", own=False)
 
     def files_ending(self, endings: tuple[str, ...], *, most: int | None = None) -> Iterator[str]:
@@ -121,7 +121,7 @@ class Tree:
             yield from (folder + name for name in names if name.endswith(endings))
 
     def carries(self, header: str) -> bool:
-        """Whether a header is in the tree, vendored parts included, or belongs to a submodule, fetched or not."""
+        """Tell whether a header is in the tree, vendored parts included, or belongs to a submodule, fetched or not."""
         library = header.split("/")[0].lower()
         if any(path.rpartition("/")[2].lower() == library for path in self.submodules):
             return True
@@ -196,7 +196,7 @@ class Tree:
                 return
 
     def _is_foreign(self, folder: str, names: Collection[str]) -> bool:
-        """Whether a folder is another project, which the user need not build.
+        """Tell whether a folder is another project, which the user need not build.
 
         Where the top of the tree is an extension, that is the one to build. Otherwise every extension below counts,
         a submodule too.

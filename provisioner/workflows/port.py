@@ -1,4 +1,4 @@
-"""Fitting a folder's sources to a stack: planning the edits, and writing them."""
+"""Fit a folder's sources to a stack: plan the edits, and write them."""
 
 import os
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class Ported:
 def port(
     path: Path, *, torch: Version = (), cuda: Version = (), platforms: Sequence[str] = (), write: bool = False
 ) -> Ported:
-    """What is not given comes from the project that holds `path`, or else the current folder."""
+    """Plan the edits, and write them if asked. Versions that are not given come from the project at `path`, or here."""
     folder = Path(os.path.expanduser(path)).resolve()
     if folder.name in ("setup.py", "pyproject.toml") and folder.is_file():
         folder = folder.parent
@@ -57,7 +57,7 @@ def port(
 
 
 def _holder(folder: Path) -> Project:
-    """A folder that is no project keeps its lock and journal where a project would."""
+    """Treat a folder as a project, so that its lock and journal lie where a project's would."""
     return Project(folder / "pixi.toml")
 
 
@@ -82,7 +82,7 @@ def _stacks(locked: Locked | None, platforms: Sequence[str]) -> list[Stack]:
 
 
 def _base(folder: Path, locked: Locked | None) -> Path:
-    """The current folder if it and `folder` are of one repository or project, so that `| git apply` works there."""
+    """Choose where paths start: in a repository or project the current folder, so that `| git apply` works."""
     here = Path.cwd().resolve()
     in_project = locked is not None and here.is_relative_to(locked.project.root)
     in_repository = any(os.path.exists(above / ".git") for above in (here, *here.parents))

@@ -30,6 +30,8 @@ _DEEPEST = 40
 
 
 class Use(Flag):
+    """What macros make of a token: code, a string (#), or part of a longer name (##)."""
+
     CODE = auto()
     STRING = auto()
     PASTED = auto()
@@ -172,13 +174,13 @@ class Code:
                 yield index
 
     def is_member(self, index: int) -> bool:
-        """Whether a name belongs to an object, a class or a namespace."""
+        """Tell whether a name belongs to an object, a class or a namespace."""
         before, owner = self.tokens.word(index - 1), self.tokens.word(index - 2)
         named = (owner.isidentifier() and owner not in _BEFORE_A_USE) or owner == ">"
         return before in (".", "->") or (before == "::" and named)
 
     def defines(self, name: str) -> bool:
-        """Whether the file defines or declares a name, in any branch that is not surely left out."""
+        """Tell whether the file defines or declares a name, in any branch that is not surely left out."""
         return any(self.branches.at(at).alive and self._declares(at) for at in self.tokens.places.get(name, ()))
 
     def _declares(self, index: int) -> bool:
@@ -220,13 +222,13 @@ class Code:
         return replace(place, in_macro=directive is not None and directive.kind == "define", quoted=quoted)
 
     def additions(self, index: int, headers: Iterable[str], helper: str = "") -> list[Splice]:
-        """The lines that put headers and a helper in reach of a token, unless they already are."""
+        """Return the edits that add headers and a helper before a token, unless they are already there."""
         texts = [f"#include <{header}>\n" for header in headers if not self._reaches(header, index)]
         texts += [_helper(helper)] if helper else []
         return [self.addition(text, index) for text in texts]
 
     def addition(self, text: str, index: int) -> Splice:
-        """Lines among the includes before a token. Tokens that can share them get the same splice."""
+        """Return an edit that adds lines among the includes before a token. Tokens that can share it get the same."""
         for branch in _enclosing_branches(self.branches.at(index)):
             for earlier in self._added.get((text, branch.key), ()):
                 if earlier[0] <= self.tokens.starts[index]:
@@ -248,7 +250,7 @@ class Code:
         return {(ported.get(name, name), self.branches.at(at).key): at for at, name in reversed(self.tokens.includes)}
 
     def _place_before(self, index: int) -> tuple[int, int]:
-        """After the last #include that is compiled whenever the token is, or else before the file's first code."""
+        """Find the place after the last #include that is compiled with the token, or else before the first code."""
         best = (self.tokens.lines.get(0, 0), 0)
         for branch in _enclosing_branches(self.branches.at(index)):
             places = self._places.get(branch.key, [])

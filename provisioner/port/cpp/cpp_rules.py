@@ -1,4 +1,4 @@
-"""The rules that take more than a token pattern: headers, `long`, atomicAdd and dispatch macros."""
+"""Apply the rules that take more than a token pattern: headers, `long`, atomicAdd and dispatch macros."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -36,7 +36,7 @@ def is_dispatch(word: str) -> bool:
 
 
 def wrappers(code: Code) -> Iterator[tuple[str, int]]:
-    """The file's macros that only hand one parameter on to torch's dispatch, each with that parameter's position."""
+    """Find the macros that only hand one parameter on to torch's dispatch, each with that parameter's position."""
     tokens = code.tokens
     for directive in tokens.directives:
         if not (parameters := tokens.parameters(directive)):
@@ -53,7 +53,7 @@ def wrappers(code: Code) -> Iterator[tuple[str, int]]:
 
 
 def dispatched_types(code: Code, rule: Rule, own: Mapping[str, int]) -> Iterator[Occurrence]:
-    """`own` holds the project's wrappers."""
+    """Find each .type() that is given to a dispatch macro. `own` holds the project's wrappers of those macros."""
     tokens, holding_type = code.tokens, cache(partial(_holding_type, code.tokens))
     for macro in [word for word in tokens.places if is_dispatch(word) or word in own or word == "scalar_type"]:
         for index in code.uses(macro):
@@ -67,7 +67,7 @@ def dispatched_types(code: Code, rule: Rule, own: Mapping[str, int]) -> Iterator
 
 
 def _type_arguments(tokens: Tokens, macro: int, own: Mapping[str, int]) -> Iterator[int]:
-    """The last token of each argument that may be the type: those before the name and the lambda."""
+    """Yield the last token of each argument that may be the type: those before the name and the lambda."""
     name = tokens.words[macro]
     direct = is_dispatch(name) or tokens.follows(macro - 2, "detail", "::", "scalar_type")
     if tokens.word(macro + 1) != "(" or not (direct or name in own):
@@ -111,7 +111,7 @@ def _holding_type(tokens: Tokens, name: str) -> set[int]:
 
 
 def matches_header(header: str, listed: Sequence[str]) -> bool:
-    """An entry that ends in "/" stands for all below it."""
+    """Tell whether a header is listed. An entry that ends in "/" stands for all below it."""
     return any(header.startswith(entry) if entry.endswith("/") else header == entry for entry in listed)
 
 
@@ -127,7 +127,7 @@ def listed_headers(code: Code, rule: Rule) -> Iterator[Occurrence]:
 
 
 def implied_names(code: Code, rule: Rule, header: str) -> Iterator[Occurrence]:
-    """Each use of a name of `header`, in a file that lacks it."""
+    """Find each use of a name that `header` declares, in a file that does not include it."""
     tokens = code.tokens
     uses = []
     for name in rule.find:
@@ -148,6 +148,7 @@ def missing_constant(code: Code, rule: Rule, name: str) -> Iterator[Occurrence]:
 
 
 def gives_long_to_torch(code: Code) -> bool:
+    """Tell whether a file uses `long` as a tensor's element type or for its sizes."""
     tokens = code.tokens
     aliases = {alias for first, last in _longs(code) if (alias := _alias(tokens, first, last))}
     sizes = {tokens.word(at + 2) for name in _TAKES_SIZES for at in tokens.places.get(name, ())}
@@ -162,7 +163,7 @@ def gives_long_to_torch(code: Code) -> bool:
 
 
 def wide_longs(code: Code, rule: Rule) -> Iterator[Occurrence]:
-    """Each `long` that a tensor's values can reach. A variable or a cast that is never fed from memory stays."""
+    """Find each `long` that may hold a tensor's values. A variable or cast that is never read from memory stays."""
     tokens, word = code.tokens, code.tokens.word
     wide = {word(at + 1) for at in tokens.places.get("&", ())} | _fed_from_memory(tokens)
     for first, last in _longs(code):
@@ -188,7 +189,7 @@ def wide_longs(code: Code, rule: Rule) -> Iterator[Occurrence]:
 
 
 def _fed_from_memory(tokens: Tokens) -> set[str]:
-    """The names that are assigned an element, what a pointer points at, or another such name."""
+    """Return the names that are assigned an element, what a pointer points at, or another such name."""
     fed, target = set[str](), ""
     for index, word in enumerate(tokens.words):
         before = tokens.word(index - 1)
@@ -202,7 +203,7 @@ def _fed_from_memory(tokens: Tokens) -> set[str]:
 
 
 def long_literals(code: Code, rule: Rule) -> Iterator[Occurrence]:
-    """A template that deduces one type from an int64_t and a literal such as 512L. On Linux those are the same."""
+    """Find templates that deduce one type from an int64_t and a literal such as 512L, which differ on Windows."""
     tokens = code.tokens
     for index in (index for name in _DEDUCING for index in code.uses(name) if tokens.word(index + 1) == "("):
         closer = tokens.closer.get(index + 1, index)
@@ -215,7 +216,7 @@ def long_literals(code: Code, rule: Rule) -> Iterator[Occurrence]:
 
 
 def _longs(code: Code) -> Iterator[tuple[int, int]]:
-    """The first and last token of each `long` and `long int`."""
+    """Return the first and last token of each `long` and `long int`."""
     word = code.tokens.word
     for first in code.uses("long"):
         last = first + (word(first + 1) == "int")
@@ -228,12 +229,13 @@ def _longs(code: Code) -> Iterator[tuple[int, int]]:
 def _alias(tokens: Tokens, first: int, last: int) -> str:
     if tokens.word(first - 1) == "typedef":
         return tokens.word(last + 1)
-    is_macro = tokens.word(first - 2) == "define" and tokens.word(last + 1) == END
-    return tokens.word(first - 1) if is_macro else tokens.word(first - 2) * (tokens.word(first - 3) == "using")
+    if tokens.word(first - 2) == "define" and tokens.word(last + 1) == END:
+        return tokens.word(first - 1)
+    return tokens.word(first - 2) if tokens.word(first - 3) == "using" else ""
 
 
 def own_atomic_add(code: Code, rule: Rule) -> Iterator[Occurrence]:
-    """A global atomicAdd for double with no guard around it. CUDA has its own from compute capability 6.0."""
+    """Find a global atomicAdd for double with no guard. CUDA has its own from compute capability 6.0."""
     tokens, outermost = code.tokens, set(code.tokens.outermost("{"))
     for name in code.uses("atomicAdd"):
         body = tokens.closer.get(name + 1, name) + 1

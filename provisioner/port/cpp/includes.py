@@ -59,13 +59,13 @@ class Includes:
         return _closure(paths, self.children)
 
     def compiled_with(self, mark: str) -> set[str]:
-        """The files that share a compile with one in which a regular expression is found."""
+        """Return the files that are compiled together with one that matches a regular expression."""
         return self.with_included(
             self.with_includers(path for path, source in self.files.items() if re.search(mark, source.text))
         )
 
     def lacking(self, gives: Callable[[str], bool]) -> set[str]:
-        """The files that some compile reaches with no header that `gives`, before them or within them."""
+        """Return the files that may be compiled with no header, before or within them, for which `gives` is true."""
         giving = self.with_includers(
             path
             for path, included in self.included.items()
@@ -120,7 +120,7 @@ def reached_systems(
 
     @cache
     def headers_of(path: str) -> dict[str, Systems] | None:
-        """Where each #include of a file may be compiled. None for a file that needs another vendor's headers."""
+        """Map each #include of a file to its systems. Return None if the file needs another vendor's headers."""
         text = includes.files[path].text
         tokens = Tokens(text[: text.rfind("include") + 400])
         branches, found = Branches(tokens, passed, stack), dict[str, Systems]()

@@ -1,4 +1,4 @@
-"""Every place in a project's C++ and CUDA sources to which a rule applies."""
+"""Find every place in an extension's C++ and CUDA sources to which a rule applies."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -73,7 +73,7 @@ class ExtensionSources:
             # A keyword, or a member of something else, is not a name that a project could have taken over.
             plain = pattern.rule.kind == "tokens" and not {"::", ".", "->"} & set(pattern.words)
             for path in self._holding.get(pattern.name, ()) if pattern.rule in wanted else ():
-                if self._counts(pattern.rule, path) and not (plain and self._own(pattern.name, path)):
+                if self._counts(pattern.rule, path) and not (plain and self._project_defines(pattern.name, path)):
                     by_file.setdefault(path, []).append(pattern)
         for path, candidates in by_file.items():
             yield from match_patterns(self._code(path), candidates)
@@ -87,13 +87,16 @@ class ExtensionSources:
             path in self._compiled_with(mark) for mark in rule.unless
         )
 
-    def _own(self, name: str, path: str) -> bool:
-        """Whether the project itself supplies a name to a file."""
+    def _project_defines(self, name: str, path: str) -> bool:
+        """Tell whether the project itself supplies a name to a file."""
         seeing = self._defining(name)
         return name in self._passed or seeing is None or path in seeing
 
     def _files_that_see(self, name: str) -> set[str] | None:
-        """None for all files: a header that nothing includes may be forced in by a flag."""
+        """Return the files that see a definition of a name, or None for all files.
+
+        All may see a header that nothing includes, since a flag can force it in.
+        """
         includes = self._includes
         defining = [path for path in self._holding.get(name, ()) if self._code(path).defines(name)]
         if any(path not in includes.includers and not path.endswith((".c", ".cc", ".cpp", ".cu")) for path in defining):
@@ -115,12 +118,14 @@ class ExtensionSources:
             for path in sorted(paths):
                 header = rule.given_by[path in self._as_c and not rule.hints]
                 places = cpp_rules.implied_names(self._code(path), rule, header)
-                yield from (place for place in places if not self._own(place.found, path))
+                yield from (place for place in places if not self._project_defines(place.found, path))
 
     def _constants(self, rule: Rule) -> Iterator[Occurrence]:
         for name in rule.edits if _MATH_SWITCH not in self._passed else ():
             for path in self._holding.get(name, ()):
-                if not self._own(name, path) and (path.endswith((".cu", ".cuh")) or not self._own(_MATH_SWITCH, path)):
+                if not self._project_defines(name, path) and (
+                    path.endswith((".cu", ".cuh")) or not self._project_defines(_MATH_SWITCH, path)
+                ):
                     yield from cpp_rules.missing_constant(self._code(path), rule, name)
 
     def _dispatches(self, rule: Rule) -> Iterator[Occurrence]:
@@ -129,13 +134,11 @@ class ExtensionSources:
         if not typed or any(cpp_rules.OWN_TYPE_METHOD.search(texts[path]) for path in typed):
             return
         dispatching = {path for path, text in texts.items() if "_DISPATCH_" in text or "::scalar_type" in text}
-        own = dict(pair for path in sorted(dispatching) if "define" in texts[path] for pair in self._wrappers(path))
+        defining = (self._code(path) for path in sorted(dispatching) if "define" in texts[path])
+        own = dict(pair for code in defining for pair in cpp_rules.wrappers(code))
         for path in typed:
             if path in dispatching or (own and not own.keys().isdisjoint(WORD.findall(texts[path]))):
                 yield from cpp_rules.dispatched_types(self._code(path), rule, own)
-
-    def _wrappers(self, path: str) -> Iterator[tuple[str, int]]:
-        return cpp_rules.wrappers(self._code(path))
 
     def _longs(self, rule: Rule) -> Iterator[Occurrence]:
         """Replace `long` in every file, so that pointer types still match."""
@@ -146,7 +149,7 @@ class ExtensionSources:
 
     def _long_literals(self, rule: Rule) -> Iterator[Occurrence]:
         for path in self._matching(cpp_rules.LONG_LITERAL):
-            if self._counts(rule, path) and not self._own("THCCeilDiv", path):
+            if self._counts(rule, path) and not self._project_defines("THCCeilDiv", path):
                 yield from cpp_rules.long_literals(self._code(path), rule)
 
     def _atomic_adds(self, rule: Rule) -> Iterator[Occurrence]:
@@ -158,7 +161,10 @@ class ExtensionSources:
 
 
 def _may_provide_header(rule: Rule, header: str) -> bool:
-    """A need must be certain, so for it any header may bring another with it, unless the table knows better."""
+    """Tell whether a header may bring the one that a rule asks for.
+
+    For a rule that sets a need, any unknown one may.
+    """
     silent = [*rule.not_given_by, *rule_table()["plain_headers"]]
     might = rule.effect == "breaks" and not cpp_rules.matches_header(header, silent)
     return might or cpp_rules.matches_header(header, rule.given_by)

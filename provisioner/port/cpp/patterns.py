@@ -1,4 +1,4 @@
-"""The table's token patterns: matching them, and editing only the tokens that they spell out."""
+"""Match the table's token patterns, and edit only the tokens that they spell out."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ class Pattern:
 
     @property
     def name(self) -> str:
-        """Its most telling word. A file without it is not lexed for this pattern."""
+        """Its longest name. A file without it is not lexed for this pattern."""
         return max((word for word in self.words if word.isidentifier()), key=len)
 
     @property
@@ -43,7 +43,7 @@ def patterns() -> list[Pattern]:
 
 
 def match_patterns(code: Code, wanted: Sequence[Pattern]) -> Iterator[Occurrence]:
-    """Where two patterns spell out the same token, the one that comes first in the table takes it."""
+    """Find the patterns in a file. Where two spell out the same token, the first in the table takes it."""
     tokens, taken = code.tokens, set[int]()
     for pattern in wanted:
         rule = pattern.rule
@@ -67,7 +67,7 @@ def _leading_name(pattern: Pattern) -> str:
 
 
 def _match(tokens: Tokens, index: int, words: Sequence[str]) -> list[range] | None:
-    """The tokens that each word of the pattern stands for."""
+    """Return the tokens that each word of the pattern stands for."""
     parts = []
     for at, word in enumerate(words):
         if word[0] == "$":
@@ -81,17 +81,17 @@ def _match(tokens: Tokens, index: int, words: Sequence[str]) -> list[range] | No
     return parts
 
 
-def _placeholder_end(tokens: Tokens, index: int, hole: str, following: str) -> int:
+def _placeholder_end(tokens: Tokens, index: int, placeholder: str, following: str) -> int:
     word = tokens.word(index)
-    if hole == "$state":
+    if placeholder == "$state":
         for getter in _STATE_GETTERS:
             if tokens.follows(index, "at", "::", "globalContext", "(", ")", ".", getter, "(", ")"):
                 return index + 9
-    if hole in ("$name", "$state"):
+    if placeholder in ("$name", "$state"):
         return index + word.isidentifier()
-    if hole == "$number":
+    if placeholder == "$number":
         return index + word.isdigit()
-    if hole == "$text":
+    if placeholder == "$text":
         stop = index
         while tokens.word(stop) == '"' and "%" not in tokens.text[tokens.starts[stop] : tokens.end(stop)]:
             stop += 1
@@ -101,15 +101,18 @@ def _placeholder_end(tokens: Tokens, index: int, hole: str, following: str) -> i
         word = tokens.word(at)
         if word == following and not angles:
             return at
-        if word in ("", END, ";", ")", "]", "}") or (word == "," and hole == "$code"):
+        if word in ("", END, ";", ")", "]", "}") or (word == "," and placeholder == "$code"):
             break
-        angles += {"<": 1, ">": -1}.get(word, 0) if hole == "$types" else 0
+        angles += {"<": 1, ">": -1}.get(word, 0) if placeholder == "$types" else 0
         at = tokens.closer.get(at, at) + 1
     return index
 
 
 def _splices(tokens: Tokens, pattern: Pattern, parts: Sequence[range]) -> Iterator[Splice]:
-    """Holes that the replacement names stay where they are, so edits inside them do not collide with this one."""
+    """Yield the edits for a match.
+
+    Code that a placeholder keeps stays in place, so that edits within it still apply.
+    """
     start = parts[0].start
     is_global = tokens.word(start - 1) == "::"
     # A using-declaration brings in the old name, which the code after it goes on to use.
@@ -129,7 +132,7 @@ def _splices(tokens: Tokens, pattern: Pattern, parts: Sequence[range]) -> Iterat
 
 
 def replace_tokens(tokens: Tokens, indexes: range, new: str) -> Iterator[Splice]:
-    """Comments and line breaks between the tokens stay."""
+    """Yield the edits that replace some tokens, and keep the comments and line breaks between them."""
     text = tokens.text
     runs: list[list[int]] = []
     for index in indexes:

@@ -1,4 +1,4 @@
-"""Which parts of a C++ or CUDA file a stack compiles. A version that is not known is taken for the newest."""
+"""Work out which parts of a C++ or CUDA file a stack compiles. An unknown version counts as the newest."""
 
 import ast
 import operator
@@ -54,9 +54,11 @@ _UNDEFINED = _Macro(False, 0)
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Branch:
+    """The code under one #if, #elif or #else, and the systems on which it is compiled."""
+
     sure: Systems = EVERYWHERE
     possible: Systems = EVERYWHERE
-    """Also where it hangs on a switch that is not about versions."""
+    """Also where it depends on a switch that is not about versions."""
     alive: Systems = EVERYWHERE
     """Where it is not surely left out."""
     around: "Branch | None" = None

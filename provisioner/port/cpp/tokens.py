@@ -106,14 +106,14 @@ class Tokens:
         self.directives.append(Directive(kind, first, len(self.words) - 1))
 
     def word(self, index: int) -> str:
-        """Empty past either end."""
+        """Return a token's text, or "" past either end."""
         return self.words[index] if 0 <= index < len(self.words) else ""
 
     def end(self, index: int) -> int:
         return self._string_ends.get(index) or self.starts[index] + len(self.words[index])
 
     def follows(self, index: int, *words: str) -> bool:
-        """Whether the tokens from `index` on are these."""
+        """Tell whether the tokens from `index` on are these."""
         return index >= 0 and tuple(self.words[index : index + len(words)]) == words
 
     def directive_at(self, index: int) -> Directive | None:
@@ -178,7 +178,7 @@ class Tokens:
         return closer
 
     def outermost(self, *openers: str) -> list[int]:
-        """The first tokens of the lines that start outside all such brackets."""
+        """Return the first tokens of the lines that start outside all such brackets."""
         found, inside_until = [], -1
         for index, word in enumerate(self.words):
             if index > inside_until:

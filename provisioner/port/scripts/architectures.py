@@ -79,7 +79,7 @@ def _as_warning(rule: Rule) -> Rule:
 
 @cache
 def _limits(rule: Rule, cudas: Span) -> list[Rule]:
-    """The rule as a limit on CUDA, for each end of the releases that know an architecture."""
+    """Return the rule as a limit on CUDA, for each end of the releases that know an architecture."""
     limits = []
     if cudas.high:
         why = f"{{}} is fixed, and nvcc after {dotted(cudas.high)} refuses it; remove it"

@@ -1,4 +1,4 @@
-"""The rules for a build script's flags, C++ standard, macros, tests for a GPU and old Python."""
+"""Apply the rules for a build script's flags, C++ standard, macros, tests for a GPU and old Python."""
 
 import ast
 import re
@@ -25,7 +25,7 @@ _USES_GPU = re.compile(r"get_device_|current_device")
 
 
 def host_flags(script: Script, rule: Rule, stack: Stack) -> Iterator[Occurrence]:
-    """Each becomes a choice by the system, so that Linux gets what it got before."""
+    """Find gcc's flags that cl would get. Each edit tests os.name, so that Linux gets what it got before."""
     source, receivers, import_os = script.source, _host_variables(script), cache(partial(_import_os, script))
     os_is_taken = any(map(_rebinds_os, script.parents))
     for text in script.texts:
@@ -57,7 +57,7 @@ def host_flags(script: Script, rule: Rule, stack: Stack) -> Iterator[Occurrence]
 
 
 def _host_variables(script: Script) -> set[str]:
-    """The keys and variables whose flags reach the host compiler, and not nvcc as well."""
+    """Return the keys and variables whose flags reach the host compiler, and not nvcc as well."""
     receiving: dict[str, set[str]] = {}
     for node in script.parents:
         pairs: list[tuple[object, ast.expr]] = []
@@ -139,7 +139,7 @@ def _modules(script: Script, rule: Rule, stack: Stack) -> Iterator[Occurrence]:
 
 
 def _exec_locals(script: Script, rule: Rule, stack: Stack) -> Iterator[Occurrence]:
-    """A function that runs a version file with exec(), and then looks in locals() for what that assigned."""
+    """Find a function that runs a version file with exec(), and then looks in locals() for what that assigned."""
     source = script.source
     if not source.path.endswith("setup.py") or "locals()" not in source.text:
         return
@@ -160,7 +160,7 @@ def _standards(builders: Builders, script: Script, rule: Rule, stack: Stack) -> 
         flags = [(text, match) for text, match in flags if True in builders.with_torch(text)]
     # A script that can pick another standard by a test of its own has not fixed this one.
     alternatives = {match[1] for text, match in flags if text.maybe and not text.systems}
-    newer = [step.edits for step in rules("standard") if step.applies(stack) and _may_edit(step, stack)]
+    newer = [step.edits for step in rules("standard") if step.applies(stack) and step.may_edit(stack)]
     for text, match in flags:
         systems = text.systems & (WINDOWS if ":" in match[0] else EVERYWHERE)
         if systems and match[1] in (*rule.edits, *rule.find) and alternatives <= {match[1]}:
@@ -173,10 +173,6 @@ def _standards(builders: Builders, script: Script, rule: Rule, stack: Stack) -> 
                 splices = [(*match.span(1), rule.edits[match[1]] if standard == match[1] else standard)]
             found = match[0] if match[0] != match[1] else f"{text.given_to} {match[1]}"
             yield script.source.occurrence(rule, *match.span(), systems, found=found, splices=splices)
-
-
-def _may_edit(rule: Rule, stack: Stack) -> bool:
-    return rule.is_sure(stack) or not rule.newer_only
 
 
 def _standards_in(script: Script, text: Text) -> Iterator[re.Match[str]]:

@@ -17,7 +17,7 @@ _TORCH_HEADERS = re.compile(r"(?i)torch|include_paths")
 
 
 def read_cmake(source: SourceFile) -> list[Text]:
-    """The settings of a CMakeLists.txt that builds against torch, in the form of a Python script's strings."""
+    """Read the settings of a CMakeLists.txt that builds against torch, in the form of a Python script's strings."""
     texts: list[Text] = []
     conditions: list[Systems] = []
     uses_torch = False
@@ -99,14 +99,14 @@ class Script:
         return self.span(text.node) if text.node else (text.offset, text.offset + len(text.value))
 
     def _offset(self, line: int, column: int) -> int:
-        """Python counts a column in bytes of UTF-8."""
+        """Turn a line and a column, which Python counts in bytes of UTF-8, into an offset of the text."""
         start = self.source.line_starts[line - 1]
         if self._is_ascii:
             return start + column
         return start + len(self.source.text[start : start + column].encode()[:column].decode(errors="ignore"))
 
     def removal(self, nodes: Iterable[ast.AST]) -> list[Splice] | None:
-        """What takes out statements, list items, and statements that only append them. None if one cannot go."""
+        """Return the edits that remove statements, list items and appends of them, or None if one cannot go."""
         doomed: dict[ast.AST, dict[ast.AST, None]] = {}
         for node in nodes:
             match parent := self.parents.get(node):
@@ -145,7 +145,7 @@ class Script:
                 yield start, end, "pass" if needed else ""
 
     def _tidied(self, splices: Sequence[Splice]) -> Iterator[Splice]:
-        """Neighbours become one, and a line that is left empty goes."""
+        """Join neighbouring edits, and remove a line that they leave empty."""
         merged: list[Splice] = []
         for start, end, new in sorted(splices):
             if merged and merged[-1][1] == start and not new:
@@ -160,7 +160,7 @@ class Script:
             yield start, end, new
 
     def _around(self, start: int, end: int) -> tuple[str, str]:
-        """What else is on the line, as far as it is near."""
+        """Return the text just before and after a range, on its own lines."""
         text = self.source.text
         return text[max(start - 200, 0) : start].rpartition("\n")[2], text[end : end + 200].partition("\n")[0]
 
@@ -172,7 +172,7 @@ class Builders:
         self._of_name: dict[str, set[bool]] = {}
 
     def with_torch(self, text: Text) -> set[bool]:
-        """For each kind of build that gets a flag, whether it compiles against torch's headers."""
+        """Tell, for each kind of build that gets a flag, whether it compiles against torch's headers."""
         if self._only_plain:
             return {"torch" in self._script.code.lower() and self._sources_use_torch is not False}
         return self._reached(text.node) or {True}
