@@ -72,6 +72,7 @@ MANGLINGS = {
     },
     # Tools quote in ASCII under this code page.
     "shift_jis": lambda text: re.sub("[\u2018\u2019\u201c\u201d]", "'", text).encode("shift_jis", "replace"),
+    "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "leading NULs": lambda text: bytes(300) + text.encode(),
     "notebook": notebook,
     "notebook's traceback": lambda text: notebook(text, "error"),
