@@ -10,7 +10,7 @@ _E = TypeVar("_E", bound="ProvisionError")
 
 
 class ProvisionError(Exception):
-    exit_code: ClassVar[int] = 1
+    exit_code: int = 1
     default_cause: ClassVar[str] = "failed"
 
     def __init__(self, summary: str, *, evidence: str = "", fix: str = "", cause: str = "", detail: str = "") -> None:
@@ -54,6 +54,16 @@ class NetworkOrDisk(ProvisionError):
 
 class Unreachable(NetworkOrDisk):
     """A channel or an index did not answer, or refused."""
+
+
+class AlreadyReported(ProvisionError):
+    """Steps failed, and each failure has been shown. The exit code is the one that they all have, or else 1."""
+
+    def __init__(self, failures: Sequence[ProvisionError], summary: Sequence[Finding] = ()) -> None:
+        super().__init__(str(failures[0]))
+        self.findings = list(summary)
+        codes = {failure.exit_code for failure in failures}
+        self.exit_code = codes.pop() if len(codes) == 1 else 1
 
 
 def cache_failure(folder: Path, evidence: str) -> NetworkOrDisk:

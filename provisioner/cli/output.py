@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
-from provisioner.errors import ProvisionError
+from provisioner.errors import AlreadyReported, ProvisionError
 from provisioner.findings import Finding, label_fix
 from provisioner.redact import printable
 
@@ -101,7 +101,8 @@ def findings(found: Iterable[Finding], *, stream: TextIO | None = None) -> None:
 def failure(error: ProvisionError) -> None:
     if error.detail and settings.verbose:
         note(error.detail)
-    earlier = result.pop("findings", [])
+    # The likeliest cause comes first, and a summary of failures is none.
+    earlier = [] if isinstance(error, AlreadyReported) else result.pop("findings", [])
     findings(error.findings, stream=sys.stderr)
     result["findings"] += earlier
 

@@ -16,7 +16,7 @@ from provisioner.verify.bench import Stage, skipped
 
 if TYPE_CHECKING:
     from provisioner.errors import ProvisionError
-    from provisioner.extensions.request import Binary, Built
+    from provisioner.extensions.request import Binary, Built, LabelledWheel
     from provisioner.install.sizes import StackSize
     from provisioner.project.moves import Move
     from provisioner.project.requirements import FittedRequirement
@@ -76,6 +76,9 @@ class Terminal:
         from provisioner.extensions.targets import describe, label
 
         entry = {"name": extension.name or label(extension.source), "source": describe(extension.source)}
+        if isinstance(outcome, Built) and outcome.wheel:
+            _show_wheel(outcome.wheel, entry["source"])
+            return
         if isinstance(outcome, Built):
             _show_built(outcome)
             entry |= _built_entry(outcome) | {"name": extension.name or outcome.name}
@@ -164,6 +167,20 @@ def _show_built(built: "Built") -> None:
     output.say(f"installed {package}{editable}{origin}")
     for binary in built.binaries:
         output.say(f"  {binary.module}: {_LOADING[binary.loading]}; {_device_code(binary)}")
+
+
+def _show_wheel(wheel: "LabelledWheel", source: str) -> None:
+    from provisioner.rules.versions import dotted
+
+    glibc = dotted(wheel.glibc)
+    output.say(f"{'replaced' if wheel.replaced else 'wrote'} {wheel.path}")
+    output.say(f"  needs {wheel.torch}" + (f" and glibc {glibc} or newer" if glibc else ""))
+    if wheel.architectures:
+        later = any(entry.endswith("+PTX") for entry in wheel.architectures)
+        reach = "it runs on later GPUs too" if later else "with no PTX, it runs on no later generation of GPU"
+        output.say(f"  has device code for {', '.join(wheel.architectures)}; {reach}")
+    entry = {"name": wheel.name, "version": wheel.version, "source": source, "path": str(wheel.path)}
+    output.result["wheels"].append(entry | {"torch": wheel.torch, "glibc": glibc, "architectures": wheel.architectures})
 
 
 def _built_entry(built: "Built") -> dict[str, Any]:

@@ -6,7 +6,8 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -24,6 +25,8 @@ from provisioner.scan.package import Package
 from provisioner.scan.tree import Tree
 
 _LONGEST_LINE = 100_000
+_QUIET_SECONDS = 20
+_TOTAL = re.compile(r"provision: ([0-9]+) files to compile")
 _COUNT = re.compile(r"\[(?:[0-9]+/[0-9]+| *[0-9]+%)\]")
 _EXTENSION = re.compile(r"building '([\w.]+)' extension")
 _WORD = re.compile(r"""'[^']*'|"[^"]*"|\S+""")
@@ -33,12 +36,21 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Progress:
+    """Turns a backend's output into a line for each file, with the time taken and the files that remain."""
+
+    clock: Callable[[], float] = time.monotonic
     files: list[str] = field(default_factory=list)
+    _total: int = 0
     _counted: bool = False
 
+    def __post_init__(self) -> None:
+        self._started = self._shown = self.clock()
+
     def read(self, line: str) -> str:
-        """What to show for one line of the backend's output, if anything."""
+        """Return what to show for one line of output, if anything."""
         line = line[:_LONGEST_LINE].strip()
+        if total := _TOTAL.fullmatch(line):
+            self._total = int(total[1])
         if extension := _EXTENSION.fullmatch(line):
             self._counted = False
             return f"compiling {extension[1]}"
@@ -51,7 +63,17 @@ class Progress:
         if not name:
             return ""
         self.files.append(name)
-        return f"  {count[0] if count else f'[{len(self.files)}]'} {name}"
+        return f"  {count[0] if count else f'[{len(self.files)}]'} {name} {self._state()}"
+
+    def tick(self) -> str:
+        """Return a sign of life if nothing has been shown for a while. One file can take minutes."""
+        return f"  still compiling {self._state()}" if self.clock() - self._shown >= _QUIET_SECONDS else ""
+
+    def _state(self) -> str:
+        self._shown = self.clock()
+        minutes, seconds = divmod(int(self._shown - self._started), 60)
+        left = self._total - len(self.files)
+        return f"({minutes}:{seconds:02}" + (f", {left} of {self._total} files left)" if left > 0 else ")")
 
 
 def _compiled(words: list[str]) -> str:
@@ -183,12 +205,18 @@ class _HookRunner:
             variables["PATH"] = _before(list(filter(os.path.isdir, programs)), activated, "PATH")
         progress = Progress()
 
-        def show(line: str) -> None:
-            if text := progress.read(line):
+        def show(text: str) -> None:
+            if text:
                 log.info("%s", text)
 
         command: list[str | Path] = [cmd[0], template_path("build/backend.py"), plan, *cmd[1:]]
-        result = session.log.run(command, cwd=Path(cwd or "."), variables=variables, on_line=show)
+        result = session.log.run(
+            command,
+            cwd=Path(cwd or "."),
+            variables=variables,
+            on_line=lambda line: show(progress.read(line)),
+            on_tick=lambda pid: show(progress.tick()),
+        )
         if not (result.ok and report.exists()):
             raise BackendFailed(result.output)
         self._read(json.loads(report.read_bytes()))

@@ -3,7 +3,6 @@
 import logging
 import re
 import shutil
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,19 +17,16 @@ from provisioner.extensions.cache import inputs, key
 from provisioner.extensions.cache.record import Inputs, WheelRecord
 from provisioner.extensions.cache.snapshot import Snapshot, question
 from provisioner.extensions.editable import find_layout
-from provisioner.extensions.jobs import Turn
 from provisioner.extensions.kernels import missing_kernels
 from provisioner.extensions.request import Binary, Options, Warn, folder_of
 from provisioner.extensions.session import Session
 from provisioner.extensions.targets import describe
-from provisioner.extensions.tools import needs_only_tools
 from provisioner.findings import Finding, errors
 from provisioner.folders import user_cache
 from provisioner.port.copy import ported_copy
 from provisioner.port.plan import plan_port
 from provisioner.portable.plan import WINDOWS
 from provisioner.rules.stack import Stack
-from provisioner.scan.tree import Tree
 from provisioner.sources.extension import Extension, Folder
 from provisioner.state import digest, file_digest
 
@@ -127,24 +123,21 @@ def _stack(session: Session) -> Stack:
 
 
 def compile_wheel(
-    session: Session, extension: Extension, snapshot: Snapshot, options: Options, warn: Warn, turn: Turn, into: Path
-) -> tuple[WheelRecord, int]:
-    """Put the wheel `into` a folder. Return its record, and how many files were compiled at once."""
+    session: Session, extension: Extension, snapshot: Snapshot, options: Options, warn: Warn, jobs: int, into: Path
+) -> WheelRecord:
+    """Compile `jobs` files at a time, put the wheel `into` a folder, and return its record."""
     source = extension.source
     original = folder_of(source, options) if isinstance(source, Folder) else fetch.sources_of(source, options.index)
     empty = source_folder.empty_submodules(original) if snapshot.folder else []
     warn(empty)
-    if not needs_only_tools(original, turn.earlier_names):
-        turn.wait()
     start, references = _now(session), fetch.references(snapshot.folder) if snapshot.folder else ""
     with workplace(session, extension, original, options, warn) as place:
+        log.info(
+            "building %s, %s at a time", snapshot.folder or describe(source), "1 file" if jobs == 1 else f"{jobs} files"
+        )
         try:
-            with turn.machine.share(_compiled_files(original)) as jobs:
-                at_once = "1 file" if jobs == 1 else f"{jobs} files"
-                log.info("building %s, %s at a time", snapshot.folder or describe(source), at_once)
-                wheel, observed = build_wheel(session, place.folder, extension.settings, options, jobs, warn)
+            wheel, observed = build_wheel(session, place.folder, extension.settings, options, jobs, warn)
         except BackendFailed as failure:
-            turn.machine.check()
             place.rename_in(session.log.path)
             output = session.log.numbered(place.renamed(failure.output))
             error = explained("the build failed", output, verify=_verify(session), empty_submodules=empty)
@@ -178,7 +171,7 @@ def compile_wheel(
 
     wheels.pack(unpacked, into / wheel.name, compress=True)
     package, names = wheels.distribution(unpacked), inputs.variable_names(observed)
-    record = WheelRecord(
+    return WheelRecord(
         name=package.name,
         version=package.version,
         requires=package.requires or [],
@@ -191,7 +184,6 @@ def compile_wheel(
         variables=key.variables_digest(names, session.environment.variables, key.locations(session, options.root)),
         layout=layout,
     )
-    return record, jobs
 
 
 def _places(session: Session, place: Workplace, original: Path, snapshot: Snapshot) -> inputs.Places:
@@ -240,14 +232,6 @@ def _checked_binaries(session: Session, unpacked: Path, announced: list[str]) ->
             log.info("%s", summary)
             raise explained(summary, session.log.numbered(output), verify=_verify(session))
     return [replace(binary, path=binary.path.relative_to(unpacked)) for binary, _ in loads]
-
-
-def _compiled_files(folder: Path) -> int:
-    """About how many files can be compiled at once. There is no telling where some lie above the folder."""
-    script = folder / "setup.py"
-    if script.is_file() and re.search(rb"\.\.[/\\\"']|\.parent\b|dirname\(\w*\.?\w*\.?dirname", script.read_bytes()):
-        return sys.maxsize
-    return sum(name.endswith((".cu", ".cpp", ".cc", ".c", ".cxx")) for name in Tree(folder).all_files())
 
 
 def _now(session: Session) -> int:

@@ -12,6 +12,7 @@ from provisioner.extensions.targets import label
 from provisioner.findings import Finding
 from provisioner.portable.common import architecture_variables, parse_architectures
 from provisioner.rules.known_packages import build_variable_templates
+from provisioner.rules.versions import Version
 from provisioner.sources.extension import Extension, Folder
 
 if TYPE_CHECKING:
@@ -84,6 +85,20 @@ class Binary:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LabelledWheel:
+    path: Path
+    name: str
+    version: str
+    torch: str
+    """Its requirement on torch."""
+    glibc: Version
+    """The oldest that it runs on. Empty where it holds no Linux binary."""
+    architectures: Sequence[str]
+    """The device code that all of its CUDA binaries have."""
+    replaced: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class Built:
     name: str
     version: str
@@ -92,9 +107,8 @@ class Built:
     jobs: int
     binaries: list[Binary]
     log: Path
-    requires: tuple[str, ...] = ()
-    wheel: Path | None = None
-    """Where a WheelDir got it."""
+    wheel: LabelledWheel | None = None
+    """What was written to a WheelDir."""
 
 
 def destination(extension: Extension) -> Editable | Copy:

@@ -1,8 +1,6 @@
 """Build tools that a Python lacks. They go into the user's cache, and only the build sees them."""
 
 import logging
-import re
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,8 +17,6 @@ from provisioner.folders import user_cache
 from provisioner.rules.known_packages import build_tools
 from provisioner.rules.stack import COMPANIONS
 from provisioner.rules.versions import version
-from provisioner.scan.package import Package
-from provisioner.scan.tree import Tree
 from provisioner.state import appearing_whole, content_digest
 
 if TYPE_CHECKING:
@@ -48,23 +44,6 @@ def lacking_tools(declared: Sequence[str], imported: set[str], installed: Instal
         elif not installed.satisfies(requirement) and not (name in _COMPILED_AGAINST and name in installed.versions):
             lacking.append(str(requirement))
     return sorted(set(lacking)), sort_requirements(torch, installed).warnings
-
-
-def needs_only_tools(folder: Path, others: Sequence[str] = ()) -> bool:
-    """Whether its build is sure to need no other extension, so that it need not wait for one to be installed.
-
-    `others` are the names of the extensions before it. A script can look one up without importing it.
-    """
-    script, settings, config = (Tree(folder).read(name) for name in ("setup.py", "pyproject.toml", "setup.cfg"))
-    words = {word for file in (script, settings, config) if file for word in re.findall(r"[\w-]+", file.text)}
-    if set(map(canonicalize_name, words)) & set(map(canonicalize_name, others)):
-        return False
-    declared = re.search(r"(?m)^requires *= *\[([^\]]*)", settings.text if settings else "")
-    names = Package.at(folder).setup_imports | set(
-        re.findall(r"""["']([A-Za-z][\w-]+)""", declared[1] if declared else "")
-    )
-    known = {"torch", "setuptools", "distutils", "pkg_resources", *build_tools(), *sys.stdlib_module_names}
-    return names <= known
 
 
 def _setuptools(declared: Sequence[str], imported: set[str], installed: Installed) -> list[str]:

@@ -6,7 +6,6 @@ import shutil
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from email import message_from_bytes, message_from_string
 from email.policy import EmailPolicy
 from importlib import metadata
@@ -20,6 +19,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from wheel.wheelfile import WheelFile
 
 from provisioner.errors import BadInput
+from provisioner.extensions.request import LabelledWheel
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import Version, dotted, version
 
@@ -73,20 +73,6 @@ def is_module(name: str) -> bool:
     return name.endswith((".so", ".pyd"))
 
 
-@dataclass(frozen=True, kw_only=True)
-class LabelledWheel:
-    path: Path
-    name: str
-    version: str
-    torch: str
-    """Its requirement on torch."""
-    glibc: Version
-    """The oldest that it runs on. Empty where it holds no Linux binary."""
-    architectures: Sequence[str]
-    """The device code that all of its CUDA binaries have."""
-    replaced: bool
-
-
 def label_wheel(built: Path, stack: Stack, out: Path, architectures: Sequence[str] = ()) -> LabelledWheel:
     """Write a copy of `built` into `out`. It replaces a wheel of that name only if it runs on all the same GPUs."""
     name, old_version, _, tags = parse_wheel_filename(built.name)
@@ -117,6 +103,7 @@ def label_wheel(built: Path, stack: Stack, out: Path, architectures: Sequence[st
                     content = _with_tags(content + f"\n{_ARCHITECTURES}: {' '.join(architectures)}".encode(), new_tags)
                 if member.filename != target.record_path:
                     target.writestr(member, content)
+    out.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     partial.write_bytes(draft.read_bytes())
     partial.replace(path)

@@ -57,6 +57,7 @@ class RunLog:
         variables: Mapping[str, str] | None = None,
         timeout: float | None = None,
         on_line: Callable[[str], None] | None = None,
+        on_tick: Callable[[int], None] | None = None,
     ) -> process.Result:
         held: list[str] = []
         record = held.append if self._side_by_side else self.write
@@ -69,7 +70,9 @@ class RunLog:
 
         record(f"\n$ {process.quote(command)}\n")
         environ = {**self.variables, **(variables or {})}
-        result = process.run(command, cwd=cwd or self.cwd, env=environ, timeout=timeout, on_line=read, trusting=True)
+        result = process.run(
+            command, cwd=cwd or self.cwd, env=environ, timeout=timeout, on_line=read, on_tick=on_tick, trusting=True
+        )
         self.write("".join(held))
         return result
 

@@ -1,28 +1,29 @@
-"""Building a project's recorded extensions: those that are not current, each after those that it requires."""
+"""The one loop that builds extensions, and what it needs to know of a project."""
 
 import logging
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from provisioner import process
-from provisioner.errors import CheckFailed, NetworkOrDisk, ProvisionError
+from provisioner.errors import AlreadyReported, NetworkOrDisk, ProvisionError
 from provisioner.extensions.cache.freshness import current
-from provisioner.extensions.request import Built, Options, log_path
+from provisioner.extensions.request import Built, Destination, Options, destination, log_path
 from provisioner.extensions.source_folder import empty_submodule_paths, empty_submodules, repository_of
 from provisioner.extensions.targets import label
 from provisioner.findings import Finding
-from provisioner.install import installed
 from provisioner.portable.plan import WINDOWS, host_platform
 from provisioner.project.locked import Locked, host_plan
 from provisioner.project.manifest import for_platform
-from provisioner.project.project import subtable
-from provisioner.project.requirements import RepositoryRecord, digest_of, read_repository_record
+from provisioner.project.project import Project, subtable
+from provisioner.project.requirements import RepositoryRecord, read_repository_record
 from provisioner.project.settings import Settings
 from provisioner.sources.extension import Extension, Folder
+from provisioner.state import digest
 from provisioner.workflows.indexes import read_indexes
 from provisioner.workflows.reporter import Reporter
 
@@ -32,19 +33,52 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def build_options(locked: Locked, given: Options | None = None, *, offline: bool = False) -> Options:
-    """`given` are the command line's. Requirements that the lock has settled are not pip's to install."""
-    project, settings = locked.project, locked.settings
-    given = given or Options(root=project.root, logs=project.state, offline=offline, command=_suggestion)
-    return replace(
-        given,
+@dataclass(frozen=True, kw_only=True)
+class BuildPlan:
+    extensions: Sequence[Extension]
+    options: Options
+    activate: Callable[[], "Environment"]
+    """Slow, so it is called only if something has to be built."""
+    prefix: Path | None = None
+    """A project's environment, where a build can be seen to be current without activating it."""
+    to: Destination | None = None
+    """By default each extension is installed as it says."""
+
+    def current(self, extension: Extension) -> Built | None:
+        return current(self.prefix, extension, self.options) if self.prefix else None
+
+
+def recorded_plan(locked: Locked, prefix: Path, activate: Callable[[], "Environment"], options: Options) -> BuildPlan:
+    """Plan to build a project's recorded extensions."""
+    # Only activation tells which compilers Windows or an installed toolkit gives, and what the user's own scripts set.
+    computed = any(table.get("scripts") or "$" in str(table.get("env")) for table in _own_activation(locked))
+    predictable = not (computed or WINDOWS or host_plan(locked).toolkit == "system")
+    return BuildPlan(
+        extensions=locked.settings.extensions,
+        options=recorded_options(locked, options),
+        activate=activate,
+        prefix=prefix if predictable else None,
+    )
+
+
+def project_options(project: Project, *, offline: bool) -> Options:
+    return Options(
         root=project.root,
         logs=project.state,
-        port=given.port or settings.port,
-        dependencies=given.dependencies and needs_pip(settings, read_repository_record(project)),
-        recorded=True,
+        offline=offline,
+        command=_suggestion,
         indexes=partial(read_indexes, project),
-        stamp=digest_of([host_plan(locked), _own_activation(locked)]),
+    )
+
+
+def recorded_options(locked: Locked, options: Options) -> Options:
+    """Add what a project says of its recorded extensions. Requirements that the lock settles are not left to pip."""
+    return replace(
+        options,
+        port=options.port or locked.settings.port,
+        dependencies=options.dependencies and needs_pip(locked.settings, read_repository_record(locked.project)),
+        recorded=True,
+        stamp=digest([host_plan(locked), repr(_own_activation(locked))]),
     )
 
 
@@ -58,57 +92,45 @@ def _own_activation(locked: Locked) -> list[Mapping[str, Any]]:
     return [subtable(table, "activation") for feature in features for table in for_platform(feature, host_platform())]
 
 
-def build_recorded(
-    locked: Locked, reporter: Reporter, options: Options | None = None, *, offline: bool = False
-) -> None:
-    """For `provision build` with no TARGET."""
-    options = build_options(locked, options, offline=offline)
-    prefix = installed.active_conda_prefix(locked.project) or installed.installed_prefix(locked.project)
-    build_in(prefix, lambda: installed.environment(locked.project, offline=options.offline), locked, options, reporter)
-
-
-def build_in(
-    prefix: Path, activate: Callable[[], "Environment"], locked: Locked, options: Options, reporter: Reporter
-) -> None:
-    """One failure does not stop the others, and is raised at the end. Activation is slow, so it is put off."""
-    extensions, root = list(locked.settings.extensions), locked.project.root
-    known = unchanged(prefix, locked, options)
-    for extension, built in known:
-        reporter.built(extension, built, built.log)
-    pending = [extension for extension in extensions if not any(extension is other for other, _ in known)]
-    if not pending:
+def build_extensions(plan: BuildPlan, reporter: Reporter) -> None:
+    """Build what is not current, and report each result as it comes. One failure does not stop the others."""
+    known = list(takewhile(bool, map(plan.current, plan.extensions)))
+    if len(known) == len(plan.extensions):
+        for extension, built in zip(plan.extensions, filter(None, known), strict=True):
+            reporter.built(extension, built, built.log)
         return
-    from provisioner.extensions.builder import build_all
+    from provisioner.extensions.builder import build
+
+    options, activate, failures = plan.options, cache(plan.activate), {}
+    if options.recorded:
+        offer_submodules(options.root, reporter, yes=False)
+    for extension in _in_build_order(plan) if options.recorded else plan.extensions:
+        # One that looked current may depend on a build before it.
+        outcome: Built | ProvisionError | None = plan.current(extension)
+        if not outcome:
+            environment = activate()
+            try:
+                outcome = build(environment, extension, plan.to or destination(extension), options, reporter.findings)
+            except ProvisionError as error:
+                outcome = error
+            except OSError as error:
+                outcome = NetworkOrDisk(f"{error.filename or 'a file'}: {error.strerror}", cause="disk")
+        reporter.built(extension, outcome, log_path(extension, options))
+        if isinstance(outcome, ProvisionError):
+            failures[extension.name or label(extension.source)] = outcome
+    if failures:
+        summary = f"{len(failures)} of {len(plan.extensions)} extensions failed: {', '.join(failures)}"
+        total = Finding(cause="build-failed", summary=summary, evidence="the next run builds only what is not current")
+        raise AlreadyReported(list(failures.values()), [total] if options.recorded or plan.extensions[1:] else [])
+
+
+def _in_build_order(plan: BuildPlan) -> list[Extension]:
     from provisioner.scan.repository import in_build_order, required_names
     from provisioner.scan.tree import Tree
 
-    offer_submodules(root, reporter, yes=False)
-    folders = {at: extension.source for at, extension in enumerate(pending) if isinstance(extension.source, Folder)}
-    pending = in_build_order(pending, {at: required_names(Tree(root), folder.path) for at, folder in folders.items()})
-    failed: dict[str, ProvisionError] = {}
-    for extension, outcome in build_all(activate(), pending, options, reporter.findings):
-        reporter.built(extension, outcome, log_path(extension, options))
-        if isinstance(outcome, ProvisionError):
-            failed[extension.name or label(extension.source)] = outcome
-    if failed:
-        raise (NetworkOrDisk if all(isinstance(error, NetworkOrDisk) for error in failed.values()) else CheckFailed)(
-            f"{len(failed)} of {len(extensions)} extensions failed: {', '.join(failed)}",
-            cause="build-failed",
-            evidence="the next run builds only what is not current",
-            fix="provision build",
-        )
-
-
-def unchanged(prefix: Path, locked: Locked, options: Options) -> list[tuple[Extension, Built]]:
-    """Return those that are current, as far as that can be told without activating.
-
-    Only activation tells which compilers Windows or an installed toolkit gives, and what the user's own scripts set.
-    """
-    computed = any(table.get("scripts") or "$" in str(table.get("env")) for table in _own_activation(locked))
-    if computed or WINDOWS or host_plan(locked).toolkit == "system":
-        return []
-    answers = ((extension, current(prefix, extension, options)) for extension in locked.settings.extensions)
-    return [(extension, built) for extension, built in answers if built]
+    tree, sources = Tree(plan.options.root), enumerate(extension.source for extension in plan.extensions)
+    needs = {at: required_names(tree, source.path) for at, source in sources if isinstance(source, Folder)}
+    return in_build_order(plan.extensions, needs)
 
 
 def offer_submodules(root: Path, reporter: Reporter, *, yes: bool, may_fetch: bool = True) -> list[Finding]:

@@ -196,12 +196,13 @@ def _finish(
         ready = Ready(missing=tuple(module for module, place in missing.items() if "/" not in place))
     if not settings.extensions:
         return ready
-    from provisioner.workflows.extensions import build_in, build_options, unchanged
+    from provisioner.workflows.extensions import build_extensions, project_options, recorded_plan
 
-    ready, building = replace(ready, has_extensions=True), build_options(locked, offline=context.offline)
+    ready = replace(ready, has_extensions=True)
+    plan = recorded_plan(locked, prefix, activate, project_options(locked.project, offline=context.offline))
     if not build:
-        return replace(ready, unbuilt=len(settings.extensions) - len(unchanged(prefix, locked, building)))
-    build_in(prefix, activate, locked, building, reporter)
+        return replace(ready, unbuilt=sum(not plan.current(extension) for extension in plan.extensions))
+    build_extensions(plan, reporter)
     if not find_strays(locked, prefix):
         note_exact(locked, prefix)
     return ready

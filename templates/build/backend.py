@@ -56,6 +56,8 @@ def watch_setuptools(wanted):
         for flags in (getattr(extension, "extra_compile_args", None) for extension in extensions):
             if isinstance(flags, dict) and flags.get("nvcc"):
                 flags["nvcc"] = without_unwanted_architectures(flags["nvcc"], wanted)
+        sources = [file for extension in extensions for file in extension.sources]
+        print(f"provision: {len(sources)} files to compile", flush=True)
         run_commands(distribution)
         for extension in getattr(distribution.command_obj.get("build_ext"), "extensions", None) or extensions:
             name = ".".join(filter(None, [distribution.ext_package, extension.name]))

@@ -4,16 +4,16 @@ import shutil
 import subprocess
 import tarfile
 import zipfile
-from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
-from provisioner.errors import CheckFailed
-from provisioner.extensions.builder import build_all
+from provisioner.errors import AlreadyReported, CheckFailed
 from provisioner.extensions.cache.freshness import current
 from provisioner.extensions.request import Copy, Editable, WheelDir
 from provisioner.extensions.targets import parse_target
 from provisioner.sources.extension import Extension, Folder
+from provisioner.workflows.extensions import BuildPlan, build_extensions
 from tests.support.building import Lab, package
 from tests.support.cli import linux_only
 from tests.support.trees import write_tree
@@ -42,7 +42,7 @@ def test_an_editable_build_is_current_until_an_input_changes_and_a_second_checko
     first, second = (write_tree(lab.folder / name, files) for name in ("my 100% [own] é", "second"))
     built = lab.build(first / "ops", root=first)
     assert (built.status, built.editable, built.binaries[0].path.parent) == ("built", True, first / "ops/ops")
-    assert "  [1] m.c" in caplog.messages
+    assert any(message.startswith("  [1] m.c (0:") for message in caplog.messages)
     assert "https://***@example.invalid" in built.log.read_text()
     assert not list(first.rglob("*.egg-info"))
 
@@ -112,8 +112,12 @@ def test_one_failure_does_not_stop_the_others_and_a_copy_imports_beside_its_sour
     write_tree(lab.folder / "top/broken", broken)
     top = write_tree(lab.folder / "top", package())
     extensions = [Extension(source=Folder(path), editable=False) for path in ("broken", ".")]
-    options = replace(lab.options(top), jobs=2)
-    failure, built = (outcome for _, outcome in build_all(lab.environment, extensions, options, lab.warnings.extend))
+    outcomes = []
+    reporter = SimpleNamespace(findings=lab.warnings.extend, built=lambda _, outcome, log: outcomes.append(outcome))
+    plan = BuildPlan(extensions=extensions, options=lab.options(top), activate=lambda: lab.environment)
+    with pytest.raises(AlreadyReported):
+        build_extensions(plan, reporter)
+    failure, built = outcomes
     first = failure.findings[0]
     assert (first.cause, first.severity) == ("submodule-missing", "error")
     assert "tiny/tiny.h" in first.evidence
@@ -152,7 +156,7 @@ def test_what_a_build_script_runs_itself_cannot_be_keyed(lab, caplog):
     source = write_tree(
         lab.folder / "ops", {"setup.py": f"import os, setuptools\n{script}\nsetuptools.setup(name='ops')"}
     )
-    assert lab.build(source, WheelDir(lab.folder / "out")).wheel.exists()
+    assert lab.build(source, WheelDir(lab.folder / "out")).wheel.path.exists()
     assert "ops is not stored: what gcc read is unknown" in caplog.messages
 
 
@@ -228,7 +232,7 @@ def test_a_versioned_library_loses_this_machines_folders_and_the_users_copy_stay
     library = source / "ops/libfoo.so.1"
     subprocess.run(["gcc", "-shared", source / "empty.c", f"-Wl,-rpath,{lab.prefix}/lib", "-o", library], check=True)
     before = library.read_bytes()
-    with zipfile.ZipFile(lab.build(source, WheelDir(lab.folder / "out")).wheel) as wheel:
+    with zipfile.ZipFile(lab.build(source, WheelDir(lab.folder / "out")).wheel.path) as wheel:
         assert str(lab.prefix).encode() not in wheel.read("ops/libfoo.so.1")
     assert lab.build(source).editable
     assert library.read_bytes() == before

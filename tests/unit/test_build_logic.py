@@ -15,7 +15,6 @@ from provisioner.extensions.binaries import (
 from provisioner.extensions.request import Binary
 from provisioner.extensions.requirements import Installed, constraints, sort_requirements
 from provisioner.extensions.source_folder import empty_submodules, find_source
-from provisioner.extensions.tools import needs_only_tools
 from provisioner.machine.room import measure_room
 from provisioner.rules.jobs import BYTES_PER_JOB, Room, choose_jobs
 from provisioner.rules.stack import Gpu
@@ -95,7 +94,18 @@ def test_no_container_limit(tmp_path):
     ],
 )
 def test_progress(line, shown):
-    assert Progress().read(line).strip() == shown
+    assert Progress(clock=lambda: 0).read(line).strip().removesuffix(" (0:00)") == shown
+
+
+def test_progress_shows_the_time_and_the_files_left_also_while_one_file_takes_long():
+    now = [100]
+    progress = Progress(clock=lambda: now[0])
+    progress.read("provision: 3 files to compile")
+    assert not progress.tick()
+    now[0] += 25
+    assert [progress.tick(), progress.tick()] == ["  still compiling (0:25, 3 of 3 files left)", ""]
+    now[0] += 40
+    assert progress.read("[1/2] nvcc -c a.cu") == "  [1/2] a.cu (1:05, 2 of 3 files left)"
 
 
 def test_a_failed_command_is_not_counted_twice():
@@ -220,9 +230,3 @@ def test_advice_on_a_folder_without_a_package_keeps_the_python(tmp_path, monkeyp
     with pytest.raises(BadInput) as raised:
         find_source(None, python="venv")
     assert raised.value.findings[0].fix == "provision build --python venv ops"
-
-
-@pytest.mark.parametrize(("earlier", "alone"), [([], True), (["other"], True), (["other", "simple-knn"], False)])
-def test_a_build_waits_for_an_extension_that_its_script_names(tmp_path, earlier, alone):
-    script = "from setuptools import setup\nsetup(install_requires=['Simple_KNN>=1'])\n"
-    assert needs_only_tools(write_tree(tmp_path, {"setup.py": script}), earlier) == alone

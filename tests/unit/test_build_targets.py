@@ -11,13 +11,12 @@ import pytest
 from provisioner.errors import BadInput, CheckFailed, NetworkOrDisk
 from provisioner.extensions import fetch
 from provisioner.extensions.fetch import without_password
-from provisioner.extensions.jobs import SharedJobs
 from provisioner.extensions.request import build_variables
 from provisioner.extensions.requirements import Installed, sort_requirements, with_extras
 from provisioner.extensions.session import scratch_parent
 from provisioner.extensions.source_folder import find_source
 from provisioner.extensions.targets import describe, parse_target
-from provisioner.extensions.tools import lacking_tools, needs_only_tools
+from provisioner.extensions.tools import lacking_tools
 from provisioner.rendering import template_path
 from provisioner.scan.package import Package
 from provisioner.sources.client import IndexClient
@@ -146,11 +145,6 @@ def test_build_tools_that_are_fetched(tmp_path, declared, script, versions, lack
     assert lacking_tools(declared, imported, installed(**versions))[0] == lacking
 
 
-def test_a_build_that_may_need_another_extension_waits_for_it(tmp_path):
-    assert needs_only_tools(write_tree(tmp_path, {"setup.py": "import os\nfrom torch.utils import cpp_extension"}))
-    assert not needs_only_tools(write_tree(tmp_path, {"pyproject.toml": "[build-system]\nrequires = ['base-ops']"}))
-
-
 def test_nothing_in_the_users_python_is_upgraded(tmp_path):
     own = installed(tmp_path, torch="2.5.1+cu118", tqdm="4.0")
     wanted = sort_requirements(
@@ -186,14 +180,6 @@ def test_fixed_architectures_that_nobody_asked_for_are_left_out(wanted, kept):
 
     trim = runpy.run_path(str(template_path("build/backend.py")))["without_unwanted_architectures"]
     assert trim(flags("75 80 87 90a ptx"), wanted) == flags(kept)
-
-
-def test_builds_side_by_side_share_the_jobs():
-    machine = SharedJobs(jobs=8, builds=4)
-    with machine.share(3) as small, machine.share(100) as large:
-        assert (small, large) == (3, 5)
-    with machine.share(100) as alone:
-        assert alone == 8
 
 
 def test_the_scratch_folder_is_ascii(tmp_path, monkeypatch):

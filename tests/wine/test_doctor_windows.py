@@ -35,9 +35,9 @@ def vcvars(studio, architecture):
 def doctor(project, *before, real_torch=False, **variables):
     """The lab's torch is CPU-only and slow to import, so most cases put a small CUDA one before it."""
     if not real_torch:
-        put(project.folder / "site" / "torch" / "__init__.py")
-        put(project.folder / "site" / "torch" / "version.py", "__version__ = '2.8.0'\ncuda = '13.0'\n")
-        variables["PYTHONPATH"] = win(project.folder / "site")
+        put(project.folder / "site-packages" / "torch" / "__init__.py")
+        put(project.folder / "site-packages" / "torch" / "version.py", "__version__ = '2.8.0'\ncuda = '13.0'\n")
+        variables["PYTHONPATH"] = win(project.folder / "site-packages")
     usual = {"PATH": PATH, "PATHEXT": ".BAT;.EXE", "CUDA_PATH": r"C:\cuda", "TEMP": r"C:\windows\temp"}
     command = r"C:\py\python.exe -m provisioner doctor --json --timeout 200 >report.txt"
     project.cmd(*before, command, "exit /b 0", **usual | variables)

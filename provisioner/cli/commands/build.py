@@ -1,9 +1,8 @@
 """The commands that compile extensions: build and wheel."""
 
 import sys
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Option
@@ -20,10 +19,6 @@ from provisioner.cli.options import (
     Verbose,
     YesOption,
 )
-from provisioner.errors import ProvisionError
-
-if TYPE_CHECKING:
-    from provisioner.extensions.wheels import LabelledWheel
 
 Targets = Annotated[
     list[str] | None,
@@ -65,52 +60,35 @@ def build_command(
     """Build and install extensions, in a project or for a Python that you already have."""
     output.start(as_json, verbose)
     from provisioner.cli.terminal import Terminal
-    from provisioner.extensions.request import Options
-    from provisioner.workflows import build
+    from provisioner.workflows.build import BuildRequest, describe_targets, plan_build
     from provisioner.workflows.context import Context
+    from provisioner.workflows.extensions import build_extensions
 
-    options = Options(
-        root=Path(),
-        logs=Path(),
-        port=port,
-        force=force,
-        dependencies=not no_deps,
-        jobs=jobs,
-        offline=offline,
-        command=own_command,
-    )
-    request = build.BuildRequest(
+    request = BuildRequest(
         targets=targets or (),
         python=python,
         gpus=gpus or (),
         toolkit=toolkit,
-        install_msvc=install_msvc,
-        editable=editable,
+        port=port,
+        force=force,
+        jobs=jobs,
         settings=settings or (),
-        dry_run=dry_run,
-        options=options,
+        command=own_command,
+        editable=editable,
+        dependencies=not no_deps,
     )
-    reporter = Terminal()
-    context = Context(reporter=reporter, offline=offline, dry_run=dry_run, yes=yes, install_msvc=install_msvc)
+    context = Context(reporter=Terminal(), offline=offline, dry_run=dry_run, yes=yes, install_msvc=install_msvc)
+    plan = plan_build(request, context)
+    if dry_run:
+        _show_plan(describe_targets(plan))
+        return
     try:
-        if build.build_if_recorded(request, reporter):
-            return
-        prepared = build.prepare(request, context)
-        if dry_run:
-            _show_plan(build.planned(prepared))
-        elif failures := build.build(prepared, reporter):
-            raise typer.Exit(shared_exit_code(failures))
+        build_extensions(plan, context.reporter)
     finally:
         if len(entries := output.result.get("extensions", ())) == 1:
             output.result.update(entries[0])
             if entries[0]["status"] == "built":
                 output.say(f"the log is in {entries[0]['log']}")
-
-
-def shared_exit_code(failures: Sequence[ProvisionError]) -> int:
-    """Return the exit code that all the failures have, or else that of a failed build."""
-    codes = {failure.exit_code for failure in failures}
-    return codes.pop() if len(codes) == 1 else 1
 
 
 def own_command(*more: str) -> str:
@@ -144,56 +122,23 @@ def wheel_command(
     """Build wheels to hand to others. Each names the torch, CUDA and glibc that it needs."""
     output.start(as_json, verbose)
     from provisioner.cli.terminal import Terminal
-    from provisioner.extensions.request import Options, log_path
-    from provisioner.extensions.targets import describe
-    from provisioner.workflows.build import BuildRequest, check_out_folder, make_wheels, prepare
+    from provisioner.workflows.build import BuildRequest, plan_build
     from provisioner.workflows.context import Context
+    from provisioner.workflows.extensions import build_extensions
 
-    out = out.expanduser().absolute()
-    check_out_folder(out)
-    options = Options(
-        root=Path(),
-        logs=Path(),
-        port=port,
-        force=force,
-        jobs=jobs,
-        offline=offline,
-        command=own_command,
-    )
     request = BuildRequest(
         targets=targets or (),
         python=python,
         gpus=gpus or (),
         toolkit=toolkit,
-        install_msvc=install_msvc,
+        port=port,
+        force=force,
+        jobs=jobs,
         settings=settings or (),
-        options=options,
+        command=own_command,
+        out=out.expanduser().absolute(),
     )
-    reporter, failures = Terminal(), []
-    context = Context(reporter=reporter, offline=offline, yes=yes, install_msvc=install_msvc)
-    prepared = prepare(request, context, changes_python=False)
+    context = Context(reporter=Terminal(), offline=offline, yes=yes, install_msvc=install_msvc)
+    plan = plan_build(request, context)
     output.result["wheels"] = []
-    for extension, outcome in make_wheels(prepared, out, reporter):
-        if isinstance(outcome, ProvisionError):
-            failures.append(outcome)
-            output.failure(outcome)
-            if (log := log_path(extension, prepared.options)).exists():
-                output.note(f"the whole log is in {log}")
-        else:
-            _show_wheel(outcome, describe(extension.source))
-    if failures:
-        raise typer.Exit(shared_exit_code(failures))
-
-
-def _show_wheel(wheel: "LabelledWheel", source: str) -> None:
-    from provisioner.rules.versions import dotted
-
-    glibc = dotted(wheel.glibc)
-    output.say(f"{'replaced' if wheel.replaced else 'wrote'} {wheel.path}")
-    output.say(f"  needs {wheel.torch}" + (f" and glibc {glibc} or newer" if glibc else ""))
-    if wheel.architectures:
-        later = any(entry.endswith("+PTX") for entry in wheel.architectures)
-        reach = "it runs on later GPUs too" if later else "with no PTX, it runs on no later generation of GPU"
-        output.say(f"  has device code for {', '.join(wheel.architectures)}; {reach}")
-    entry = {"name": wheel.name, "version": wheel.version, "source": source, "path": str(wheel.path)}
-    output.result["wheels"].append(entry | {"torch": wheel.torch, "glibc": glibc, "architectures": wheel.architectures})
+    build_extensions(plan, context.reporter)

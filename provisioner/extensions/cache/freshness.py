@@ -64,7 +64,6 @@ class Note:
             jobs=0,
             binaries=binaries,
             log=log,
-            requires=tuple(record.requires),
         )
 
 
