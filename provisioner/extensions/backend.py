@@ -77,7 +77,7 @@ class Progress:
 
 
 def _compiled(words: list[str]) -> str:
-    """The file that a compiler's command line, or CMake's account of one, is about."""
+    """Return the source file that a compiler's command line, or CMake's progress line, names."""
     if words[:1] == ["Building"] and "object" in words:
         candidates = [" ".join(words[words.index("object") + 1 :])]
     else:
@@ -132,7 +132,7 @@ class Observed:
 
     @property
     def created(self) -> list[str]:
-        """The files that it wrote whole, without reading them first."""
+        """The files that the build wrote whole, without reading them first."""
         first: dict[str, str] = {}
         for event in self.events:
             if event.kind in ("read", "create", "write"):
@@ -246,7 +246,7 @@ def _build_system(folder: Path) -> dict[str, Any]:
 
 
 def _settings(pairs: Sequence[str]) -> dict[str, str | list[str]]:
-    """As pip passes them: a key that is given twice has a list."""
+    """Group settings as pip does: a key that is given twice gets a list."""
     values: dict[str, list[str]] = {}
     for pair in pairs:
         key, equals, value = pair.partition("=")

@@ -22,7 +22,7 @@ _TIMEOUT = 600
 def examine(
     session: Session, folder: Path, paths: Sequence[Path], modules: Sequence[str], libraries: Sequence[Path]
 ) -> list[tuple[Binary, str]]:
-    """Load each binary of an unpacked wheel, and give it with what a failed load printed.
+    """Load each binary of an unpacked wheel. Return it with the output of a failed load.
 
     `modules` holds the import names that the build announced, and `libraries` what $ORIGIN resolves to once installed.
     """
@@ -79,9 +79,9 @@ def _architectures(session: Session, path: Path) -> tuple[str, ...] | None:
 
 
 def listed_architectures(listing: str) -> tuple[str, ...]:
-    """From the output of cuobjdump --list-elf --list-ptx."""
+    """Parse the output of `cuobjdump --list-elf --list-ptx`."""
     found = parse_architectures(
-        " ".join(number + "+PTX" * (kind == "PTX") for kind, number in _LISTED.findall(listing))
+        " ".join(f"{number}+PTX" if kind == "PTX" else number for kind, number in _LISTED.findall(listing))
     )
     distinct = (entry for entry in found if f"{entry}+PTX" not in found)
     return tuple(sorted(distinct, key=lambda entry: (version(entry), entry)))

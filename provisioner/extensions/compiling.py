@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def explained(summary: str, output: str, *, verify: str, empty_submodules: Sequence[Finding] = ()) -> CheckFailed:
-    """`verify` is the command that rules out the toolchain."""
+    """Turn a failed build's output into an error. `verify` is the command that rules out the toolchain."""
     from provisioner.explain.causes import examine
 
     found = examine(output[-_EXPLAINED_CHARACTERS:].replace("\0", ""), commands=False).findings
@@ -64,7 +64,7 @@ class Workplace:
     copy: Path | None = None
 
     def renamed(self, text: str) -> str:
-        """So that an error names a file that is still there."""
+        """Replace the copy's path with the user's, so that an error names a file that is still there."""
         return text.replace(str(self.copy), str(self.top)) if self.copy else text
 
     def rename_in(self, file: Path) -> None:
@@ -111,7 +111,7 @@ def _ported(
 
 
 def port_advice(session: Session, folder: Path, options: Options) -> list[Finding]:
-    """A warning, if a rule would mend sources that were built as they are."""
+    """Suggest --port, if a rule would mend sources that were built as they are."""
     if options.port:
         return []
     command = options.command("--port") if options.command else "provision update --port --build"
@@ -209,7 +209,7 @@ def _outdated(found: Inputs, reason: str) -> Inputs:
 
 
 def _with_conda_packages(found: Inputs, snapshot: Snapshot) -> Inputs:
-    """A program whose reading is unknown may have read any of the environment's libraries."""
+    """Add the list of conda packages to unknown inputs, since the build may have read any of their files."""
     listing = question("list", "{prefix}/conda-meta", "*.json")
     return replace(found, compiled={**found.compiled, listing: snapshot.answer(listing, found)})
 
@@ -235,7 +235,7 @@ def _checked_binaries(session: Session, unpacked: Path, announced: list[str]) ->
 
 
 def _now(session: Session) -> int:
-    """By the clock that dates files, which lags the precise one."""
+    """Return the time by the clock that dates files, which lags the precise one."""
     marker = session.scratch / "now"
     marker.write_bytes(b"now")
     return marker.stat().st_mtime_ns

@@ -1,4 +1,4 @@
-"""An editable install, made from an ordinary wheel so that a stored or a ported build can have one too.
+"""Make an editable install from an ordinary wheel, so that a stored or a ported build can have one too.
 
 The wheel's Python files are left out, and a finder points at the sources. What the build made inside a package, such
 as a compiled module, goes among the sources as with `pip install -e`.
@@ -68,7 +68,7 @@ def find_layout(
 
 
 def _place(top: str, origins: Mapping[str, Sequence[str]]) -> str:
-    """The folder from which most of a package's files came. Of equals, the one that has its name."""
+    """Return the folder from which most of a package's files came. In a tie, the one with the package's name."""
     votes: dict[str, int] = {}
     for member, sources in origins.items():
         below = member.removeprefix(top)

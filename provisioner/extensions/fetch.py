@@ -32,7 +32,7 @@ _Source = TypeVar("_Source", bound=Folder | Git | Archive)
 
 
 def remote_commit(source: Git) -> str:
-    """The commit that a branch or a tag names. Empty for an abbreviated commit, which only a clone can tell."""
+    """Return the commit of a branch or a tag. Empty for an abbreviated commit, which only a clone can resolve."""
     name = source.revision or "HEAD"
     names = [f"refs/tags/{name}^{{}}", f"refs/tags/{name}", f"refs/heads/{name}", name]
     listing = _git(source, "ls-remote", "--", source.url, *names)
@@ -44,7 +44,7 @@ def remote_commit(source: Git) -> str:
 
 
 def check_out(source: Git, folder: Path) -> str:
-    """Fill an empty folder with the revision and its submodules, and give the full commit."""
+    """Fill an empty folder with the revision and its submodules, and return the full commit."""
     _git(source, "init", "--quiet", cwd=folder)
     # Relative submodules start from the origin.
     _git(source, "remote", "add", "--", "origin", without_password(source.url), cwd=folder)
@@ -98,7 +98,7 @@ def _git(source: Git, *arguments: str, cwd: Path | None = None) -> str:
 
 
 def pin(source: _Source, index: "IndexClient", *, python: Version = ()) -> _Source:
-    """A git URL at a full commit; a requirement at one version, with its archive's hash. Offline: the last answer."""
+    """Pin a git URL to a commit, or a requirement to a version and a hash. Offline, repeat the last answer."""
     if isinstance(source, Folder) or _identity(source):
         return source
     indexes = "" if "://" in describe(source) else index.indexes.identity
@@ -113,7 +113,7 @@ def pin(source: _Source, index: "IndexClient", *, python: Version = ()) -> _Sour
 
 
 def sources_of(source: Git | Archive, index: "IndexClient") -> Path:
-    """The folder to build. It is shared, so it is only to be read."""
+    """Return the folder to build, in the cache. It is shared, so it must not be changed."""
     top = top_of(source, index)
     folder = top / source.subdirectory if isinstance(source, Git) else top
     if not (folder.resolve().is_relative_to(top.resolve()) and Package.at(folder).is_buildable):
@@ -127,7 +127,7 @@ def sources_of(source: Git | Archive, index: "IndexClient") -> Path:
 
 
 def top_of(source: Git | Archive, index: "IndexClient") -> Path:
-    """The whole repository or archive."""
+    """Return the top folder of the repository or archive, fetching it if needed."""
     source = pin(source, index)
     if not (_cache() / _identity(source)[:20]).is_dir():
         if index.offline and not _is_local(source):
@@ -137,7 +137,7 @@ def top_of(source: Git | Archive, index: "IndexClient") -> Path:
 
 
 def _identity(source: Git | Archive) -> str:
-    """The commit or the hash, where it is pinned."""
+    """Return the commit or the hash of a pinned source, and nothing for another."""
     text = source.revision if isinstance(source, Git) else source.sha256
     return text if COMMIT.fullmatch(text) else ""
 

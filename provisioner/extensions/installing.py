@@ -90,7 +90,7 @@ def install(
 def _install_unpacked(
     session: Session, record: WheelRecord, unpacked: Path, source: Source, options: Options, folder: Path | None
 ) -> list[Binary]:
-    """`folder` holds the sources, for an editable install."""
+    """Install an unpacked wheel: as editable if `folder`, the sources, is given."""
     places: dict[str, Path] = {}
     locations: dict[str, Path] = {}
     if folder and record.layout:
@@ -121,7 +121,7 @@ def _install_unpacked(
 
 
 def _origin(source: Source, options: Options, edit: bool) -> dict[str, object]:
-    """What `pip freeze` shows (PEP 610)."""
+    """Return the content of direct_url.json (PEP 610), which `pip freeze` shows."""
     if isinstance(source, Folder):
         return {"url": folder_of(source, options).as_uri(), "dir_info": {"editable": edit}}
     if not isinstance(source, Git):

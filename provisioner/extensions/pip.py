@@ -1,4 +1,4 @@
-"""Running pip for a Python, which need not have one itself."""
+"""Run pip for a Python, which need not have one itself."""
 
 import json
 import logging
@@ -54,7 +54,7 @@ def install_requirements(session: Session, texts: Iterable[str], name: str, inde
 
 
 def resolve(session: Session, texts: Sequence[str], installed: Installed, index: "IndexClient") -> list[str]:
-    """Everything that pip would install for these requirements, each at one version."""
+    """Return all that pip would install for these requirements, each at one version."""
     held, report = session.scratch / "held.txt", session.scratch / "report.json"
     held.write_text(constraints(installed), encoding="utf-8")
     _run(session, ["--dry-run", "--report", report, "--constraint", held, *texts], installed, index)
@@ -73,7 +73,7 @@ def install(
 
 
 def install_wheel(session: Session, wheel: Path, index: "IndexClient") -> None:
-    """pip removes the old version before it adds the new one, so it gets to finish even if provision is ended."""
+    """Install one wheel. pip removes the old version first, so it may finish even if provision is ended."""
     name, version = wheel.name.split("-")[:2]
     command: list[str] = [
         *_pip(session, index),
@@ -117,7 +117,7 @@ def uninstall(python: Path, name: str) -> None:
 
 
 def _overrides() -> dict[str, str]:
-    """pip starts three times as fast with its bytecode, which must not go into the environment."""
+    """Return the variables that pip always gets. Its bytecode, which makes it start fast, goes to the cache."""
     return {**_OVERRIDES, "PYTHONPYCACHEPREFIX": str(bytecode_folder())}
 
 

@@ -135,7 +135,7 @@ def package_variables(architectures: Sequence[str]) -> dict[str, str]:
 
 
 def build_variables(activated: Mapping[str, str], extension: Extension) -> dict[str, str]:
-    """An extension's own settings outrank the user's, and those ours, except that ours choose the architectures."""
+    """Return a build's variables: the extension's over the user's over ours. The architectures are always ours."""
     listed = architectures({**activated, **extension.variables})
     ours = package_variables(listed)
     chosen = {name for name, value in build_variable_templates().items() if "{" in value}
@@ -145,7 +145,7 @@ def build_variables(activated: Mapping[str, str], extension: Extension) -> dict[
 
 
 def architectures(variables: Mapping[str, str]) -> list[str]:
-    """Empty where they are not given as numbers, as torch also takes names such as Ampere."""
+    """Return the architecture list. It is empty where names such as Ampere stand for numbers."""
     try:
         return parse_architectures(variables.get(_ARCHITECTURES, ""))
     except ValueError:

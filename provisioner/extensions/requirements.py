@@ -1,4 +1,4 @@
-"""Which of a package's requirements pip may install, so that it changes nothing that is to stay."""
+"""Decide which of a package's requirements pip may install without changing what has to stay."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -32,7 +32,7 @@ class Installed:
     """The user's own Python. None in a project."""
 
     def without(self, name: str) -> "Installed":
-        """A build may replace the package of its own name."""
+        """Unlock one package, since a build may replace the package of its own name."""
         return replace(self, locked=self.locked - {canonicalize_name(name)})
 
     def satisfies(self, requirement: Requirement) -> bool:
@@ -66,7 +66,7 @@ def sort_requirements(texts: Iterable[str], installed: Installed) -> Sorted:
 
 
 def constraints(installed: Installed) -> str:
-    """A constraints file that holds torch and all that has to stay."""
+    """Return a constraints file that pins torch and all that has to stay."""
     held = sorted({"torch", *installed.locked})
     pins = [f"{name}=={installed.versions[name]}" for name in held if parse_release(installed.versions.get(name, ""))]
     barred = [f"{name}<0" for name in _barred(installed)]
@@ -74,13 +74,13 @@ def constraints(installed: Installed) -> str:
 
 
 def _barred(installed: Installed) -> list[str]:
-    """torchvision and torchaudio. Those on the index fit only the index's own torch, which has no label like +cu128."""
+    """Return which of torchvision and torchaudio pip may not add. The index's fit only the index's own torch."""
     from_index = installed.python and "+" not in installed.versions.get("torch", "+") and "triton" in installed.versions
     return [name for name in COMPANIONS if name not in installed.versions and not (from_index and name in _PINS_TORCH)]
 
 
 def with_extras(texts: Iterable[str], extras: Iterable[str]) -> list[str]:
-    """The requirements of these extras become plain ones."""
+    """Turn the requirements of these extras into plain ones."""
     chosen = set(map(canonicalize_name, extras))
     extra = re.compile(r"""extra *== *["']([^"']+)["']""")
     return [
@@ -94,7 +94,7 @@ def applicable(texts: Iterable[str], markers: Mapping[str, str]) -> list[Require
 
 
 def _allows(requirement: Requirement, present: str) -> bool:
-    """conda-forge's 2.5.1.post303 and a wheel's 2.5.1+cu118 are both the release 2.5.1."""
+    """Return whether a version fits. conda-forge's 2.5.1.post303 and a wheel's 2.5.1+cu118 both count as 2.5.1."""
     parsed = parse_release(present)
     if not parsed:
         return True

@@ -1,4 +1,4 @@
-"""The folders in which a Linux binary looks for its libraries (RPATH).
+"""Edit the folders in which a Linux binary looks for its libraries (RPATH).
 
 Linkers write this machine's folders there. In another checkout those would be wrong, or gone.
 """
@@ -22,7 +22,7 @@ _ORIGIN = "$ORIGIN"
 
 
 def make_portable(session: Session, binary: Path, place: Path) -> list[str]:
-    """Drop the toolchain's folders, and reach the environment's from `place`, the binary's future folder.
+    """Remove the toolchain's folders, and make the environment's relative to `place`, where the binary will be.
 
     A conda Python's own RPATH already reaches its environment's libraries. Gives the entries that are left.
     """
@@ -42,7 +42,7 @@ def make_portable(session: Session, binary: Path, place: Path) -> list[str]:
 
 
 def keep_reach(binary: Path, place: Path, package: Path) -> None:
-    """For a binary that goes among the sources and not to `place`: name what lay outside its package in full."""
+    """Add absolute paths for a binary that goes among the sources, where those relative to `place` lead nowhere."""
     if _is_elf(binary):
         before = _entries(binary)
         outside = (str(folder) for folder in reached(before, place) if not folder.is_relative_to(package))
@@ -55,7 +55,7 @@ def reached(entries: Iterable[str], place: Path) -> list[Path]:
 
 
 def _of_the_build(entry: Path, session: Session) -> bool:
-    """The toolchain's folders, and the one that Python names because it was itself linked with it."""
+    """Return whether a folder is the toolchain's, or one that Python names only because it was linked with it."""
     environment, python = session.environment, session.python
     own = environment.prefix
     tools = [own / "targets", own / "provision"] if own else [environment.toolchain, user_cache()]

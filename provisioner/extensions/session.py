@@ -38,7 +38,7 @@ class Session:
         return Path(self.python.site)
 
     def ask(self, question: str, variables: Mapping[str, str], **details: object) -> tuple[list[Any], process.Result]:
-        """The answers of templates/build/inside.py, as far as it got."""
+        """Run templates/build/inside.py, and return its answers. The user's Python runs without a toolchain."""
         plan = self.scratch / f"{question}.json"
         plan.write_text(json.dumps(details, default=str), encoding="utf-8")
         command: list[str | Path] = [self.environment.python, template_path("build/inside.py"), question, plan]
@@ -53,7 +53,7 @@ class Session:
         return {**base, **self.bytecode_variables()}
 
     def bytecode_variables(self) -> dict[str, str]:
-        """Nothing may be written into the environment, yet torch takes three times as long without its bytecode."""
+        """Keep bytecode out of the environment. Where torch has none, it goes to the cache: that makes imports fast."""
         torch = self.python.torch
         if torch is None or (torch.folder / "nn" / "__pycache__").is_dir():
             return {"PYTHONDONTWRITEBYTECODE": "1"}
@@ -98,7 +98,7 @@ def open_session(environment: Environment, python: Python, log: Path) -> Iterato
 
 
 def scratch_parent(environ: Mapping[str, str], *, windows: bool = WINDOWS) -> str:
-    """torch writes build.ninja in Windows' code page, and ninja reads it as UTF-8. So the path should be ASCII."""
+    """Choose a temporary folder with an ASCII path: torch writes build.ninja in a code page, and ninja reads UTF-8."""
     usual = tempfile.gettempdir()
     others = [environ.get("PUBLIC", ""), environ.get("PROGRAMDATA", "")] if windows else ["/tmp"]
     plain = (folder for folder in (usual, *others) if re.fullmatch(r"[ -~]+" if windows else r"[!-~]+", folder))

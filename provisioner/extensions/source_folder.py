@@ -1,4 +1,4 @@
-"""The folder to build, and what it holds."""
+"""Find the folder to build, and its empty git submodules."""
 
 import os
 from dataclasses import replace
@@ -15,7 +15,7 @@ _SHOWN = 5
 
 
 def find_source(path: Path | None, project_root: Path | None = None, *, python: str | Path | None = None) -> Path:
-    """With no path: the nearest folder that pip can build, from the current one up to the project's.
+    """Return the folder to build. With no path, the nearest one from the current folder up to the project's.
 
     `python` is that of --python, for the commands that are suggested.
     """
@@ -46,7 +46,7 @@ def find_source(path: Path | None, project_root: Path | None = None, *, python: 
 
 
 def empty_submodule_paths(source: Path) -> list[str]:
-    """Of the whole repository and relative to it, since bindings often compile files from above their own folder."""
+    """List the whole repository's empty submodules, since bindings often compile files from above their folder."""
     top = repository_of(source)
     empty, pending, seen = [], [top], {top.resolve()}
     while pending:
@@ -82,7 +82,7 @@ def empty_submodules(source: Path) -> list[Finding]:
 
 
 def repository_of(source: Path) -> Path:
-    """The top of the nearest repository that has files. An empty submodule may hold a .git of its own."""
+    """Return the top of the nearest repository that has files. An empty submodule may hold a .git of its own."""
     for folder in (source, *source.parents):
         if (os.path.exists(folder / ".git") or os.path.exists(folder / ".gitmodules")) and _has_files(folder):
             return folder

@@ -1,4 +1,4 @@
-"""A TARGET as the user types it: a folder, a git URL, a source archive or a requirement."""
+"""Parse a TARGET as the user types it: a folder, a git URL, a source archive or a requirement."""
 
 import os
 import re
@@ -23,7 +23,7 @@ _WEB_PAGE = re.compile(r"(https?://[^/]+/.+?/.+?)(?:/-)?/(?:tree|commit)/([^/]+)
 
 
 def parse_target(text: str) -> Source:
-    """A name that is both a folder and a package means the folder."""
+    """Parse a TARGET. A name that is both a folder and a package means the folder."""
     text = text.strip()
     if named := _NAMED_URL.fullmatch(text):
         text = named[1]
@@ -77,7 +77,7 @@ def _requirement(text: str) -> Archive:
 
 
 def describe(source: Source) -> str:
-    """As it could be typed again."""
+    """Write a source as it could be typed again."""
     if isinstance(source, Git):
         revision = f"@{source.revision}" if source.revision else ""
         return f"git+{source.url}{revision}" + (f"#subdirectory={source.subdirectory}" if source.subdirectory else "")
@@ -90,7 +90,7 @@ def extras_of(source: Source) -> set[str]:
 
 
 def label(source: Source) -> str:
-    """A short name, for before the build has told the package's own."""
+    """Return a short name, for use before the build has told the package's own."""
     if isinstance(source, Folder):
         return Path(source.path).name
     if isinstance(source, Git):

@@ -1,4 +1,4 @@
-"""Build tools that a Python lacks. They go into the user's cache, and only the build sees them."""
+"""Fetch the build tools that a Python lacks. They go into the user's cache, and only the build sees them."""
 
 import logging
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ _COMPILED_AGAINST = ("torch", "numpy", *COMPANIONS)
 
 
 def lacking_tools(declared: Sequence[str], imported: set[str], installed: Installed) -> tuple[list[str], list[Finding]]:
-    """From `[build-system] requires` and the modules that setup.py imports: what to fetch, and what cannot be had."""
+    """Return the tools to fetch, from those declared and those that setup.py imports, and warnings about torch."""
     implied = [name for module, name in build_tools().items() if module in imported]
     lacking, torch = [], []
     for requirement in applicable(
@@ -47,7 +47,10 @@ def lacking_tools(declared: Sequence[str], imported: set[str], installed: Instal
 
 
 def _setuptools(declared: Sequence[str], imported: set[str], installed: Installed) -> list[str]:
-    """DIST_EXTRA_CONFIG came with 65.4, bdist_wheel with 70.1, and pkg_resources left with 82."""
+    """Return the setuptools and wheel to fetch.
+
+    DIST_EXTRA_CONFIG came with 65.4, bdist_wheel with 70.1, and pkg_resources left with 82.
+    """
     wishes = [wish for wish in applicable(declared, installed.markers) if wish.name.lower() == "setuptools"]
     if not all(wish.specifier.contains("81") or wish.specifier.contains("99") for wish in wishes):
         return ["wheel"]
@@ -56,14 +59,14 @@ def _setuptools(declared: Sequence[str], imported: set[str], installed: Installe
     # torch up to 2.1 imports `packaging` from pkg_resources.
     if () < version(installed.versions.get("torch", "")) < (2, 2):
         return ["setuptools>=65.4,<70", "wheel"]
-    wanted = "setuptools>=65.4" + ",<82" * ("pkg_resources" in imported)
+    wanted = "setuptools>=65.4,<82" if "pkg_resources" in imported else "setuptools>=65.4"
     if not installed.satisfies(Requirement(wanted)):
         return ["setuptools>=70.1,<82"]
-    return ["wheel"] * (not installed.satisfies(Requirement("setuptools>=70.1")))
+    return [] if installed.satisfies(Requirement("setuptools>=70.1")) else ["wheel"]
 
 
 def tools_folder(session: Session, requirements: Sequence[str], index: "IndexClient") -> Path:
-    """A folder for sys.path that holds these, and whatever they need that the Python lacks."""
+    """Return a folder for sys.path with these tools, and whatever they need that the Python lacks."""
     identity = ascii([str(session.environment.python), session.python.version, requirements, index.indexes.identity])
     folder = user_cache() / "build-tools" / content_digest(identity, 16)
     if folder.is_dir():

@@ -134,7 +134,7 @@ def _in_build_order(plan: BuildPlan) -> list[Extension]:
 
 
 def offer_submodules(root: Path, reporter: Reporter, *, yes: bool, may_fetch: bool = True) -> list[Finding]:
-    """Only the empty ones are fetched, so that no commit which the user has checked out moves. Gives what is left."""
+    """Offer to fetch the empty submodules, and return findings for those left. No checked-out commit moves."""
     top = repository_of(root) if root.is_dir() else root
     empty = [path for path in empty_submodule_paths(root) if (top / path).is_relative_to(root)] if root.is_dir() else []
     if not empty:
@@ -152,5 +152,5 @@ def offer_submodules(root: Path, reporter: Reporter, *, yes: bool, may_fetch: bo
 
 
 def _suggestion(*more: str) -> str:
-    """A project records that it is ported, so that a teammate builds the same."""
+    """Write the command to suggest. Porting is recorded with `update`, so that a teammate builds the same."""
     return process.quote(["provision", *(["update", "--build"] if "--port" in more else ["build"]), *more])

@@ -1,4 +1,4 @@
-"""The files with which pixi alone builds a project's extensions."""
+"""Write the files with which pixi alone builds a project's extensions."""
 
 import json
 import logging
@@ -31,7 +31,7 @@ def extension_tasks(settings: Settings) -> dict[str, str]:
 
 
 def extension_files(locked: Locked, index: IndexClient, *, needs_pip: bool) -> dict[str, str]:
-    """`needs_pip` is whether the extensions may have requirements that the lock has not settled."""
+    """Return the files by path. `needs_pip` is whether there may be requirements that the lock has not settled."""
     if not locked.settings.extensions:
         return {}
     plan = {
@@ -69,7 +69,7 @@ def _entry(extension: Extension, locked: Locked, index: IndexClient) -> dict[str
 
 
 def _ports(extension: Extension, locked: Locked, folder: Path, top: Path, limit: Path) -> dict[str, bytes]:
-    """For each platform, the diff that ports the sources once they are patched."""
+    """Return, for each platform, the diff that ports the sources once they are patched."""
     stacks = {platform: locked.stack(platform) for platform in locked.plans}
     with tempfile.TemporaryDirectory(prefix="pv", ignore_cleanup_errors=True) as scratch:
         if extension.patches:

@@ -43,7 +43,7 @@ def patched(extension, folder, port, work):
     shutil.copytree(top, copy, symlinks=True, ignore=shutil.ignore_patterns(".git", ".pixi", "build", "*.egg-info"))
     inner, alone = copy / folder.relative_to(top), {**os.environ, "GIT_DIR": str(work / "none")}
     (work / "port").write_bytes("\n".join(port).encode("latin-1"))
-    for patch in [*(ROOT / name for name in extension.get("patches", [])), *[work / "port"] * bool(port)]:
+    for patch in [*(ROOT / name for name in extension.get("patches", [])), *([work / "port"] if port else [])]:
         ways = [(start, f"-p{strip}") for strip in (1, 0, *range(2, 8)) for start in (copy, inner)]
         apply = ["git", "apply", "--ignore-whitespace", "--whitespace=nowarn", str(patch)]
         if all(subprocess.run([*apply, p], cwd=at, env=alone, capture_output=True).returncode for at, p in ways):

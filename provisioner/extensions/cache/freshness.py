@@ -68,7 +68,7 @@ class Note:
 
 
 def current(prefix: Path, extension: Extension, options: Options) -> Built | None:
-    """Told with no activation and no other program. None is "not sure": `build` may still find it current."""
+    """Return the installed build if it is current, without activating. None means that only `build` can tell."""
     path = note_path(prefix, prefix, extension, options)
     note = None if options.force else read_note(path)
     if not note or note.asked_editable != (destination(extension) == Editable()) or note.stack != _times(note.stack):
@@ -97,7 +97,7 @@ def source_folder(extension: Extension, options: Options) -> Path | None:
 
 
 def note_path(prefix: Path | None, python: Path, extension: Extension, options: Options) -> Path:
-    """Inside an environment that provision made, so that it goes when that does."""
+    """Return where the note of an installed build is kept. A project's is in its environment, and goes with it."""
     folder = prefix / "provision" / "built" if prefix else user_cache() / "built" / digest(str(python))[:16]
     return folder / f"{digest(str(source_folder(extension, options) or describe(extension.source)))}.json"
 

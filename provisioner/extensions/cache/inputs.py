@@ -161,7 +161,10 @@ def changed_between(inputs: Inputs, snapshot: Snapshot, written: Iterable[str], 
 
 
 def _changed_at(path: str, is_source: bool) -> int:
-    """A file that is moved into place keeps its mtime. A new hard link, as installers make, changes a file's ctime."""
+    """Return when a file last changed.
+
+    A file that is moved into place keeps its mtime, so ctime counts too, unless a new hard link may have changed it.
+    """
     try:
         status = os.stat(path)
     except OSError:
@@ -197,7 +200,7 @@ def _add_event(found: _Questions, event: Event) -> None:
 
 
 def _concerns_package(event: Event, places: Places) -> bool:
-    """Libraries also look at themselves and at the machine, which the stack's part of the key stands for."""
+    """Return whether an event is about the package. Libraries also look at themselves and at the machine."""
     if event.asker == "script":
         return True
     names = places.names(event.subject)
@@ -278,7 +281,7 @@ def _add_compilers(found: _Questions, observed: Observed) -> None:
 
 
 def _is_source(path: str, places: Places) -> bool:
-    """Link-time optimisation reads objects that it makes and removes."""
+    """Return whether a file has to outlast the build. Link-time optimisation makes and removes objects."""
     return bool(places.names(path)) and not path.endswith(".o")
 
 

@@ -1,4 +1,4 @@
-"""Everything that decides a wheel's bytes and is known before the build. The record of a build adds the rest."""
+"""Compute a build's key: the inputs that are known before it runs. Its record adds the rest."""
 
 import os
 import platform
@@ -149,7 +149,7 @@ def stack_facts(session: Session) -> dict[str, object]:
 
 
 def stack_packages(prefix: Path | None, start: str = "") -> list[str]:
-    """With their versions and builds."""
+    """List the environment's compilers, CUDA and torch, with their versions and builds."""
     records = prefix.glob(f"conda-meta/{start}*.json") if prefix else ()
     return sorted(record.stem for record in records if _STACK_PACKAGE.match(record.name))
 
@@ -162,7 +162,7 @@ def compilers(session: Session) -> list[Path]:
 
 
 def _version(program: Path, variables: Mapping[str, str]) -> list[str]:
-    """cl names its version whatever it is asked, and in the user's language."""
+    """Return the numbers in a compiler's version text. cl prints it for any option, in the user's language."""
     return re.findall(r"[0-9]+(?:\.[0-9]+)+", process.run([program, "--version"], env=variables, timeout=60).output)
 
 

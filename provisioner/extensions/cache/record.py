@@ -1,4 +1,4 @@
-"""What is known of one built wheel. It holds no path of a checkout, so it is true on any machine."""
+"""The record of one built wheel. It holds no path of a checkout, so it is true on any machine."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace

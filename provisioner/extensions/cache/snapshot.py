@@ -137,7 +137,7 @@ class Snapshot:
         return value
 
     def _read(self, name: str, path: str, size: int) -> str:
-        """conda writes an environment's path into its files, which must not tell two checkouts apart."""
+        """Digest a file, less the environment's path, which conda writes into its files."""
         root = self.roots.get(name.partition("/")[0])
         if root and _SHARED_LIBRARY.fullmatch(name):
             # None of its code goes into what links to it, and torch's are gigabytes.
@@ -164,7 +164,7 @@ class Snapshot:
 
 
 def _matching(folder: str, names: set[str], pattern: str) -> list[str]:
-    """NAME/ matches only folders, and NAME/FILE those that hold the file. Case never counts."""
+    """Return the names that match, in any case. NAME/ matches only folders, and NAME/FILE those that hold the file."""
     first, slash, inside = pattern.partition("/")
     matches = filter(re.compile(fnmatch.translate(first), re.IGNORECASE).match, names)
     if not slash:

@@ -1,4 +1,4 @@
-"""Built wheels, kept so that nothing is compiled twice.
+"""Keep built wheels, so that nothing is compiled twice.
 
     STORE/KEY/ENTRY/record.json and the wheel
 
@@ -32,7 +32,7 @@ _ABANDONED_SECONDS = 24 * 3600
 
 
 def _folders(key: str) -> list[Path]:
-    """What a shared store does not take goes to the user's cache, apart from builds never meant for it."""
+    """Return a key's folders: in the shared store if there is one, then in the user's cache."""
     own, shared = user_cache() / "wheels", os.environ.get("PROVISION_WHEELS", "").strip().strip('"')
     return [Path(os.path.expanduser(shared)).absolute() / key, own / digest([key, shared])] if shared else [own / key]
 
@@ -60,7 +60,7 @@ def find(key: str, fits: Callable[[WheelRecord], bool], into: Path) -> WheelReco
 
 
 def put(key: str, record: WheelRecord, wheel: Path, replaces: Callable[[WheelRecord], bool]) -> None:
-    """A store that cannot be written costs nothing but a later build."""
+    """Store a wheel, in place of the entries that it `replaces`. A store that cannot be written is no error."""
     limit, data = size_limit(), record.as_data()
     if wheel.stat().st_size > limit:
         log.info("%s is not stored: it is larger than PROVISION_WHEELS_GB", record.name)
@@ -101,7 +101,7 @@ def _entries(key: str) -> Iterator[tuple[Path, WheelRecord]]:
 
 
 def _trim(store: Path, limit: int, newest: Path) -> None:
-    """Remove what was used longest ago. Only what has our names is touched, since the folder may hold more."""
+    """Remove the least recently used entries. Other files in the folder are not touched."""
     everything = [entry for key in _children(store) for entry in _children(key)]
     total, siblings = 0, 0
     for entry in sorted(everything, key=lambda entry: (entry == newest, _changed(entry)), reverse=True):
