@@ -40,3 +40,18 @@ jobs:
       - run: mypy
       - run: lint-imports
       - run: pytest -n auto
+
+  everything:
+    name: slow tests and the oldest dependencies
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+      # The real stacks take about 40 GB.
+      - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
+      - run: sudo apt-get update && sudo apt-get install --yes zsh fish
+      - run: bash .ci/run --without-labs

@@ -1,5 +1,6 @@
 """Each rule's source fails with a real compiler, and compiles once it is ported."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -80,9 +81,11 @@ def test_cuda_12_rules(tmp_path, in_stack, rule):
 
 
 @pytest.mark.parametrize("rule", old_sources.CUDA_13)
-def test_cuda_13_rules(tmp_path, rule):
+def test_cuda_13_rules(tmp_path, monkeypatch, rule):
+    if tools := os.environ.get("PROVISION_TEST_CUDA13"):
+        monkeypatch.setenv("PATH", f"{tools}/bin{os.pathsep}{os.environ['PATH']}")
     if "release 13." not in shell("nvcc --version", tmp_path)[1]:
-        pytest.skip("needs nvcc 13 on PATH")
+        pytest.skip("needs nvcc 13 on PATH, or its environment in PROVISION_TEST_CUDA13")
     stack = Stack(platform="linux-64", cuda=(13, 0))
     fails_then_compiles(shell, *before_and_after(tmp_path, {rule: old_sources.CUDA_13[rule]}, stack, ".cu"))
 

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from provisioner.resolve.catalog import channel_url
 from provisioner.sources.index import default_index
-from tests.support import cli, forked
+from tests.support import cli
 
 
 class Faults(dict):
@@ -127,14 +127,7 @@ class User:
         return {name: str(value) for name, value in (os.environ | self.env | more).items() if value is not None}
 
     def provision(self, *arguments, cwd, env=None, stdin=b"", expect=None):
-        if not hasattr(os, "fork"):
-            return cli.provision(*arguments, cwd=cwd, env=self.env | (env or {}), stdin=stdin, expect=expect)
-        variables = self.variables(**{"PYTHONIOENCODING": "utf-8", **(env or {})})
-        code, stdout, stderr = forked.run(arguments, cwd, variables, stdin)
-        ran = cli.Ran(code, stdout.decode(errors="replace"), stderr.decode(errors="replace"))
-        assert "This is a bug in provision" not in ran.stderr, ran.stderr
-        assert expect is None or ran.code == expect, f"exit {ran.code}\n{ran.text}"
-        return ran
+        return cli.provision(*arguments, cwd=cwd, env=self.env | (env or {}), stdin=stdin, expect=expect, fork=True)
 
     def run(self, *command, cwd, check=True, **variables):
         """Any other program, such as git or a shell. Gives its standard output."""

@@ -1,5 +1,6 @@
 """A ported source does what it did before: both are compiled and run."""
 
+import os
 import shutil
 import subprocess
 
@@ -11,6 +12,8 @@ from provisioner.port.plan import plan_port
 from tests.support.cli import linux_only
 from tests.support.porting import LINUX, WINDOWS, ported, ported_tree
 from tests.support.trees import write_tree
+
+NVCC = shutil.which("nvcc") or shutil.which("nvcc", path=f"{os.environ.get('PROVISION_TEST_CUDA13')}/bin")
 
 pytestmark = [linux_only, pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")]
 
@@ -76,11 +79,11 @@ def test_no_chain_of_macros_changes_a_string_or_a_name(tmp_path_factory, bodies,
     assert spelled() == before
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.skipif(not NVCC, reason="needs nvcc")
 def test_a_removed_call_is_defined_where_a_macro_quotes_it(tmp_path):
     source = "#define TRACE(call) (call, #call)\nconst char* f() { return TRACE(cudaThreadSynchronize()); }\n"
     ported(tmp_path, source)
-    text = subprocess.run(["nvcc", "-E", "op.cu"], cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    text = subprocess.run([NVCC, "-E", "op.cu"], cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     assert '(cudaDeviceSynchronize(), "cudaThreadSynchronize()")' in text
 
 
