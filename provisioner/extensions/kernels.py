@@ -17,6 +17,7 @@ _COMPILES_LATER = re.compile(
     rb"cpp_extension\.load|cpp_extension import[^)\n]*load|load_inline|_jit_compile|(?i:nvrtc)|Raw(?:Kernel|Module)"
 )
 _CMAKE_SWITCH = re.compile(r"(?i)\boption\(\s*(\w*_CUDA|CUDA)\s[^\n]*\bOFF\s*\)")
+_COMMENT = re.compile(rb"#[^\n]*")
 _SHOWN = 3
 
 
@@ -36,7 +37,7 @@ def missing_kernels(
         return []
     shipped = wheels.members(unpacked)
     code = ((unpacked / member).read_bytes() for member in shipped if member.endswith(".py"))
-    later = not compiled and any(map(_COMPILES_LATER.search, code))
+    later = not compiled and any(_COMPILES_LATER.search(_COMMENT.sub(b"", text)) for text in code)
     what = (
         f"{', '.join(binary.module for binary in binaries[:_SHOWN])} has none" if binaries else "nothing was compiled"
     )
