@@ -1,4 +1,4 @@
-"""The extensions that are fetched: from git or as an archive, recorded by the user or named by a requirement."""
+"""Record the extensions that come from git or an archive, whether the user or a requirement names them."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -27,6 +27,8 @@ _TAKEN_OFF = "you took it off the list of extensions"
 
 @dataclass(kw_only=True)
 class FetchedExtensions:
+    """The list of extensions, while requirements add to it."""
+
     extensions: list[Extension]
     """All of the project's, folders too."""
     before: Mapping[str, str]
@@ -35,63 +37,64 @@ class FetchedExtensions:
     index: IndexClient
     root: Path
     now: dict[str, str] = field(default_factory=dict)
+    """The same for this change."""
     _read: set[str] = field(default_factory=set)
 
-    def provides(self, name: str, wanted: Requirement) -> bool:
-        """Whether an extension that the user or the repository's folders gave answers a requirement."""
+    def provides(self, name: str, stated: Requirement) -> bool:
+        """Return whether an extension that the user or the repository's folders gave answers a requirement."""
         theirs = {canonicalize_name(extension.name) for extension in self.extensions} - set(self.before.values())
         return bool(name) and (
-            name in theirs - set(self.now.values()) or (name == self.own_name and not wanted.version)
+            name in theirs - set(self.now.values()) or (name == self.own_name and not stated.version)
         )
 
-    def is_known(self, wanted: Requirement) -> bool:
-        """One that is on the list needs no consent: the manifest names it."""
-        return _key(wanted) in self.before
+    def is_known(self, stated: Requirement) -> bool:
+        """Return whether it is on the list of extensions, and so needs no consent."""
+        return _key(stated) in self.before
 
-    def add_url(self, wanted: Requirement, taken: FittedRequirement) -> FittedRequirement | None:
-        """None where it is an extension. Anything else is for pixi to lock."""
-        key, address = _key(wanted), url_address(wanted)
-        sha256 = self._checked_hash(wanted, address)
+    def add_url(self, stated: Requirement, fitted: FittedRequirement) -> FittedRequirement | None:
+        """Record a URL as an extension and return None, or return the requirement for pixi to lock."""
+        key, address = _key(stated), url_address(stated)
+        sha256 = self._checked_hash(stated, address)
         exact = f"{address}#sha256={sha256}" if sha256 else address
         if key in self.before or key in self.now:
-            return None if self._keep(key) else leave_out(replace(taken, name=self.now[key]), _TAKEN_OFF)
+            return None if self._keep(key) else leave_out(replace(fitted, name=self.now[key]), _TAKEN_OFF)
         if address.endswith(".whl") or "://" not in address:
-            name = taken.name or canonicalize_name(label(Archive(address)).rpartition("-")[0])
-            return replace(taken, name=name, source={"url": exact} if "://" in address else {"path": address})
+            name = fitted.name or canonicalize_name(label(Archive(address)).rpartition("-")[0])
+            return replace(fitted, name=name, source={"url": exact} if "://" in address else {"path": address})
         try:
-            source = _source(wanted)
+            source = _source(stated)
             assert not isinstance(source, Folder)
             source = replace(source, sha256=sha256) if isinstance(source, Archive) and sha256 else source
             source = pin(source, self.index)
             package = Package.at(sources_of(source, self.index))
         except ProvisionError as error:
-            return leave_out(replace(taken, name=taken.name or address), str(error))
-        name = package.name or taken.name
+            return leave_out(replace(fitted, name=fitted.name or address), str(error))
+        name = package.name or fitted.name
         # pixi would run a setup.py to lock it, with the newest setuptools, under which many old ones fail.
         if package.is_extension or not (name and package.has_project_table):
             self._add(
-                key, Extension(name=name or canonicalize_name(label(source)), source=source, settings=wanted.settings)
+                key, Extension(name=name or canonicalize_name(label(source)), source=source, settings=stated.settings)
             )
             return None
         where = {"url": exact}
         if isinstance(source, Git):
             where = {"git": source.url, "rev": source.revision, "subdirectory": source.subdirectory}
-        return replace(taken, name=name, source={key: value for key, value in where.items() if value})
+        return replace(fitted, name=name, source={key: value for key, value in where.items() if value})
 
-    def add_archive(self, taken: FittedRequirement, archive: Archive, settings: tuple[str, ...]) -> str:
-        """Gives the reason where it is not to be built."""
-        key = taken.name + taken.asked
+    def add_archive(self, fitted: FittedRequirement, archive: Archive, settings: tuple[str, ...]) -> str:
+        """Record an archive as an extension, or return the reason why it is not to be built."""
+        key = fitted.name + fitted.asked
         if key in self.before or key in self.now:
             return "" if self._keep(key) else _TAKEN_OFF
-        self._add(key, Extension(name=taken.name, source=archive, settings=settings))
+        self._add(key, Extension(name=fitted.name, source=archive, settings=settings))
         return ""
 
     def keep_archives(self) -> None:
-        """For when the index cannot be asked whether they are still needed."""
+        """Keep the recorded archives, when the index cannot be asked whether they are still needed."""
         self.now |= {key: name for key, name in self.before.items() if "://" not in key}
 
     def new_requirements(self) -> Iterator[Requirements]:
-        """Those of the fetched extensions that have not been read yet, and that something still asks for."""
+        """Yield the requirements of each fetched extension that is still needed and has not been read."""
         for extension in self.kept():
             if (name := describe(extension.source)) not in self._read and (folder := self.folder(extension)):
                 self._read.add(name)
@@ -102,7 +105,7 @@ class FetchedExtensions:
                 )
 
     def kept(self) -> list[Extension]:
-        """Without those whose requirement has gone."""
+        """Return the extensions, without those whose requirement has gone."""
         gone = set(self.before.values()) - set(self.now.values())
         return [extension for extension in self.extensions if canonicalize_name(extension.name) not in gone]
 
@@ -116,11 +119,11 @@ class FetchedExtensions:
             log.warning("the requirements of %s are not read: %s", extension.name or label(extension.source), error)
             return None
 
-    def _checked_hash(self, wanted: Requirement, address: str) -> str:
+    def _checked_hash(self, stated: Requirement, address: str) -> str:
         """Return the SHA-256 of a file that a requirement gives hashes for. Raise if it has none of them."""
         url, sha256 = address if "://" in address else (self.root / address).as_uri(), ""
-        for hashes in (wanted.hashes, url_hashes(wanted.location)):
-            if hashes and not (self.index.offline or wanted.location.startswith("git")):
+        for hashes in (stated.hashes, url_hashes(stated.location)):
+            if hashes and not (self.index.offline or stated.location.startswith("git")):
                 sha256 = self.index.transport.copy(url, hashes)
         return sha256
 
@@ -129,7 +132,7 @@ class FetchedExtensions:
         return any(canonicalize_name(extension.name) == name for extension in self.extensions)
 
     def _add(self, key: str, extension: Extension) -> None:
-        """One of the same name gets the new source, and keeps what the user set."""
+        """Record an extension. One of the same name gets the new source, and keeps what the user set."""
         self.now[key] = extension.name
         for at, old in enumerate(self.extensions):
             if canonicalize_name(old.name) == extension.name:
@@ -142,7 +145,7 @@ class FetchedExtensions:
 
 
 def pin_extension(extension: Extension, index: IndexClient, *, python: Version = ()) -> Extension:
-    """At a commit, or at a version and hash, and with its package's name."""
+    """Pin an extension to a commit, or to a version and hash, and give it its package's name."""
     source = pin(extension.source, index, python=python)
     if extension.name or isinstance(source, Folder):
         return replace(extension, source=source)
@@ -150,20 +153,20 @@ def pin_extension(extension: Extension, index: IndexClient, *, python: Version =
     return replace(extension, source=source, name=name or canonicalize_name(label(source)))
 
 
-def url_address(wanted: Requirement) -> str:
-    """The repository or file that a requirement's URL leads to, whatever its revision."""
+def url_address(stated: Requirement) -> str:
+    """Return the repository or file that a requirement's URL leads to, whatever its revision."""
     try:
-        source = _source(wanted)
+        source = _source(stated)
     except ProvisionError:
-        return address_of(wanted.location)
-    return source.url if isinstance(source, Git) else address_of(wanted.location)
+        return address_of(stated.location)
+    return source.url if isinstance(source, Git) else address_of(stated.location)
 
 
-def _source(wanted: Requirement) -> Folder | Git | Archive:
-    fragment = wanted.location.partition("#")[2]
-    return parse_target(address_of(wanted.location) + (f"#{fragment}" if fragment else ""))
+def _source(stated: Requirement) -> Folder | Git | Archive:
+    fragment = stated.location.partition("#")[2]
+    return parse_target(address_of(stated.location) + (f"#{fragment}" if fragment else ""))
 
 
-def _key(wanted: Requirement) -> str:
-    below = [part for part in wanted.location.partition("#")[2].split("&") if part.startswith("subdirectory=")]
-    return "#".join([address_of(wanted.location), *below])
+def _key(stated: Requirement) -> str:
+    below = [part for part in stated.location.partition("#")[2].split("&") if part.startswith("subdirectory=")]
+    return "#".join([address_of(stated.location), *below])

@@ -1,4 +1,4 @@
-"""Sorting a repository's requirements: provision's own to choose, conda's, PyPI's, and those that are extensions."""
+"""Sort a repository's requirements into the stack's own, conda's, PyPI's and extensions, and fit each."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -30,49 +30,51 @@ log = logging.getLogger(__name__)
 
 @dataclass(kw_only=True)
 class Fitting:
-    """Asks the channels and the index, and runs no package's code."""
+    """The state of one fitting. It asks the channels and the index, and runs no package's code."""
 
-    sides: dict[str, CondaSolver]
+    solvers: dict[str, CondaSolver]
     index: IndexFitter
     consent: Consent
     fetched: FetchedExtensions
     users: Mapping[str, frozenset[str]]
     """By platform, the packages that the manifest names itself, and so decides."""
-    taken_off: Mapping[str, str]
+    not_built: Mapping[str, str]
     """The repository's own packages that are not built, each with its folder."""
     offline: bool
-    taken: list[FittedRequirement] = field(default_factory=list)
+    results: list[FittedRequirement] = field(default_factory=list)
     channels: list[str] = field(default_factory=list)
-    ours: dict[str, None] = field(default_factory=dict)
-    overruled: dict[str, None] = field(default_factory=dict)
-    came_along: dict[str, None] = field(default_factory=dict)
+    left_to_stack: dict[str, None] = field(default_factory=dict)
+    left_to_manifest: dict[str, None] = field(default_factory=dict)
+    exported_libraries: dict[str, None] = field(default_factory=dict)
     """What an exported environment lists that is not a Python package on the channels."""
     constraints: list[FittedRequirement] = field(default_factory=list)
     unread: list[Entry] = field(default_factory=list)
 
-    def fit(self, stated: Requirements) -> None:
-        indexes = self.index.index.indexes
+    def fit(self, declared: Requirements) -> None:
+        indexes = self.index.client.indexes
         for page in (page for page in indexes.makers if not page.personal):
             log.info("%s: %s is not used, since provision chooses torch and CUDA", page.place, address_of(page.url))
-        listed = [wanted for wanted in stated.packages if wanted.kind == "conda"]
-        conda = CondaRequirements({platform: self._wanted(listed, platform) for platform in self.sides})
-        channels = conda.channels_to_try(stated.places, self.sides)
+        listed = [stated for stated in declared.packages if stated.kind == "conda"]
+        conda = CondaRequirements({platform: self._select(listed, platform) for platform in self.solvers})
+        channels = conda.channels_to_try(declared.places, self.solvers)
         named = [(address_of(source.url), source.place) for source in indexes.sources if source.needs_consent]
-        self.consent.ask_for_addresses([*named, *self._urls(stated.packages), *channels.items()])
+        self.consent.ask_for_addresses([*named, *self._urls(declared.packages), *channels.items()])
         for address, _ in named:
             self.consent.use(address)
-        self.unread += stated.unread
-        self.channels = conda.useful(list(filter(self.consent.use, channels)), self.sides)
+        self.unread += declared.unread
+        self.channels = conda.useful_channels(list(filter(self.consent.use, channels)), self.solvers)
         moved = []
-        for platform, side in self.sides.items():
-            side = self.sides[platform] = replace(side, channels=[*side.channels, *self.channels])
-            self.came_along |= dict.fromkeys(conda.came_along(side))
-            fitted = conda.fit(side, channels, self.consent.refused)
-            self.taken += [taken for taken in fitted if taken.kind == "conda"]
-            moved += [taken for taken in fitted if taken.kind == "pypi"]
-            limits = (limit for limit in self._wanted(stated.constraints, platform) if limit.kind == "pypi")
-            self.constraints += filter(None, (self._taken(limit, platform) for limit in limits if limit.version))
-        pending = [wanted for wanted in stated.packages if wanted.kind != "conda"]
+        for platform, solver in self.solvers.items():
+            solver = self.solvers[platform] = replace(solver, channels=[*solver.channels, *self.channels])
+            self.exported_libraries |= dict.fromkeys(conda.exported_libraries(solver))
+            result = conda.fit(solver, channels, self.consent.refused)
+            self.results += [fitted for fitted in result if fitted.kind == "conda"]
+            moved += [fitted for fitted in result if fitted.kind == "pypi"]
+            limits = (limit for limit in self._select(declared.constraints, platform) if limit.kind == "pypi")
+            self.constraints += filter(
+                None, (self._start_fitting(limit, platform) for limit in limits if limit.version)
+            )
+        pending = [stated for stated in declared.packages if stated.kind != "conda"]
         # A fetched extension brings requirements of its own, and they may be extensions too.
         while True:
             for more in self.fetched.new_requirements():
@@ -81,128 +83,128 @@ class Fitting:
             if not (pending or moved):
                 return
             self.consent.ask_for_addresses(self._urls(pending))
-            self._fit_pypi(pending, moved, stated.constraints)
+            self._fit_pypi(pending, moved, declared.constraints)
             pending, moved = [], []
 
     def _urls(self, packages: Iterable[Requirement]) -> list[tuple[str, str]]:
-        urls = (wanted for wanted in packages if wanted.kind == "url" and "://" in url_address(wanted))
+        urls = (stated for stated in packages if stated.kind == "url" and "://" in url_address(stated))
         return [
-            (url_address(wanted), wanted.place)
-            for wanted in urls
-            if any(self._wanted([wanted], platform) for platform in self.sides) and not self.fetched.is_known(wanted)
+            (url_address(stated), stated.place)
+            for stated in urls
+            if any(self._select([stated], platform) for platform in self.solvers) and not self.fetched.is_known(stated)
         ]
 
-    def _wanted(self, packages: Iterable[Requirement], platform: str) -> list[Requirement]:
-        """Those that apply on a platform, and that nothing else decides."""
-        side, kept = self.sides[platform], []
-        for wanted in packages:
-            name = pypi_name(wanted.name) if wanted.kind == "conda" else wanted.name
-            if wanted.kind == "folder" or not self._applies(wanted, platform) or self.fetched.provides(name, wanted):
+    def _select(self, packages: Iterable[Requirement], platform: str) -> list[Requirement]:
+        """Return the requirements that apply on a platform, and that nothing else decides."""
+        solver, kept = self.solvers[platform], []
+        for stated in packages:
+            name = pypi_name(stated.name) if stated.kind == "conda" else stated.name
+            if stated.kind == "folder" or not self._applies(stated, platform) or self.fetched.provides(name, stated):
                 continue
-            chosen = is_stack_package(wanted.name, "conda" if wanted.kind == "conda" else "pypi")
-            pinned = {pin.name for pin in side.pins}
-            if chosen or (wanted.name == "cmake" and "cmake" in pinned):
-                self.ours[wanted.name] = None
-            elif self.users[platform].isdisjoint((name, wanted.name)):
-                kept.append(wanted)
+            chosen = is_stack_package(stated.name, "conda" if stated.kind == "conda" else "pypi")
+            pinned = {pin.name for pin in solver.pins}
+            if chosen or (stated.name == "cmake" and "cmake" in pinned):
+                self.left_to_stack[stated.name] = None
+            elif self.users[platform].isdisjoint((name, stated.name)):
+                kept.append(stated)
             else:
-                self.overruled[wanted.name] = None
+                self.left_to_manifest[stated.name] = None
         return kept
 
-    def _applies(self, wanted: Requirement, platform: str) -> bool:
-        holds = marker_holds(wanted.marker, marker_environment(platform, self.sides[platform].stack.python[:2]))
+    def _applies(self, stated: Requirement, platform: str) -> bool:
+        holds = marker_holds(stated.marker, marker_environment(platform, self.solvers[platform].stack.python[:2]))
         if holds is None:
-            path, _, line = wanted.place.rpartition(":")
-            self.unread.append(Entry(path, int(line), "unread", f"pip would not understand {wanted.marker}"))
+            path, _, line = stated.place.rpartition(":")
+            self.unread.append(Entry(path, int(line), "unread", f"pip would not understand {stated.marker}"))
         return bool(holds)
 
     def _fit_pypi(
-        self, stated: Sequence[Requirement], moved: list[FittedRequirement], limits: Sequence[Requirement]
+        self, declared: Sequence[Requirement], moved: list[FittedRequirement], limits: Sequence[Requirement]
     ) -> None:
         merged: dict[tuple[str, str], FittedRequirement] = {}
-        for platform in self.sides:
-            wanted_here = self._wanted(stated, platform)
-            names = {wanted.name for wanted in wanted_here}
+        for platform in self.solvers:
+            stated_here = self._select(declared, platform)
+            names = {stated.name for stated in stated_here}
             constraints = [limit for limit in limits if limit.name in names and limit.kind == "pypi"]
-            for wanted in (*wanted_here, *self._wanted(constraints, platform)):
-                if taken := self._taken(wanted, platform):
-                    merged[platform, taken.name] = _both(merged.get((platform, taken.name)), taken)
-        for taken in moved:
-            merged.setdefault((taken.platform, taken.name), taken)
+            for stated in (*stated_here, *self._select(constraints, platform)):
+                if fitted := self._start_fitting(stated, platform):
+                    merged[platform, fitted.name] = _merge(merged.get((platform, fitted.name)), fitted)
+        for fitted in moved:
+            merged.setdefault((fitted.platform, fitted.name), fitted)
         new = list(filter(None, map(self._with_earlier, merged.values())))
         if self.offline:
             why = "--offline cannot tell whether it fits"
-            self.taken += [
-                replace(taken, status="waiting", why=why) if taken.status == "locked" else taken for taken in new
+            self.results += [
+                replace(fitted, status="waiting", why=why) if fitted.status == "locked" else fitted for fitted in new
             ]
             self.fetched.keep_archives()
             return
-        names = {taken.name for taken in new if not taken.source and taken.status == "locked"}
+        names = {fitted.name for fitted in new if not fitted.source and fitted.status == "locked"}
         if names:
-            self.index.has(min(names))  # What concerns all names is settled once, before the threads start.
+            self.index.client.has(min(names))  # What concerns all names is settled once, before the threads start.
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(self.index.has, names))  # This fetches the index's pages side by side.
-        settings = {wanted.name: wanted.settings for wanted in stated if wanted.settings}
-        for taken in new:
-            fitted = self._on_index(taken)
-            if isinstance(fitted, Archive):
-                why_not = self.fetched.add_archive(taken, fitted, settings.get(taken.name, ()))
-                self.taken += [leave_out(taken, why_not)] if why_not else []
+            list(pool.map(self.index.client.has, names))  # This fetches the index's pages side by side.
+        settings = {stated.name: stated.settings for stated in declared if stated.settings}
+        for fitted in new:
+            result = self._on_index(fitted)
+            if isinstance(result, Archive):
+                why_not = self.fetched.add_archive(fitted, result, settings.get(fitted.name, ()))
+                self.results += [leave_out(fitted, why_not)] if why_not else []
             else:
-                self.taken.append(fitted)
+                self.results.append(result)
 
-    def _with_earlier(self, taken: FittedRequirement) -> FittedRequirement | None:
-        """A fetched extension may ask for a package that has been fitted. One that had to give way stays as it is."""
-        key = (taken.kind, taken.platform, taken.name)
-        earlier = next((other for other in self.taken if (other.kind, other.platform, other.name) == key), None)
+    def _with_earlier(self, fitted: FittedRequirement) -> FittedRequirement | None:
+        """Merge a fetched extension's requirement with an earlier one. Return None to leave that as it is."""
+        key = (fitted.kind, fitted.platform, fitted.name)
+        earlier = next((other for other in self.results if (other.kind, other.platform, other.name) == key), None)
         if not earlier:
-            return taken
-        if earlier.why or taken.status != "locked":
+            return fitted
+        if earlier.why or fitted.status != "locked":
             return None
-        self.taken.remove(earlier)
-        return _both(earlier, taken)
+        self.results.remove(earlier)
+        return _merge(earlier, fitted)
 
-    def _taken(self, wanted: Requirement, platform: str) -> FittedRequirement | None:
-        """None for one that has become an extension."""
-        name = intended_name(wanted.name)
-        taken = FittedRequirement(name=name, kind="pypi", platform=platform, place=wanted.place, extras=wanted.extras)
-        if wanted.kind == "url":
-            address = url_address(wanted)
-            if "://" in address and not (self.consent.use(address) or self.fetched.is_known(wanted)):
+    def _start_fitting(self, stated: Requirement, platform: str) -> FittedRequirement | None:
+        """Return a requirement as it is before the index is asked, or None if it became an extension."""
+        name = intended_name(stated.name)
+        fitted = FittedRequirement(name=name, kind="pypi", platform=platform, place=stated.place, extras=stated.extras)
+        if stated.kind == "url":
+            address = url_address(stated)
+            if "://" in address and not (self.consent.use(address) or self.fetched.is_known(stated)):
                 return leave_out(
-                    replace(taken, name=name or address),
+                    replace(fitted, name=name or address),
                     NO_CONSENT.format(address) if name else "it needs your consent",
                 )
-            return self.fetched.add_url(wanted, taken)
-        if name in self.taken_off:
+            return self.fetched.add_url(stated, fitted)
+        if name in self.not_built:
             return leave_out(
-                taken, f"it is the repository's own {self.taken_off[name]}, which is not on the list of extensions"
+                fitted, f"it is the repository's own {self.not_built[name]}, which is not on the list of extensions"
             )
-        if name != wanted.name:
-            return replace(taken, why=f"it stands for {wanted.name}")
-        taken = replace(taken, asked=wanted.version, version=wanted.version, hashes=wanted.hashes)
-        python = self.sides[platform].stack.python
-        return leave_out(taken, "it is part of Python") if is_part_of_python(name, python) else taken
+        if name != stated.name:
+            return replace(fitted, why=f"it stands for {stated.name}")
+        fitted = replace(fitted, asked=stated.version, version=stated.version, hashes=stated.hashes)
+        python = self.solvers[platform].stack.python
+        return leave_out(fitted, "it is part of Python") if is_part_of_python(name, python) else fitted
 
-    def _on_index(self, taken: FittedRequirement) -> FittedRequirement | Archive:
+    def _on_index(self, fitted: FittedRequirement) -> FittedRequirement | Archive:
         in_conda = any(
-            pypi_name(other.name) == taken.name and other.kind == "conda" and other.status == "locked"
-            for other in self.taken
+            pypi_name(other.name) == fitted.name and other.kind == "conda" and other.status == "locked"
+            for other in self.results
         )
-        if taken.status != "locked" or in_conda or taken.source or taken.name in COMPANIONS:
-            return taken
-        side = self.sides[taken.platform]
-        fitted = self.index.fit(taken, side.stack.python)
-        lacking = isinstance(fitted, FittedRequirement) and fitted.status == "left-out" and not taken.hashes
-        if lacking and side.is_python_package(taken.name) and not self.index.index.is_private(taken.name):
-            others = [other for other in self.taken if (other.kind, other.platform) == ("conda", taken.platform)]
-            [other] = side.fit([replace(taken, kind="conda", extras=())], specs_of(others))
+        if fitted.status != "locked" or in_conda or fitted.source or fitted.name in COMPANIONS:
+            return fitted
+        solver = self.solvers[fitted.platform]
+        result = self.index.fit(fitted, solver.stack.python)
+        lacking = isinstance(result, FittedRequirement) and result.status == "left-out" and not fitted.hashes
+        if lacking and solver.is_python_package(fitted.name) and not self.index.client.is_private(fitted.name):
+            others = [other for other in self.results if (other.kind, other.platform) == ("conda", fitted.platform)]
+            [other] = solver.fit([replace(fitted, kind="conda", extras=())], specs_of(others))
             if other.status == "locked":
                 return replace(other, why="taken from conda, since PyPI has no wheel that fits")
-        return fitted
+        return result
 
 
-def _both(first: FittedRequirement | None, second: FittedRequirement) -> FittedRequirement:
+def _merge(first: FittedRequirement | None, second: FittedRequirement) -> FittedRequirement:
     if not first or second.source:
         return second
     if first.source:

@@ -11,7 +11,7 @@ from provisioner.rules.versions import Version, version
 
 _TORCH = r"torch|pytorch|torchvision|torchaudio|triton|pytorch-triton|python|pip|setuptools|wheel|ninja|cuda-toolkit"
 _CUDA_LIBRARIES = "cublas|cudnn|cufft|cufile|curand|cusolver|cusparse|cusparselt|nccl|nvjitlink|nvtx|nvshmem|nvvm"
-_OURS = {
+_STACK_PACKAGES = {
     "pypi": re.compile(rf"{_TORCH}|nvidia-(?:{_CUDA_LIBRARIES}|cuda-[a-z-]+?)(?:-cu[0-9]+)?|nvidia-pyindex"),
     "conda": re.compile(
         rf"{_TORCH}|pytorch-(?:cpu|gpu|cuda|mutex)|libtorch|torchtriton|cpuonly|python_abi|ccache"
@@ -24,21 +24,21 @@ _OURS = {
 
 
 def is_stack_package(name: str, kind: str) -> bool:
-    return bool(_OURS[kind].fullmatch(name))
+    return bool(_STACK_PACKAGES[kind].fullmatch(name))
 
 
 def is_part_of_python(name: str, python: Version) -> bool:
-    """Such as argparse and typing, whose packages on PyPI are old copies that hide Python's own."""
+    """Return whether Python has it. PyPI's argparse and typing are old copies that hide Python's own."""
     return is_standard(name, python) or name == "pkg-resources"
 
 
 def pypi_name(conda: str) -> str:
-    """Empty for a conda package that is not the Python package of its name."""
+    """Return a conda package's name on PyPI, or "" if it is not the Python package of its name."""
     return re.sub(r"[_.]+", "-", name_on_index(conda))
 
 
 def looser_limits(limits: str) -> list[str]:
-    """Each allows more than the last: the same major version, anything newer, then anything.
+    """Return ever looser limits: the same major version, anything newer, then anything.
 
     Staying within a major version matters most for NumPy, which wheels that were built for 1 cannot load in 2.
     """
@@ -55,15 +55,15 @@ def looser_limits(limits: str) -> list[str]:
     return [*steps, ""]
 
 
-def is_capped(taken: FittedRequirement) -> bool:
-    return any(sign not in (">", ">=", "!=") for sign, _ in split_clauses(taken.version))
+def is_capped(fitted: FittedRequirement) -> bool:
+    return any(sign not in (">", ">=", "!=") for sign, _ in split_clauses(fitted.version))
 
 
-def relax(taken: FittedRequirement, why: str, fits: Callable[[str], bool] = lambda limits: True) -> FittedRequirement:
-    """With the first looser limits that fit. It is left out where none do."""
-    limits = next(filter(fits, looser_limits(taken.version)), None)
-    return leave_out(taken, why) if limits is None else replace(taken, version=limits, why=taken.why or why)
+def relax(fitted: FittedRequirement, why: str, fits: Callable[[str], bool] = lambda limits: True) -> FittedRequirement:
+    """Give a requirement the first looser limits that fit, or leave it out if none do."""
+    limits = next(filter(fits, looser_limits(fitted.version)), None)
+    return leave_out(fitted, why) if limits is None else replace(fitted, version=limits, why=fitted.why or why)
 
 
-def leave_out(taken: FittedRequirement, why: str) -> FittedRequirement:
-    return replace(taken, status="left-out", why=why)
+def leave_out(fitted: FittedRequirement, why: str) -> FittedRequirement:
+    return replace(fitted, status="left-out", why=why)

@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class IndexFitter:
-    index: IndexClient
+    client: IndexClient
     root: Path
     glibc: Version = ()
     """Where the manifest asks for a newer one than pixi assumes."""
@@ -51,47 +51,44 @@ class IndexFitter:
     def of(cls, manifest: Manifest, index: IndexClient) -> "IndexFitter":
         return cls(index, manifest.project.root, version(manifest.system().get("__glibc", "")))
 
-    def _no_wheel(self, taken: FittedRequirement, python: Version) -> str:
-        wheels = [wheel for wheel in self.index.wheels(taken.name) if wheel.suits(python)]
-        floor = min(filter(None, (wheel.oldest_glibc(taken.platform) for wheel in wheels)), default=())
-        if floor and not any(wheel.runs_on(taken.platform, self.glibc) for wheel in wheels):
+    def _no_wheel(self, fitted: FittedRequirement, python: Version) -> str:
+        wheels = [wheel for wheel in self.client.wheels(fitted.name) if wheel.suits(python)]
+        floor = min(filter(None, (wheel.oldest_glibc(fitted.platform) for wheel in wheels)), default=())
+        if floor and not any(wheel.runs_on(fitted.platform, self.glibc) for wheel in wheels):
             return (
                 f'its wheels need a newer Linux; to allow that, put libc = "{dotted(floor)}" in [system-requirements]'
             )
         return f"it has no wheel for Python {dotted(python[:2])}"
-
-    def has(self, name: str) -> bool:
-        return self.index.has(name)
 
     def has_wheel(self, name: str, limits: str, platform: str, python: Version) -> bool:
         return bool(self._wheels(name, limits, platform, python))
 
     def usable(self, name: str, platform: str, python: Version) -> list[File]:
         """Return the wheels that fit, and the source archives."""
-        files = self.index.files(name)
+        files = self.client.files(name)
         return [file for file in files if file.suits(python) and (not file.tags or file.runs_on(platform, self.glibc))]
 
     def reference(self, file: File) -> dict[str, str]:
         """Return one file as a manifest names it."""
-        hashed = f"{file.url}#sha256={self.index.sha256(file)}" if not file.url.startswith("file:") else file.url
+        hashed = f"{file.url}#sha256={self.client.sha256(file)}" if not file.url.startswith("file:") else file.url
         return location_of(hashed, self.root)
 
     def _wheels(self, name: str, limits: str, platform: str, python: Version) -> list[File]:
-        wanted, released = parse_limits(limits), set(self.index.wheels(name))
-        return [file for file in self.usable(name, platform, python) if file in released and file.release in wanted]
+        allowed, released = parse_limits(limits), set(self.client.wheels(name))
+        return [file for file in self.usable(name, platform, python) if file in released and file.release in allowed]
 
-    def leads_to_archive(self, taken: FittedRequirement, python: Version, present: Collection[str]) -> bool:
-        """Whether it, or a package a few steps below it, has no wheel. It is a guess: only pixi resolves."""
-        level, seen = {taken.name: taken.version}, {*present}
+    def leads_to_archive(self, fitted: FittedRequirement, python: Version, present: Collection[str]) -> bool:
+        """Guess whether it, or a package a few steps below it, has no wheel."""
+        level, seen = {fitted.name: fitted.version}, {*present}
         for _ in range(_DEPTH):
             seen.update(level)
             below: dict[str, str] = {}
             for name, limits in level.items():
-                wheels = self._wheels(name, limits, taken.platform, python)
+                wheels = self._wheels(name, limits, fitted.platform, python)
                 if not wheels:
                     return True
-                needs = self.index.requirements(max(wheels, key=lambda wheel: wheel.release)) or []
-                for needed in select_for_platform(needs, taken.platform, python):
+                needs = self.client.requirements(max(wheels, key=lambda wheel: wheel.release)) or []
+                for needed in select_for_platform(needs, fitted.platform, python):
                     below[canonicalize_name(needed.name)] = str(needed.specifier)
             level = {
                 name: limits
@@ -101,92 +98,93 @@ class IndexFitter:
         return False
 
     def may_not_build(self, name: str, release: str) -> bool:
-        """Whether a source archive is older than this Python, or needs the torch that pixi's isolated build lacks."""
+        """Return whether a source archive is older than this Python, or needs the torch that pixi's isolated build lacks."""
         if self.has_compiled_wheels(name):
             return True
         try:
-            return Package.at(sources_of(Archive(f"{name}=={release}"), self.index)).builds_with_torch
+            return Package.at(sources_of(Archive(f"{name}=={release}"), self.client)).builds_with_torch
         except ProvisionError as error:
             if error.findings[0].cause == "hash-mismatch":
                 raise
             return False
 
     def has_compiled_wheels(self, name: str, limits: str = "") -> bool:
-        """For any Python and platform."""
-        wanted, wheels = parse_limits(limits), self.index.wheels(name)
-        return any(wheel.release in wanted and all(tag.platform != "any" for tag in wheel.tags) for wheel in wheels)
+        """Return whether it has compiled wheels, for any Python and platform."""
+        allowed, wheels = parse_limits(limits), self.client.wheels(name)
+        return any(wheel.release in allowed and all(tag.platform != "any" for tag in wheel.tags) for wheel in wheels)
 
-    def fit(self, taken: FittedRequirement, python: Version) -> FittedRequirement | Archive:
-        """An archive is for provision to build, since pixi would build it with no torch and stop if that failed."""
-        name = taken.name
+    def fit(self, fitted: FittedRequirement, python: Version) -> FittedRequirement | Archive:
+        """Fit a requirement to the wheels on offer, or return an archive for us to build, as pixi lacks torch."""
+        name = fitted.name
 
         def has_wheel(limits: str) -> bool:
-            return self.has_wheel(name, limits, taken.platform, python)
+            return self.has_wheel(name, limits, fitted.platform, python)
 
-        if not self.has(name):
-            return leave_out(taken, "the Python index has no such package")
-        if taken.hashes:
-            return self._fit_hashed(taken, python)
-        if has_wheel(taken.version) or parse_limits(taken.version).prereleases:
-            return taken
-        no_wheel = self._no_wheel(taken, python)
-        if self.has_compiled_wheels(name, taken.version) and has_wheel(""):
-            return relax(taken, no_wheel, has_wheel)
-        for limits in (taken.version, *looser_limits(taken.version)):
+        if not self.client.has(name):
+            return leave_out(fitted, "the Python index has no such package")
+        if fitted.hashes:
+            return self._fit_hashed(fitted, python)
+        if has_wheel(fitted.version) or parse_limits(fitted.version).prereleases:
+            return fitted
+        no_wheel = self._no_wheel(fitted, python)
+        if self.has_compiled_wheels(name, fitted.version) and has_wheel(""):
+            return relax(fitted, no_wheel, has_wheel)
+        for limits in (fitted.version, *looser_limits(fitted.version)):
             if has_wheel(limits):
-                return relax(taken, f"there is no such release for Python {dotted(python[:2])}", has_wheel)
+                return relax(fitted, f"there is no such release for Python {dotted(python[:2])}", has_wheel)
             try:
-                archive = pin(Archive(name + limits), self.index, python=python)
-                package = Package.at(sources_of(archive, self.index))
+                archive = pin(Archive(name + limits), self.client, python=python)
+                package = Package.at(sources_of(archive, self.client))
             except BadInput:
                 continue
             if not package.is_extension:
-                return relax(taken, "there is no such release", limits.__eq__) if limits != taken.version else taken
+                return relax(fitted, "there is no such release", limits.__eq__) if limits != fitted.version else fitted
             if has_wheel(""):
-                return relax(taken, no_wheel, has_wheel)
+                return relax(fitted, no_wheel, has_wheel)
             if package.builds_with_torch or not self.has_compiled_wheels(name):
                 return archive
             break
         # Only pixi may know the mirror that has its archive.
-        return leave_out(taken, no_wheel) if self.has_compiled_wheels(name) else taken
+        return leave_out(fitted, no_wheel) if self.has_compiled_wheels(name) else fitted
 
-    def _fit_hashed(self, taken: FittedRequirement, python: Version) -> FittedRequirement | Archive:
+    def _fit_hashed(self, fitted: FittedRequirement, python: Version) -> FittedRequirement | Archive:
         """Take one of the files that the requirement's hashes allow, and never another."""
-        limits = parse_limits(taken.version)
+        limits = parse_limits(fitted.version)
         usable = [
-            file for file in self.usable(taken.name, taken.platform, python) if limits.contains(file.release, True)
+            file for file in self.usable(fitted.name, fitted.platform, python) if limits.contains(file.release, True)
         ]
-        allowed = [file for file in usable if self._has_hash(file, taken.hashes)]
+        allowed = [file for file in usable if self._has_hash(file, fitted.hashes)]
         if usable and not allowed:
-            found = [f"sha256:{self.index.sha256(file)}" for file in usable[-3:]]
-            raise hash_mismatch(f"{taken.name}{taken.version} of {taken.place}", taken.hashes, found)
+            found = [f"sha256:{self.client.sha256(file)}" for file in usable[-3:]]
+            raise hash_mismatch(f"{fitted.name}{fitted.version} of {fitted.place}", fitted.hashes, found)
         if not allowed:
-            return leave_out(taken, f"no file of it is for Python {dotted(python[:2])}, and its hashes allow no other")
+            return leave_out(fitted, f"no file of it is for Python {dotted(python[:2])}, and its hashes allow no other")
         best = max(allowed, key=lambda file: (file.release, bool(file.tags)))
-        exact, sha256 = f"=={best.release}", self.index.sha256(best)
+        exact, sha256 = f"=={best.release}", self.client.sha256(best)
         if not best.tags:
-            archive = Archive(taken.name + exact, sha256)
-            if Package.at(sources_of(archive, self.index)).is_extension:
+            archive = Archive(fitted.name + exact, sha256)
+            if Package.at(sources_of(archive, self.client)).is_extension:
                 return archive
-        taken = replace(taken, asked=exact, version=exact, hashes=(f"sha256:{sha256}",))
+        fitted = replace(fitted, asked=exact, version=exact, hashes=(f"sha256:{sha256}",))
         # pixi may take any wheel of the release, and records only a hash that the index states.
         rivals = [file for file in usable if file.release == best.release and (file.tags or not best.tags)]
         pixi_agrees = all(file in allowed and "sha256" in file.hashes for file in rivals)
-        return taken if pixi_agrees else replace(taken, source=self.reference(best))
+        return fitted if pixi_agrees else replace(fitted, source=self.reference(best))
 
     def _has_hash(self, file: File, hashes: Collection[str]) -> bool:
         if all(text.partition(":")[0] in file.hashes for text in hashes):
             return any(f"{name}:{digest}" in hashes for name, digest in file.hashes.items())
         with suppress(CheckFailed):
-            return bool(self.index.transport.copy(file.url, hashes))
+            return bool(self.client.transport.copy(file.url, hashes))
         return False
 
 
 @dataclass(kw_only=True)
 class LockSources:
-    """pixi takes a name from the first index that has it, but lets every index compete with a folder of links.
+    """Writes into the manifest where each package comes from, so that pixi's lock agrees with the index client.
 
-    So a package that a folder owns, or that is tied to one index, is written into the manifest as one file.
+    pixi takes a name from the first index that has it, but lets every index compete with a folder of links. So a
+    package that a folder owns, or that is tied to one index, is written as one file.
     """
 
     index: IndexClient
@@ -200,11 +198,11 @@ class LockSources:
     def add_to(self, additions: Additions) -> Additions:
         """Return the additions with the indexes and files that their packages need."""
         pypi = {platform: dict(additions.pypi.get(platform, {})) for platform in self.resolution.choices}
-        wanted = {platform: self._wanted(platform, entries) for platform, entries in pypi.items()}
+        required = {platform: self._requirements_on(platform, entries) for platform, entries in pypi.items()}
         options = {key: value for key, value in additions.pypi_options.items() if key == "no-build"}
         archives = any(isinstance(extension.source, Archive) for extension in self.settings.extensions)
         others = names_in_other_environments(self.manifest)
-        if not (archives or others or any(wanted.values()) or any(pypi.values())):
+        if not (archives or others or any(required.values()) or any(pypi.values())):
             return replace(additions, pypi_options=options)
         self._refuse_other_environments(others)
         for platform, entries in pypi.items():
@@ -213,7 +211,7 @@ class LockSources:
                 spec.name for spec in (*additions.conda.get(platform, ()), *self.manifest.user_specs(platform))
             ]
             self._files[platform] = {}
-            entries |= self._references(wanted[platform], platform, set(map(pypi_name, in_conda)))
+            entries |= self._references(required[platform], platform, set(map(pypi_name, in_conda)))
         return replace(additions, pypi=pypi, pypi_options=self._options() | options)
 
     def overlooked_any(self, locked: Locked) -> bool:
@@ -237,7 +235,7 @@ class LockSources:
         if outside := [f"{name} ({path})" for name, path in paths.items() if not path.is_relative_to(root)]:
             log.warning("the lock names files outside the project, which teammates need too: %s", ", ".join(outside))
 
-    def _wanted(self, platform: str, entries: Mapping[str, Any]) -> list[Requirement]:
+    def _requirements_on(self, platform: str, entries: Mapping[str, Any]) -> list[Requirement]:
         choice = self.resolution.choices[platform]
         stack = {pin.name: pin.version for pin in choice.wheels}
         declared = select_for_platform(declared_requirements(self.manifest, platform), platform, choice.stack.python)
@@ -251,19 +249,19 @@ class LockSources:
 
     def _references(self, pending: list[Requirement], platform: str, in_conda: set[str]) -> dict[str, Any]:
         """Choose a file for each package that needs one, following the requirements of private packages."""
-        side, python = IndexFitter.of(self.manifest, self.index), self.resolution.choices[platform].stack.python
+        fitter, python = IndexFitter.of(self.manifest, self.index), self.resolution.choices[platform].stack.python
         has_folders = self.index.folders or self.index.indexes.pinned
-        settled = in_conda | {canonicalize_name(wanted.name) for wanted in pending if wanted.url}
+        settled = in_conda | {canonicalize_name(requirement.name) for requirement in pending if requirement.url}
         asked: dict[str, tuple[SpecifierSet, set[str]]] = {}
         while pending and has_folders:
-            wanted = pending.pop(0)
-            name = str(canonicalize_name(wanted.name))
+            requirement = pending.pop(0)
+            name = str(canonicalize_name(requirement.name))
             limits, extras = asked.get(name, (SpecifierSet(), set()))
-            now = (limits & wanted.specifier, extras | wanted.extras)
-            if name in settled or wanted.url or now == asked.get(name) or not self.index.is_private(name):
+            now = (limits & requirement.specifier, extras | requirement.extras)
+            if name in settled or requirement.url or now == asked.get(name) or not self.index.is_private(name):
                 continue
             asked[name] = now
-            file = choose_file(side.usable(name, platform, python), now[0])
+            file = choose_file(fitter.usable(name, platform, python), now[0])
             if self._needs_reference(name):
                 if not file:
                     raise NoStack(
@@ -278,7 +276,7 @@ class LockSources:
         for name, file in self._files[platform].items():
             if file.url.startswith("file:") and file.hashes:
                 self.index.transport.copy(file.url, stated_hashes(file))
-            references[name] = side.reference(file) | ({"extras": sorted(asked[name][1])} if asked[name][1] else {})
+            references[name] = fitter.reference(file) | ({"extras": sorted(asked[name][1])} if asked[name][1] else {})
         return references
 
     def _options(self) -> dict[str, Any]:
@@ -307,7 +305,7 @@ class LockSources:
         return write_options(order, links, declared, root)
 
     def _refuse_other_environments(self, names: Iterable[str]) -> None:
-        """Those without [feature.provision] do not get its indexes, and pixi locks them too."""
+        """Raise if an environment without [feature.provision], and so without its indexes, needs a private package."""
         declared = declared_indexes(self.manifest).sources
         for name in sorted(names):
             if self.index.is_private(name) and (owners := self.index.owners(name)) and owners[0] not in declared:

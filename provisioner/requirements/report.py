@@ -17,12 +17,12 @@ def log_passed_over(fitted: FittedRepository, *, brief: bool) -> None:
     """Name the requirements, files and extensions that were not used. `brief` omits the stack's own packages."""
     repository, fitting = fitted.repository, fitted.fitting
     repo, found_before = repository.repo, list(repository.before.found)
-    if fitting and fitting.ours and not brief:
-        log.info("left to the stack, whatever versions the repository names: %s", ", ".join(fitting.ours))
-    if fitting and fitting.overruled:
-        log.info("left to the manifest, which names them too: %s", ", ".join(fitting.overruled))
-    if fitting and fitting.came_along:
-        names = ", ".join(fitting.came_along)
+    if fitting and fitting.left_to_stack and not brief:
+        log.info("left to the stack, whatever versions the repository names: %s", ", ".join(fitting.left_to_stack))
+    if fitting and fitting.left_to_manifest:
+        log.info("left to the manifest, which names them too: %s", ", ".join(fitting.left_to_manifest))
+    if fitting and fitting.exported_libraries:
+        names = ", ".join(fitting.exported_libraries)
         log.info("left out of the exported environment, since they are no Python packages on the channels: %s", names)
     if (fitting or not repository.manifest.settings) and repo.other_files:
         log.info("not read, since requirements.txt does not include them: %s", ", ".join(repo.other_files))
@@ -35,15 +35,21 @@ def log_passed_over(fitted: FittedRepository, *, brief: bool) -> None:
 def requirement_findings(fitted: FittedRepository, consent_fix: str) -> list[Finding]:
     """Warn of each requirement that is not locked as asked, the most serious first. Earlier warnings do not recur."""
     record = fitted.locking.record
-    said = {_line(taken) for taken in fitted.repository.before.requirements if taken.status != "waiting"}
+    said = {
+        _describe(requirement)
+        for requirement in fitted.repository.before.requirements
+        if requirement.status != "waiting"
+    }
     platforms: dict[str, list[FittedRequirement]] = {}
-    for taken in sorted(record.requirements, key=lambda taken: taken.status == "locked"):
-        if taken.why and _line(taken) not in said:
-            platforms.setdefault(_line(taken), []).append(taken)
-    found = list(_unread(fitted, consent_fix))
+    for requirement in sorted(record.requirements, key=lambda requirement: requirement.status == "locked"):
+        if requirement.why and _describe(requirement) not in said:
+            platforms.setdefault(_describe(requirement), []).append(requirement)
+    found = list(_unread_findings(fitted, consent_fix))
     for line, some in platforms.items():
         only = (
-            "" if len(some) == len(fitted.locking.sides) else f", on {' and '.join(taken.platform for taken in some)}"
+            ""
+            if len(some) == len(fitted.locking.solvers)
+            else f", on {' and '.join(requirement.platform for requirement in some)}"
         )
         cause = "requirement-relaxed" if _is_relaxed(some[0]) else "requirement-changed"
         cause = cause if some[0].status == "locked" else "requirement-left-out"
@@ -51,20 +57,20 @@ def requirement_findings(fitted: FittedRepository, consent_fix: str) -> list[Fin
     return found
 
 
-def _line(taken: FittedRequirement) -> str:
-    asked = taken.name + (f"={taken.asked}" if taken.asked[:1].isdigit() else taken.asked)
-    if taken.status != "locked":
-        return f"{asked} is {'not locked yet' if taken.status == 'waiting' else 'left out'}: {taken.why}"
-    verb = "relaxed" if taken.asked else "held"
-    now = f" is {verb} to {taken.version or 'any version'}" if _is_relaxed(taken) else ""
-    return f"{asked}{now}: {taken.why}"
+def _describe(requirement: FittedRequirement) -> str:
+    asked = requirement.name + (f"={requirement.asked}" if requirement.asked[:1].isdigit() else requirement.asked)
+    if requirement.status != "locked":
+        return f"{asked} is {'not locked yet' if requirement.status == 'waiting' else 'left out'}: {requirement.why}"
+    verb = "relaxed" if requirement.asked else "held"
+    now = f" is {verb} to {requirement.version or 'any version'}" if _is_relaxed(requirement) else ""
+    return f"{asked}{now}: {requirement.why}"
 
 
-def _is_relaxed(taken: FittedRequirement) -> bool:
-    return taken.version.removeprefix("==") != taken.asked.removeprefix("==")
+def _is_relaxed(requirement: FittedRequirement) -> bool:
+    return requirement.version.removeprefix("==") != requirement.asked.removeprefix("==")
 
 
-def _unread(fitted: FittedRepository, consent_fix: str) -> Iterator[Finding]:
+def _unread_findings(fitted: FittedRepository, consent_fix: str) -> Iterator[Finding]:
     if not fitted.fitting:
         return
     if refused := fitted.fitting.consent.refused:

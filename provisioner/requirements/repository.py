@@ -1,4 +1,4 @@
-"""A repository's part in a create or an update: read before the stack is chosen, and fitted to it afterwards."""
+"""Read a repository's requirements and extensions before the stack is chosen, and fit them to it afterwards."""
 
 import logging
 from collections.abc import Sequence
@@ -36,6 +36,7 @@ class Repository:
     manifest: Manifest
     repo: Repo
     before: RepositoryRecord
+    """What the last change decided."""
     requirements: bool
     """Whether they are locked."""
 
@@ -51,7 +52,7 @@ class Repository:
     @property
     def needs(self) -> list[Need]:
         """torchvision and torchaudio come with the stack."""
-        named = {wanted.name: wanted for wanted in reversed(self.repo.requirements.packages) if self.requirements}
+        named = {stated.name: stated for stated in reversed(self.repo.requirements.packages) if self.requirements}
         places = {name: named[name].place.rpartition(":") for name in COMPANIONS if name in named}
         return [
             Need(subject="package", package=name, why="it requires it", path=path, line=int(line))
@@ -83,8 +84,8 @@ def read_repository(
         Tree(project.root, read_record(project).files), stored.extensions, before.found, project.manifest.name
     )
     if requirements is None:
-        stated = repo.requirements
-        requirements = stored.requirements or (is_new and bool(stated.packages or stated.unread or repo.extensions))
+        declared = repo.requirements
+        requirements = stored.requirements or (is_new and bool(declared.packages or declared.unread or repo.extensions))
     return Repository(manifest=manifest, repo=repo, before=before, requirements=requirements)
 
 
@@ -104,7 +105,7 @@ def fit_repository(
     """
     offline = catalog.offline
     manifest, repo, before = repository.manifest, repository.repo, repository.before
-    sides = _conda_sides(manifest, settings, resolution, catalog)
+    solvers = _conda_solvers(manifest, settings, resolution, catalog)
     index = IndexFitter.of(manifest, catalog.index)
     fetched = FetchedExtensions(
         extensions=[pin_extension(extension, catalog.index) for extension in repo.extensions],
@@ -116,13 +117,15 @@ def fit_repository(
     record, fitting = RepositoryRecord(found=repo.found), None
     settings = replace(settings, requirements=repository.requirements, extensions=tuple(fetched.extensions))
     if repository.requirements:
-        users = {platform: user_names(manifest, settings, platform) for platform in sides}
+        users = {platform: user_names(manifest, settings, platform) for platform in solvers}
         inputs = input_digests(repo.requirements.entries)
 
         def key(now: Settings) -> str:
-            stacks = [(side.stack.platform, side.stack.python[:2], side.stack.torch) for side in sides.values()]
-            stated = {wanted.name for wanted in repo.requirements.packages}
-            decided = sorted(stated & {name for names in users.values() for name in names})
+            stacks = [
+                (solver.stack.platform, solver.stack.python[:2], solver.stack.torch) for solver in solvers.values()
+            ]
+            declared = {stated.name for stated in repo.requirements.packages}
+            decided = sorted(declared & {name for names in users.values() for name in names})
             sources = sorted((extension.name, repr(extension.source)) for extension in now.extensions)
             indexes = sorted({source.url for source in catalog.index.indexes.sources if not source.is_local})
             return digest_of(
@@ -132,15 +135,17 @@ def fit_repository(
         same = key(settings) == before.fitted_to
         if same and (offline or not (refit or before.waiting)):
             record = replace(before, found=repo.found)
-            sides = {name: replace(side, channels=[*side.channels, *record.channels]) for name, side in sides.items()}
+            solvers = {
+                name: replace(solver, channels=[*solver.channels, *record.channels]) for name, solver in solvers.items()
+            }
         else:
             fitting = Fitting(
-                sides=sides,
+                solvers=solvers,
                 index=index,
                 consent=consent,
                 fetched=fetched,
                 users=users,
-                taken_off=repo.taken_off,
+                not_built=repo.taken_off,
                 offline=offline,
             )
             try:
@@ -154,19 +159,19 @@ def fit_repository(
                 found=repo.found,
                 fetched=fetched.now,
                 fitted_to=key(settings),
-                requirements=fitting.taken,
+                requirements=fitting.results,
                 channels=fitting.channels,
                 pypi_options=_named_by_files(manifest, repo),
                 computed=any(entry.text == COMPUTED for entry in fitting.unread),
             )
     else:
         settings = replace(settings, sources=())
-    settings = replace(settings, extensions=tuple(_in_order(settings.extensions, manifest, fetched)))
+    settings = replace(settings, extensions=tuple(_sort_for_building(settings.extensions, manifest, fetched)))
     locking = Locking(
         record=record,
-        sides=sides,
+        solvers=solvers,
         index=index,
-        give_way=not edited or fitting is not None,
+        may_relax=not edited or fitting is not None,
         constraints=fitting.constraints if fitting else (),
     )
     return FittedRepository(settings=settings, locking=locking, repository=repository, fitting=fitting)
@@ -183,7 +188,7 @@ def _named_by_files(manifest: Manifest, repo: Repo) -> dict[str, object]:
     return {key: value for key, value in options.items() if value}
 
 
-def _conda_sides(
+def _conda_solvers(
     manifest: Manifest, settings: Settings, resolution: Resolution, catalog: Catalog
 ) -> dict[str, CondaSolver]:
     extra = [spec for spec in map(parse_spec, settings.request.packages) if spec.name not in COMPANIONS]
@@ -200,7 +205,9 @@ def _conda_sides(
     }
 
 
-def _in_order(extensions: tuple[Extension, ...], manifest: Manifest, fetched: FetchedExtensions) -> list[Extension]:
+def _sort_for_building(
+    extensions: tuple[Extension, ...], manifest: Manifest, fetched: FetchedExtensions
+) -> list[Extension]:
     needs = {}
     for at, extension in enumerate(extensions if len(extensions) > 1 else ()):
         top = manifest.project.root if folder_of(extension) else fetched.folder(extension)

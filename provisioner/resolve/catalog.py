@@ -59,12 +59,12 @@ class Catalog(Protocol):
         """Python indexes, through the same mirrors."""
 
     def packages(self, channel: str, platform: str, name: str) -> list[Package]:
-        """Every build of a package on one channel."""
+        """Return every build of a package on one channel."""
 
     def solve(
         self, channels: Sequence[str], platform: str, specs: Sequence[Spec], limits: Sequence[Spec], cuda: Version
     ) -> Solved | Unsolvable:
-        """The packages that pixi would choose. `limits` restrict packages without asking for them."""
+        """Return the packages that pixi would choose. `limits` restrict packages without asking for them."""
 
 
 class ChannelCatalog:
@@ -78,7 +78,7 @@ class ChannelCatalog:
         indexes: Callable[[], Indexes] | None = None,
         obtain_consent: Callable[[Sequence[Source]], None] | None = None,
     ) -> None:
-        """`system` overrides the versions of virtual packages such as __glibc. `indexes` default to the user's."""
+        """Set up the channels. `system` overrides virtual packages such as __glibc. `indexes` default to the user's."""
         self._indexes = indexes or (lambda: user_indexes(project=project))
         self._obtain_consent = obtain_consent
         self.config = pixi_config(project)
@@ -158,7 +158,7 @@ class ChannelCatalog:
         return self._run(solving, channels)
 
     def _source_config(self, formats: Mapping[str, Any]) -> rattler.SourceConfig:
-        """Gateway.from_config would read pixi's repodata-config too, but has no way to stay offline."""
+        """Convert pixi's repodata-config. Gateway.from_config would too, but has no way to stay offline."""
         return rattler.SourceConfig(
             zstd_enabled=not formats.get("disable-zstd"),
             bz2_enabled=not formats.get("disable-bzip2"),
@@ -206,7 +206,7 @@ def channel_url(channel: str) -> str:
 
 
 def channel_name(channel: str) -> str:
-    """The short name of a channel that has one, else its URL."""
+    """Return the short name of a channel that has one, else its URL."""
     channel_url(channel)
     return channel.rstrip("/").removeprefix(channel_url(CONDA_FORGE).removesuffix(CONDA_FORGE))
 

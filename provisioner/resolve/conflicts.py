@@ -15,7 +15,7 @@ from provisioner.resolve.search import Blocked, Channels, Finder, Resolution, bl
 from provisioner.resolve.specs import parse_spec
 from provisioner.resolve.toolkits import CondaForge
 from provisioner.resolve.torch_sources import CondaTorch, TorchSource, Wheels
-from provisioner.resolve.trial import Failures, candidates, judge_candidate
+from provisioner.resolve.trial import Failures, judge_candidate, list_candidates
 from provisioner.rules.stack import Stack
 from provisioner.rules.torch import oldest_created
 from provisioner.rules.versions import Version, dotted
@@ -26,7 +26,7 @@ Command = Callable[..., str]
 
 
 def broken_rules(constraints: Constraints) -> list[Finding]:
-    """The rules that forbid these constraints together, whatever the channels have."""
+    """Return the rules that forbid these constraints together, whatever the channels have."""
     cuda = constraints.exact("cuda")
     # A major alone cannot be judged: its minors have different limits.
     stack = Stack(
@@ -42,7 +42,7 @@ def broken_rules(constraints: Constraints) -> list[Finding]:
 
 
 def explain_conflict(finder: Finder, conflict: Constraints, failures: Failures) -> str:
-    """`failures` are those of a search for the conflict itself."""
+    """Say why these constraints cannot be met. `failures` are those of a search for them alone."""
     torch = conflict.exact("torch")
     if torch and torch < oldest_created()[: len(torch)]:
         return f"create supports torch {dotted(oldest_created())} and newer"
@@ -62,7 +62,7 @@ def explain_conflict(finder: Finder, conflict: Constraints, failures: Failures) 
             )
         ):
             return f"no package matches {constraint.spec} on {join_with_and(channels)}"
-    if instead := _instead(finder, conflict):
+    if instead := _describe_other_version(finder, conflict):
         return instead
     if failures.account:
         unsolved = "the channel's packages for it do not solve together; --verbose shows the solver's account"
@@ -87,14 +87,14 @@ def explain_conflict(finder: Finder, conflict: Constraints, failures: Failures) 
     if finder.request.torch_from != "conda" and not finder.unread:
         sources["the index's wheels offer"] = Wheels(finder.catalog)
     return "\n".join(
-        f"for {platform}, {name} {_on_offer(finder, source, conflict, wanted, platform)}"
+        f"for {platform}, {name} {_describe_offers(finder, source, conflict, wanted, platform)}"
         for platform in conflict.platforms
         for name, source in sources.items()
     )
 
 
-def _instead(finder: Finder, conflict: Constraints) -> str:
-    """The version that the stack has of a package that the user pins otherwise."""
+def _describe_other_version(finder: Finder, conflict: Constraints) -> str:
+    """Return the version that the stack has of a package that the user pins otherwise."""
     specs, found = [constraint.spec for constraint in conflict.items if constraint.spec], None
     with suppress(Blocked):
         found = find(finder, conflict.without("package")) if specs else None
@@ -109,7 +109,7 @@ def _instead(finder: Finder, conflict: Constraints) -> str:
 
 
 def _toolkit_gaps(finder: Finder, conflict: Constraints) -> str:
-    """The parts of the wanted toolkit that conda-forge lacks."""
+    """Return the parts of the wanted toolkit that conda-forge lacks."""
     cuda, forge = conflict.exact("cuda"), CondaForge(finder.catalog)
     for platform in conflict.platforms:
         if cuda in forge.minors(platform):
@@ -124,12 +124,12 @@ def _toolkit_gaps(finder: Finder, conflict: Constraints) -> str:
     return ""
 
 
-def _on_offer(
+def _describe_offers(
     finder: Finder, torch: TorchSource, conflict: Constraints, constraint: Constraint | None, platform: str
 ) -> str:
-    """The versions that there are of the wanted part, given the other constraints."""
+    """Return the versions that there are of the wanted part, given the other constraints."""
     catalog, kind = finder.catalog, constraint.kind if constraint else "torch"
-    offered = list(candidates(CondaForge(catalog), torch, platform, conflict.without(kind)))
+    offered = list(list_candidates(CondaForge(catalog), torch, platform, conflict.without(kind)))
     values: set[Version]
     if kind == "python":
         name, values = "Python", {build.python for candidate in offered for build in candidate.builds}
@@ -144,14 +144,14 @@ def _on_offer(
     return f"{name} {', '.join(map(dotted, sorted(values)))}" if values else "no CUDA build of torch"
 
 
-def no_stack(finder: Finder, constraints: Constraints, command: Command) -> NoStack:
+def explain_no_stack(finder: Finder, constraints: Constraints, command: Command) -> NoStack:
     def possible(some: Constraints) -> bool:
         try:
             return bool(find(finder, some))
         except Blocked:
             return True
 
-    conflict = _broken_pair(constraints) or _conflict(constraints, possible)
+    conflict = _find_broken_pair(constraints) or _find_smallest_conflict(constraints, possible)
     finder.failures = failures = Failures()
     possible(conflict)
     finder.failures = Failures()
@@ -163,25 +163,25 @@ def no_stack(finder: Finder, constraints: Constraints, command: Command) -> NoSt
         f"no stack has {join_with_and(labels)} on {platforms}" if labels else f"no stack is on offer for {platforms}"
     )
     fixes = [f"change or remove {constraint.label}" for constraint in named if constraint.origin == "manifest"]
-    nearest = _nearest(finder, constraints)
+    nearest = _find_nearest(finder, constraints)
     if finder.request.toolkit == "system" and not (nearest and nearest.cuda == finder.request.cuda != ()):
         # Another CUDA would be a toolkit to install first, where conda-forge's needs nothing.
-        nearest = _nearest_on_forge(finder, constraints)
+        nearest = _find_nearest_on_forge(finder, constraints)
     fixes = [command(nearest), *fixes] if nearest and nearest != finder.request else fixes
     return NoStack(
         summary,
         evidence="\n".join([explain_conflict(finder, conflict, failures), *_unread(finder)]),
-        fix="\nor: ".join([*_from_the_other_source(finder, constraints, command), *fixes]) or "provision list",
+        fix="\nor: ".join([*_suggest_other_source(finder, constraints, command), *fixes]) or "provision list",
         detail=failures.account,
     )
 
 
-def blocked(finder: Finder, constraints: Constraints, block: Blocked, command: Command) -> ProvisionError:
-    """Every way forward when the stack needs a channel or an index that we may not or cannot read."""
+def explain_block(finder: Finder, constraints: Constraints, block: Blocked, command: Command) -> ProvisionError:
+    """Return the error, with every way forward, for a channel or an index that we may not or cannot read."""
     request = finder.request
     pinned = replace(request, cuda=request.cuda if len(request.cuda) > 1 else block.extra.cuda)
-    other = _from_the_other_source(finder, constraints, command)
-    nearest = None if other else _nearest_on_forge(finder, constraints)
+    other = _suggest_other_source(finder, constraints, command)
+    nearest = None if other else _find_nearest_on_forge(finder, constraints)
     return blocked_error(
         block,
         constraints,
@@ -192,15 +192,15 @@ def blocked(finder: Finder, constraints: Constraints, block: Blocked, command: C
 
 
 def solves(finder: Finder, constraints: Constraints) -> bool:
-    """Whether there is a stack that needs no more consent."""
+    """Return whether there is a stack that needs no more consent."""
     try:
         return bool(find(finder, constraints))
     except (Blocked, Unreachable):
         return False
 
 
-def _from_the_other_source(finder: Finder, constraints: Constraints, command: Command) -> list[str]:
-    """The same request with torch from elsewhere, where it is held to one source and the other has a stack."""
+def _suggest_other_source(finder: Finder, constraints: Constraints, command: Command) -> list[str]:
+    """Return the same request with torch from elsewhere, where it is held to one source and the other has a stack."""
     if not finder.request.torch_from:
         return []
     request = replace(finder.request, torch_from="wheels" if finder.request.torch_from == "conda" else "conda")
@@ -212,7 +212,7 @@ def _unread(finder: Finder) -> list[str]:
 
 
 def distance(stack: Stack, missed: Sequence[Constraint]) -> int:
-    """How far a stack's versions lie from those that were wanted."""
+    """Return how far a stack's versions lie from those that were wanted."""
     total = 0
     for constraint in missed:
         if value := getattr(stack, constraint.kind):
@@ -221,8 +221,8 @@ def distance(stack: Stack, missed: Sequence[Constraint]) -> int:
     return total
 
 
-def _broken_pair(constraints: Constraints) -> Constraints | None:
-    """Two constraints that a rule forbids together, whatever the channels have."""
+def _find_broken_pair(constraints: Constraints) -> Constraints | None:
+    """Return two constraints that a rule forbids together, whatever the channels have."""
     platforms = [constraint for constraint in constraints.items if constraint.kind == "platform"]
     for pair in combinations(constraints.without("platform", "package").items, 2):
         if broken_rules(Constraints((*platforms, *pair))):
@@ -230,8 +230,8 @@ def _broken_pair(constraints: Constraints) -> Constraints | None:
     return None
 
 
-def _conflict(constraints: Constraints, possible: Callable[[Constraints], bool]) -> Constraints:
-    """A set of constraints that cannot be met, from which none can be left out."""
+def _find_smallest_conflict(constraints: Constraints, possible: Callable[[Constraints], bool]) -> Constraints:
+    """Return a set of constraints that cannot be met, from which none can be left out."""
     least = constraints
     for constraint in reversed(constraints.items):
         rest = Constraints(tuple(other for other in least.items if other != constraint))
@@ -258,15 +258,15 @@ def _conflict(constraints: Constraints, possible: Callable[[Constraints], bool])
     return least
 
 
-def _nearest_on_forge(finder: Finder, constraints: Constraints) -> Request | None:
+def _find_nearest_on_forge(finder: Finder, constraints: Constraints) -> Request | None:
     request = replace(finder.request, toolkit="conda-forge", channels=())
     constraints = Constraints(tuple(constraint for constraint in constraints.items if not constraint.among))
-    nearest = _nearest(replace(finder, request=request, channels=Channels()), constraints)
+    nearest = _find_nearest(replace(finder, request=request, channels=Channels()), constraints)
     # Left out, the source would stay as it is stored.
     return nearest and replace(nearest, toolkit="conda-forge" if finder.request.toolkit else "")
 
 
-def _nearest(finder: Finder, constraints: Constraints) -> Request | None:
+def _find_nearest(finder: Finder, constraints: Constraints) -> Request | None:
     """Keep every constraint that can be kept, and come as near as possible to the versions that cannot."""
 
     def solve(some: Constraints, using: Finder = finder) -> Resolution | None:

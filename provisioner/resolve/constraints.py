@@ -59,7 +59,7 @@ class Constraints:
         return tuple(constraint.gpu for constraint in self.items if constraint.gpu)
 
     def specs(self, platform: str, *, installs: bool = True) -> list[Spec]:
-        """The conda packages to solve for. A companion is left to torch's source, unless the manifest asks conda."""
+        """Return the conda packages to solve for. torch's source gives companions, unless the manifest names them."""
         return [
             spec
             for spec, constraint in self._packages(platform)
@@ -77,7 +77,7 @@ class Constraints:
         ]
 
     def exact(self, part: Part) -> Version:
-        """The most precise version that is asked for outright."""
+        """Return the most precise version that is asked for outright."""
         asked = [
             constraint.span.low
             for constraint in self.items

@@ -1,24 +1,15 @@
 """Try the sources of torch and of nvcc in order, asking for consent where one needs it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from provisioner.errors import NoStack, Unreachable
 from provisioner.findings import errors
-from provisioner.resolve.catalog import Catalog
+from provisioner.resolve.catalog import Catalog, NoSuchChannel
 from provisioner.resolve.consent import Ask, ExtraChannels
 from provisioner.resolve.constraints import Constraint, Constraints, constraints_of
 from provisioner.resolve.request import Request
-from provisioner.resolve.search import (
-    PYTORCH,
-    Blocked,
-    Channels,
-    Finder,
-    Resolution,
-    blocked_error,
-    first_found,
-    viable,
-)
+from provisioner.resolve.search import PYTORCH, Blocked, Channels, Finder, Resolution, blocked_error, group_viable
 from provisioner.resolve.toolkits import CondaForge, SystemToolkit, label_version
 from provisioner.resolve.torch_sources import CondaTorch, ExpectedWheels, InstalledTorch, TorchSource, Wheels
 from provisioner.resolve.trial import CCACHE, Failures, judge_candidate
@@ -36,40 +27,27 @@ def find_toolkit(finder: Finder, constraints: Constraints, torch: TorchSource, a
     first = finder.first_toolkit(constraints, torch)
     if first:
         found = finder.search(constraints, first, torch)
-        if found or finder.request.toolkit or viable(finder.trial(constraints.without("python"), first, torch)):
+        if found or finder.request.toolkit or group_viable(finder.trial(constraints.without("python"), first, torch)):
             return found
-    extras = _labels(finder, constraints, torch, insisted=not first)
-    return first_found(extras, lambda extra: _search_toolkit_with_consent(finder, extra, constraints, torch, ask))
+    extras = _list_labels(finder, constraints, torch, insisted=not first)
+    return _search_other_channels(finder, extras, constraints, torch, ask)
 
 
-def _labels(finder: Finder, constraints: Constraints, torch: TorchSource, *, insisted: bool) -> Iterator[ExtraChannels]:
-    """NVIDIA's labels for the CUDA minors that would do, the newest first."""
+def _list_labels(
+    finder: Finder, constraints: Constraints, torch: TorchSource, *, insisted: bool
+) -> Iterator[ExtraChannels]:
+    """Return NVIDIA's labels for the CUDA minors that would do, the newest first."""
     named = [label_version(label)[:2] for label in finder.named_labels(constraints)]
     for cuda in sorted(named or finder.system(constraints, torch).minors(""), reverse=True):
         on_forge = all(cuda in CondaForge(finder.catalog).minors(platform) for platform in constraints.platforms)
         helps = insisted or (release(cuda) and not on_forge)
-        if helps and viable(finder.trial(constraints, SystemToolkit(finder.catalog, (cuda,)), torch)):
+        if helps and group_viable(finder.trial(constraints, SystemToolkit(finder.catalog, (cuda,)), torch)):
             yield ExtraChannels(
                 cuda=cuda,
                 channels=(finder.labels(constraints, cuda)[0],),
                 toolkit_is_enough=True,
                 installed=finder.installed().get(cuda, "") if finder.request.toolkit != "nvidia" else "",
             )
-
-
-def _search_toolkit_with_consent(
-    finder: Finder, extra: ExtraChannels, constraints: Constraints, torch: TorchSource, ask: Ask | None
-) -> Resolution | None:
-    if finder.channels.lacking_consent(extra.channels):
-        answer = finder.obtain_consent(extra, ask)
-        if answer == "system":
-            return finder.search(constraints, SystemToolkit(finder.catalog, (extra.cuda,)), torch)
-        if not answer:
-            raise Blocked(extra)
-    try:
-        return finder.search_labels(constraints, extra.cuda, torch)
-    except Unreachable as failure:
-        raise Blocked(extra, failure) from None
 
 
 def find_conda(
@@ -80,41 +58,63 @@ def find_conda(
         if found := finder.search(constraints, toolkit, forge):
             return found
         # Another channel is worth asking for only where conda-forge has nothing to try.
-        if finder.request.toolkit == "conda-forge" or viable(
+        if finder.request.toolkit == "conda-forge" or group_viable(
             finder.trial(constraints.without("python"), toolkit, forge)
         ):
             return None
-    extras = _extra_channels(finder, constraints, forge)
-    return first_found(extras, lambda extra: _search_with_consent(finder, extra, constraints, forge, ask))
+    extras = _list_extra_channels(finder, constraints, forge)
+    return _search_other_channels(finder, extras, constraints, forge, ask)
 
 
-def _search_with_consent(
-    finder: Finder, extra: ExtraChannels, constraints: Constraints, forge: CondaTorch, ask: Ask | None
+def _search_other_channels(
+    finder: Finder, extras: Iterable[ExtraChannels], constraints: Constraints, torch: TorchSource, ask: Ask | None
 ) -> Resolution | None:
-    lacking = finder.channels.lacking_consent(extra.channels)
-    # Naming the label alone is enough where conda-forge has some torch for it.
-    enough = lacking == [PYTORCH] and extra.toolkit_is_enough
-    if lacking and not enough:
-        answer = finder.obtain_consent(extra, ask)
-        if answer == "system":
-            return finder.search(constraints, SystemToolkit(finder.catalog, (extra.cuda,)), forge)
-        if not answer:
-            raise Blocked(extra)
-    may_use_pytorch = PYTORCH in extra.channels and not finder.channels.lacking_consent([PYTORCH])
-    attempts = [(forge, True), *[(CondaTorch(finder.catalog, PYTORCH), True)] * may_use_pytorch, (forge, False)]
-    try:
-        for torch, exact_only in attempts:
-            if found := finder.search_labels(constraints, extra.cuda, torch, exact_only=exact_only):
+    """Try each CUDA minor's channels in turn. A label that does not exist is reported only if none has a stack."""
+    absent = []
+    for extra in extras:
+        try:
+            if found := _search_with_consent(finder, extra, constraints, torch, ask):
                 return found
-    except Unreachable as failure:
-        raise Blocked(extra, failure) from None
-    if enough:
-        raise Blocked(extra)
+        except Blocked as block:
+            if not isinstance(block.failure, NoSuchChannel):
+                raise
+            absent.append(block)
+    if absent:
+        raise absent[0]
     return None
 
 
-def _extra_channels(finder: Finder, constraints: Constraints, forge: CondaTorch) -> Iterator[ExtraChannels]:
-    """The CUDA minors that other channels may have a stack for, the best first. It reads only conda-forge."""
+def _search_with_consent(
+    finder: Finder, extra: ExtraChannels, constraints: Constraints, torch: TorchSource, ask: Ask | None
+) -> Resolution | None:
+    """Search one of NVIDIA's labels, or an installed toolkit if the user prefers it. Raise Blocked on a refusal."""
+    lacking = finder.channels.lacking_consent(extra.channels)
+    # Consent to the label alone is enough where conda-forge has some torch for it.
+    label_may_do = lacking == [PYTORCH] and extra.toolkit_is_enough
+    if lacking and not label_may_do:
+        answer = finder.obtain_consent(extra, ask)
+        if answer == "system":
+            return finder.search(constraints, SystemToolkit(finder.catalog, (extra.cuda,)), torch)
+        if not answer:
+            raise Blocked(extra)
+    # conda's torch that was built for this very minor comes first, on either channel.
+    exact = [torch] if torch.name == "conda" else []
+    if PYTORCH in extra.channels and not finder.channels.lacking_consent([PYTORCH]):
+        exact.append(CondaTorch(finder.catalog, PYTORCH))
+    try:
+        for source in exact:
+            if found := finder.search_labels(constraints, extra.cuda, source, exact_only=True):
+                return found
+        found = finder.search_labels(constraints, extra.cuda, torch)
+    except Unreachable as failure:
+        raise Blocked(extra, failure) from None
+    if label_may_do and not found:
+        raise Blocked(extra)
+    return found
+
+
+def _list_extra_channels(finder: Finder, constraints: Constraints, forge: CondaTorch) -> Iterator[ExtraChannels]:
+    """Return the CUDA minors that other channels may have a stack for, the best first. It reads only conda-forge."""
     asked, toolkit = constraints.exact("cuda"), finder.request.toolkit
     minors = [label_version(label)[:2] for label in finder.named_labels(constraints)]
     if not minors and toolkit == "system":
@@ -140,16 +140,17 @@ def _extra_channels(finder: Finder, constraints: Constraints, forge: CondaTorch)
         if broken := errors(judge_candidate(stack)):
             finder.failures.refusals += broken
         else:
+            label = finder.labels(constraints, cuda)[0]
             yield ExtraChannels(
                 cuda=cuda,
-                channels=(finder.labels(constraints, cuda)[0], *[PYTORCH] * pytorch),
+                channels=(label, PYTORCH) if pytorch else (label,),
                 toolkit_is_enough=all(built) and toolkit != "system",
                 installed=finder.installed().get(cuda, "") if toolkit != "nvidia" else "",
             )
 
 
 def _forge_cudas(forge: CondaTorch, constraints: Constraints, platform: str, cuda: Version) -> set[Version]:
-    """The CUDA versions of conda-forge's wanted torch builds that this toolkit could serve."""
+    """Return the CUDA versions of conda-forge's wanted torch builds that this toolkit could serve."""
     return {
         build.cuda
         for build in forge.builds(platform, constraints)
@@ -169,9 +170,9 @@ def _pytorch_may_have(constraints: Constraints, cuda: Version) -> bool:
 def find_wheels(finder: Finder, constraints: Constraints, ask: Ask | None) -> Resolution | None:
     own = Wheels(finder.catalog)
     if finder.channels.pytorch_index:
-        return find_toolkit(finder, constraints, replace(own, variants=_variants(finder, constraints)), ask)
+        return find_toolkit(finder, constraints, replace(own, variants=_list_index_variants(finder, constraints)), ask)
 
-    found = _without_asking(finder, constraints, own)
+    found = _find_without_asking(finder, constraints, own)
     if isinstance(found, Resolution) and found.exact:
         return found
     extra = _what_to_ask(finder, constraints, has_stack=isinstance(found, Resolution))
@@ -186,8 +187,8 @@ def find_wheels(finder: Finder, constraints: Constraints, ask: Ask | None) -> Re
 
 
 def _what_to_ask(finder: Finder, constraints: Constraints, *, has_stack: bool) -> ExtraChannels:
-    """PyTorch's index, with any channel that the stack expected from it needs, so that one question covers both."""
-    expected = _without_asking(replace(finder, failures=Failures()), constraints, ExpectedWheels())
+    """Return PyTorch's index, with any channel that its stack would need, so that one question covers both."""
+    expected = _find_without_asking(replace(finder, failures=Failures()), constraints, ExpectedWheels())
     extra = ExtraChannels(cuda=constraints.exact("cuda"), channels=(), index=pytorch_index(), worth_asking=False)
     if isinstance(expected, Blocked):
         lacking = tuple(finder.channels.lacking_consent(expected.extra.channels))
@@ -198,15 +199,15 @@ def _what_to_ask(finder: Finder, constraints: Constraints, *, has_stack: bool) -
     return extra
 
 
-def _without_asking(finder: Finder, constraints: Constraints, torch: TorchSource) -> Resolution | Blocked | None:
+def _find_without_asking(finder: Finder, constraints: Constraints, torch: TorchSource) -> Resolution | Blocked | None:
     try:
         return find_toolkit(finder, constraints, torch, None)
     except Blocked as block:
         return block
 
 
-def _variants(finder: Finder, constraints: Constraints) -> list[Version]:
-    """The CUDA minors whose torch a wanted toolkit could serve. PyTorch's index has no list of them."""
+def _list_index_variants(finder: Finder, constraints: Constraints) -> list[Version]:
+    """Return the CUDA minors whose torch a wanted toolkit could serve. PyTorch's index has no list of them."""
     on_forge = {cuda for platform in constraints.platforms for cuda in CondaForge(finder.catalog).minors(platform)}
     minors = sorted(cuda for cuda in {*releases(), *on_forge} if cuda >= _OLDEST_CUDA)
     wanted = [cuda for cuda in minors if constraints.allow("cuda", cuda)]
@@ -214,7 +215,7 @@ def _variants(finder: Finder, constraints: Constraints) -> list[Version]:
 
 
 def find(finder: Finder, constraints: Constraints, ask: Ask | None = None) -> Resolution | None:
-    """conda where it meets every constraint, else wheels, else conda's torch with its companions from wheels.
+    """Find a stack with conda's torch, else with wheels, else with conda's torch and its companions from wheels.
 
     Without `ask`, only what already has consent is read. Raises Blocked where consent could help.
     """
@@ -255,7 +256,7 @@ def resolve_toolchain(
     command: Callable[..., str],
     limits: Sequence[Constraint] = (),
 ) -> Resolution:
-    """`stack` holds the platform, torch, Python and GPUs. `command` writes the user's command with more flags."""
+    """Find a toolchain for an installed torch. `command` writes the user's command with more flags."""
     request = Request(toolkit=toolkit, platforms=(stack.platform,), gpus=stack.gpus)
     extras = [] if stack.windows else [Constraint(kind="package", label=CCACHE.name, spec=CCACHE)]
     finder = Finder(catalog=catalog, request=request, channels=Channels(), installed=installed, extras=extras)

@@ -9,7 +9,7 @@ from provisioner.resolve.constraints import Constraints
 from provisioner.resolve.search import Channels
 from provisioner.resolve.toolkits import CondaForge, SystemToolkit, ToolkitSource
 from provisioner.resolve.torch_sources import CondaTorch, ExpectedWheels, TorchFrom, TorchSource, Wheels
-from provisioner.resolve.trial import Trial, candidates
+from provisioner.resolve.trial import Trial, list_candidates
 from provisioner.rules.stack import Stack
 from provisioner.rules.torch import pytorch_channel_builds
 from provisioner.rules.versions import Version
@@ -29,7 +29,7 @@ class Offer:
 
 
 def offers(catalog: Catalog, platform: str) -> list[Offer]:
-    """One offer of conda's torch for each CUDA minor, newest first. Only conda-forge is read."""
+    """Return one offer of conda's torch for each CUDA minor, newest first. Only conda-forge is read."""
     found = _solved(catalog, CondaTorch(catalog), platform)
     if platform != "linux-aarch64":
         elsewhere = sorted(pytorch_channel_builds(), reverse=True)
@@ -43,7 +43,7 @@ def offers(catalog: Catalog, platform: str) -> list[Offer]:
 
 
 def wheel_offers(catalog: Catalog, platform: str) -> list[Offer]:
-    """One offer for each CUDA minor that torch's wheels are built for. PyTorch's index is not read."""
+    """Return one offer for each CUDA minor that torch's wheels are built for. PyTorch's index is not read."""
     found = list(_solved(catalog, Wheels(catalog), platform).values())
     if not found and platform == "win-64":
         found = [
@@ -71,7 +71,7 @@ def _with_toolkit(
     )
     usable = [
         candidate
-        for candidate in candidates(toolkit, torch, platform, _ANY)
+        for candidate in list_candidates(toolkit, torch, platform, _ANY)
         if not errors(candidate.findings)
         and (torch.name == "conda" or candidate.stack.cuda == candidate.stack.torch_cuda)
     ]

@@ -37,7 +37,7 @@ def reasons(
     why_wheels: str = "",
     missed: Collection[str] = (),
 ) -> list[Reason]:
-    """`missed` names the parts of which the sources ask for a version that the stack does not have."""
+    """Say why each part was chosen. `missed` names the parts that do not have the version the sources ask for."""
     best = "the nearest to the sources' versions" if {"cuda", "torch"} & set(missed) else ""
     choice = resolution.choices[platform]
     stack = choice.stack
@@ -56,7 +56,8 @@ def reasons(
     why_cuda += f"; nvcc from {source.get(resolution.toolkit, 'conda-forge')}"
 
     why_torch = "as asked" if len(request.torch) > 1 else f"{best or 'the newest'} that fits"
-    why_torch += " every platform" * (len(resolution.choices) > 1 and len(request.torch) < 2)
+    if len(resolution.choices) > 1 and len(request.torch) < 2:
+        why_torch += " every platform"
     if kept and len(request.torch) < 2:
         why_torch = "as locked (a bare update looks for a newer one)"
     if stack.torch_cuda == stack.cuda[:2]:
@@ -87,7 +88,9 @@ def reasons(
 
 
 def _companions(resolution: Resolution, choice: Choice) -> list[Reason]:
-    beside = "; it loads beside conda's torch, whose release and CUDA it shares" * (resolution.torch_from == "conda")
+    beside = ""
+    if resolution.torch_from == "conda":
+        beside = "; it loads beside conda's torch, whose release and CUDA it shares"
     return [
         Reason(pin.name, pin.version.removeprefix("=="), f"made for this torch; a wheel from {_index(pin)}{beside}")
         for pin in choice.wheels

@@ -47,7 +47,7 @@ class Request:
     ccache: bool = True
 
     def command(self, verb: str, *more: str) -> str:
-        """The command that asks for this."""
+        """Return the command that asks for this."""
         versions = {"--cuda": self.cuda, "--torch": self.torch, "--python": self.python, "--gcc": self.gcc}
         flags = [(flag, dotted(value)) for flag, value in versions.items() if value]
         flags += [("--toolkit", self.toolkit)] if self.toolkit else []
@@ -60,7 +60,7 @@ class Request:
 
 
 def gpu_text(gpu: Gpu) -> str:
-    """The GPU's name where that tells its capability, else the capability."""
+    """Return the GPU's name where that tells its capability, else the capability."""
     try:
         return gpu.name if parse_gpu(gpu.name).entry == gpu.entry else gpu.entry
     except ValueError:
@@ -113,7 +113,7 @@ def parse_platform(text: str) -> str:
 
 
 def parse_gpus(texts: Iterable[str]) -> tuple[Gpu, ...]:
-    """Each text is one GPU, or several in the style of TORCH_CUDA_ARCH_LIST."""
+    """Read GPUs. Each text is one, or several in the style of TORCH_CUDA_ARCH_LIST."""
     separator = r"\s*;\s*|(?<=[0-9]\.[0-9])[, ]\s*(?=[0-9])|\s*,\s*(?![0-9]$)|(?<=[^0-9][0-9]{2}),"
     return parse_each((part for text in texts for part in re.split(separator, _checked(text).strip(";"))), _gpu)
 
@@ -159,7 +159,7 @@ def _checked(text: str) -> str:
 
 
 def _plain(text: str, *names: str) -> str:
-    """A version without the name, "v" or "==" before it and the ".*" or ".x" after it."""
+    """Return a version without the name, "v" or "==" before it and the ".*" or ".x" after it."""
     prefix = "|".join(map(re.escape, names))
     return re.sub(rf"^(?:{prefix})?[\s_=-]*v?|\.[*x]$", "", _checked(text).lower())
 

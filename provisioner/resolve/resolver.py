@@ -29,7 +29,7 @@ class Unmet:
 
 
 def unmet_findings(unmet: Sequence[Unmet], found: Resolution, request: Request, command: Command) -> list[Finding]:
-    """One for each part that the code needs otherwise, then one for all the versions that are only declared."""
+    """Warn once of each part that the code needs otherwise, then once of all that is only declared."""
     groups: dict[str, list[Unmet]] = {}
     for miss in sorted(unmet, key=lambda miss: (_only_declared(miss.need), bool(miss.need.package))):
         part = "" if _only_declared(miss.need) else miss.need.package or miss.need.subject
@@ -39,8 +39,8 @@ def unmet_findings(unmet: Sequence[Unmet], found: Resolution, request: Request, 
     return [replace(finding, fix="") if finding.fix in fixes[:at] else finding for at, finding in enumerate(findings)]
 
 
-def once_each(needs: Sequence[Need]) -> list[Need]:
-    """One line can declare both a minor and its patch release, and several places can set the same limit."""
+def _drop_repeats(needs: Sequence[Need]) -> list[Need]:
+    """Drop repeats: one line can declare a minor and its patch release, and several can set the same limit."""
     distinct: dict[object, Need] = {}
     for need in needs:
         place = (need.path, need.line) if need.declared else need.allowed
@@ -49,8 +49,8 @@ def once_each(needs: Sequence[Need]) -> list[Need]:
 
 
 def _finding(group: Sequence[Unmet], found: Resolution, request: Request, command: Command) -> Finding:
-    first, *others = once_each([miss.need for miss in group])
-    lines = [*map(str, others), *(_instead(miss, found) for miss in group)]
+    first, *others = _drop_repeats([miss.need for miss in group])
+    lines = [*map(str, others), *(_describe_what_was_chosen(miss, found) for miss in group)]
     lines += [f"it is ruled out because {rival}" for miss in group for rival in miss.rivals]
     fixes = []
     if all(miss.need.liftable for miss in group):
@@ -72,7 +72,7 @@ def _finding(group: Sequence[Unmet], found: Resolution, request: Request, comman
     )
 
 
-def _instead(miss: Unmet, found: Resolution) -> str:
+def _describe_what_was_chosen(miss: Unmet, found: Resolution) -> str:
     need = miss.need
     if need.package:
         lacking = [name for name, choice in found.choices.items() if need.package not in choice.packages]
@@ -143,7 +143,7 @@ def resolve(
     return Resolved(
         resolution=found,
         missed=tuple(miss.need for miss in unmet if not miss.need.package),
-        met=tuple(once_each(met)),
+        met=tuple(_drop_repeats(met)),
         warnings=tuple(warnings),
         lacking=tuple(lacking),
         why_wheels=why_wheels,
@@ -151,7 +151,7 @@ def resolve(
 
 
 def _importance(need: Need) -> tuple[bool, int]:
-    """What the code needs outranks what is only declared. torch and CUDA decide whether the sources compile."""
+    """Rank needs: the code's before declared ones, and first torch and CUDA, which decide whether it compiles."""
     return need.declared and not need.package, {"torch": 0, "cuda": 0, "package": 1}.get(need.subject, 2)
 
 
@@ -169,9 +169,9 @@ def _fit(
         return whole, list(needs), []
     found = attempt() if needs else whole
     if isinstance(found, Blocked):
-        raise conflicts.blocked(finder, constraints, found, command)
+        raise conflicts.explain_block(finder, constraints, found, command)
     if not found:
-        raise conflicts.no_stack(finder, constraints, command)
+        raise conflicts.explain_no_stack(finder, constraints, command)
 
     met: list[Need] = []
     unmet: list[Unmet] = []

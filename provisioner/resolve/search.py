@@ -19,7 +19,7 @@ from provisioner.resolve.toolkits import (
     labels_for,
 )
 from provisioner.resolve.torch_sources import TorchFrom, TorchSource
-from provisioner.resolve.trial import Candidate, Choice, Failures, Trial, candidates
+from provisioner.resolve.trial import Candidate, Choice, Failures, Trial, list_candidates
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import Version, dotted
 
@@ -43,17 +43,17 @@ class Channels:
     """Whether PyTorch's index has consent."""
 
     def lacking_consent(self, channels: Iterable[str]) -> list[str]:
-        consented = {vendor(channel) for channel in (*self.named, *self.workspace, *self.agreed)}
-        return [channel for channel in channels if vendor(channel) not in consented]
+        consented = {vendor_of(channel) for channel in (*self.named, *self.workspace, *self.agreed)}
+        return [channel for channel in channels if vendor_of(channel) not in consented]
 
     def ours(self, leading: Sequence[str]) -> tuple[str, ...]:
-        """The channels of [feature.provision].
+        """Return the channels of [feature.provision].
 
         Priority is strict, so `nvidia` or `pytorch` ahead of conda-forge hides its builds of the same names, and
         conda-forge ahead of a label hides the label's. The user's other channels keep the place that they had.
         """
         before = self.workspace[: self.workspace.index(CONDA_FORGE)] if CONDA_FORGE in self.workspace else ()
-        others = [name for name in (*self.named, *before) if not vendor(name) and name != CONDA_FORGE]
+        others = [name for name in (*self.named, *before) if not vendor_of(name) and name != CONDA_FORGE]
         last = [name for name in self.named if name in (NVIDIA, PYTORCH) and self.for_packages]
         return tuple(dict.fromkeys([*leading, *others, CONDA_FORGE, *last]))
 
@@ -61,8 +61,8 @@ class Channels:
         return tuple(dict.fromkeys([*self.ours(leading), *self.workspace]))
 
 
-def vendor(channel: str) -> str:
-    """`nvidia` for that channel and its labels, `pytorch` for that one, and "" for any other."""
+def vendor_of(channel: str) -> str:
+    """Return `nvidia` for that channel and its labels, `pytorch` for that one, and "" for any other."""
     if channel == NVIDIA or label_version(channel):
         return NVIDIA
     return PYTORCH if channel == PYTORCH else ""
@@ -83,11 +83,11 @@ class Resolution:
         return all(choice.stack.cuda[:2] == choice.stack.torch_cuda for choice in self.choices.values())
 
 
-def viable(trial: Trial) -> dict[tuple[int, Version], dict[str, list[Candidate]]]:
-    """The candidates that pass the rules, by the CUDA major and torch version that all platforms have to share."""
+def group_viable(trial: Trial) -> dict[tuple[int, Version], dict[str, list[Candidate]]]:
+    """Group the candidates that pass the rules by CUDA major and torch, which all platforms have to share."""
     groups: dict[tuple[int, Version], dict[str, list[Candidate]]] = defaultdict(lambda: defaultdict(list))
     for platform in trial.constraints.platforms:
-        for candidate in candidates(trial.toolkit, trial.torch, platform, trial.constraints):
+        for candidate in list_candidates(trial.toolkit, trial.torch, platform, trial.constraints):
             if broken := errors(candidate.findings):
                 trial.failures.refusals.append(broken[0])
             else:
@@ -114,7 +114,7 @@ def search(
             sum(stack.cuda[1] for stack in stacks),
         )
 
-    groups = list(viable(trial).values())
+    groups = list(group_viable(trial).values())
     for group in groups:
         for options in group.values():
             options[:] = [
@@ -142,24 +142,6 @@ class Blocked(Exception):
 
     def __init__(self, extra: ExtraChannels, failure: Unreachable | None = None) -> None:
         self.extra, self.failure = extra, failure
-
-
-def first_found(
-    extras: Iterable[ExtraChannels], search_with: Callable[[ExtraChannels], Resolution | None]
-) -> Resolution | None:
-    """A CUDA minor whose label does not exist gives way to the next, and is reported only if none has a stack."""
-    absent = []
-    for extra in extras:
-        try:
-            if found := search_with(extra):
-                return found
-        except Blocked as block:
-            if not isinstance(block.failure, NoSuchChannel):
-                raise
-            absent.append(block)
-    if absent:
-        raise absent[0]
-    return None
 
 
 @dataclass(kw_only=True)
@@ -190,7 +172,7 @@ class Finder:
     def search_labels(
         self, constraints: Constraints, cuda: Version, torch: TorchSource, *, exact_only: bool = False
     ) -> Resolution | None:
-        """With each of NVIDIA's labels for a CUDA minor. Raises NoSuchChannel where none exists."""
+        """Search with each of NVIDIA's labels for a CUDA minor. Raise NoSuchChannel if none exists."""
         labels, absent = self.labels(constraints, cuda), []
         for name in labels:
             label = NvidiaLabel(self.catalog, name)
@@ -226,7 +208,7 @@ class Finder:
         )
 
     def obtain_consent(self, extra: ExtraChannels, ask: Ask | None) -> str:
-        """The answer, as Ask gives it. A yes holds for the rest of the resolve."""
+        """Ask, and return the answer as `Ask` describes it. A yes holds for the rest of the resolve."""
         answer = ask(extra) if ask else ""
         if answer == "nvidia":
             agreed = (*self.channels.agreed, *extra.channels)
@@ -236,14 +218,14 @@ class Finder:
         return answer
 
     def first_toolkit(self, constraints: Constraints, torch: TorchSource) -> ToolkitSource | None:
-        """The source of nvcc that needs no consent, unless one of NVIDIA's labels is asked for."""
+        """Return the source of nvcc that needs no consent, unless one of NVIDIA's labels is asked for."""
         toolkit = self.request.toolkit
         if toolkit == "nvidia" or (not toolkit and self.named_labels(constraints)):
             return None
         return self.system(constraints, torch) if toolkit == "system" else CondaForge(self.catalog)
 
     def system(self, constraints: Constraints, torch: TorchSource) -> SystemToolkit:
-        """The version that is asked for, else those installed, else any that torch was built with."""
+        """Return the system toolkit: the version asked for, else those installed, else any that torch is built with."""
         asked = constraints.exact("cuda")
         versions = (
             [asked] if len(asked) > 1 else [cuda for constraint in constraints.items for cuda in constraint.among]
@@ -268,7 +250,7 @@ class Finder:
 def blocked_error(
     block: Blocked, constraints: Constraints, with_consent: str, with_toolkit: str, nearest: str = ""
 ) -> ProvisionError:
-    """The last three are commands, each a way forward or empty."""
+    """Describe a blocked source. The last three arguments are commands, each a way forward or empty."""
     extra, cuda = block.extra, dotted(block.extra.cuda)
     ways = [f"{with_consent}    # use {join_with_and(extra.sources)}"] if with_consent else []
     if extra.toolkit_is_enough:
@@ -288,7 +270,7 @@ def blocked_error(
         lacks = "no such build of torch" if PYTORCH in extra.channels else f"no nvcc {cuda}"
         evidence = f"conda-forge has {lacks} for {platforms}"
         evidence += "" if extra.installed else f", and no CUDA {cuda} toolkit is installed here"
-    channels = f"the channel{'s' * (len(extra.channels) > 1)} " if extra.channels else ""
+    channels = "the channels " if len(extra.channels) > 1 else "the channel " if extra.channels else ""
     return MachineLacks(
         f"CUDA {cuda} needs {channels}{join_with_and(extra.sources)}, and that needs your consent",
         cause="consent-needed",

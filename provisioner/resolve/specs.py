@@ -29,7 +29,7 @@ class Spec:
         return _version_spec(self.version).matches(rattler.Version(version))
 
     def is_met_by(self, package: Package) -> bool:
-        """A build given as a regular expression is left to pixi."""
+        """Return whether a package meets it. A build given as a regular expression is left to pixi."""
         return self.allows(package.version) and (self.build[:1] == "^" or fnmatchcase(package.build, self.build or "*"))
 
 
@@ -38,7 +38,7 @@ def series(name: str, numbers: Version) -> Spec:
 
 
 def merge_specs(specs: Iterable[Spec]) -> list[Spec]:
-    """One spec for each name, which meets all those given for it. Sorted by name."""
+    """Return one spec for each name, which meets all those given for it. Sorted by name."""
     by_name: dict[str, list[Spec]] = {}
     for spec in specs:
         by_name.setdefault(spec.name, []).append(spec)

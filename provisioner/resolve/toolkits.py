@@ -32,13 +32,13 @@ class ToolkitSource(Protocol):
         """Those that must come before all others."""
 
     def minors(self, platform: str) -> list[Version]:
-        """The CUDA versions that it has a compiler for."""
+        """Return the CUDA versions that it has a compiler for."""
 
     def pins(self, platform: str, cuda: Version, torch_cuda: Version) -> list[list[Spec]]:
-        """Ways to ask for the toolkit, the best first."""
+        """Return ways to ask for the toolkit, the best first."""
 
     def conveniences(self, platform: str) -> list[Spec]:
-        """Packages to add where they fit."""
+        """Return packages to add where they fit."""
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,12 @@ class CondaForge:
 
 
 def nvcc_name(platform: str) -> str:
-    """On Windows, plain cuda-nvcc brings an activation package that picks a Visual Studio toolset of its own."""
+    """Return nvcc's package. On Windows, plain cuda-nvcc would also activate a toolset of its own choice."""
     return "cuda-nvcc_win-64" if platform == "win-64" else "cuda-nvcc"
 
 
 def cuda_version_pin(catalog: Catalog, platform: str, cuda: Version) -> list[Spec]:
-    """What holds conda-forge's cuDNN and runtime libraries to a minor when the toolkit comes from elsewhere."""
+    """Return the pin that holds conda-forge's CUDA libraries to a minor when nvcc comes from elsewhere."""
     for name in ("cuda-version", "cudatoolkit"):
         if any(package.numbers[:2] == cuda for package in catalog.packages(CONDA_FORGE, platform, name)):
             return [series(name, cuda)]
@@ -110,7 +110,7 @@ class NvidiaLabel:
 
 
 def labels_for(cuda: Version) -> list[str]:
-    """The labels that may hold a CUDA version, the likeliest first. The channel has no list of them."""
+    """Return the labels that may hold a CUDA version, the likeliest first. The channel has no list of them."""
     if len(cuda) > 2 and cuda[2] <= _LAST_PATCH:
         return [_label(cuda)]
     known = version((release(cuda[:2]) or {}).get("label", ""))
@@ -118,7 +118,7 @@ def labels_for(cuda: Version) -> list[str]:
 
 
 def label_version(channel: str) -> Version:
-    """The CUDA version of a label, or () for any other channel."""
+    """Return the CUDA version of a label, or () for any other channel."""
     match = re.search(r"(?:^|/)nvidia/label/cuda-([0-9.]+)$", channel)
     return version(match[1]) if match else ()
 

@@ -32,13 +32,12 @@ from provisioner.rules.versions import Span, Version, dotted, version
 from provisioner.sources.index import File, Index, pytorch_index
 
 TorchFrom = Literal["conda", "wheels", "installed"]
-_PYTHONS = [(3, minor) for minor in range(8, 20)]
+_PYTHONS: list[Version] = [(3, minor) for minor in range(8, 20)]
 _AT_ONCE = 8
 # A companion is uploaded within days of the torch that it was built with.
 _SAME_RELEASE = timedelta(days=7)
 _T = TypeVar("_T")
 _R = TypeVar("_R")
-_EXPECTED_PYTHONS: list[Version] = [(3, minor) for minor in range(8, 20)]
 # Enough to tell, since a newer release may have dropped a GPU. Each one more is solved when nothing fits.
 _MINORS_TRIED = 2
 _FIRST_FOR_ARM = (2, 7)
@@ -84,10 +83,10 @@ class TorchSource(Protocol):
         """Those that must come before conda-forge."""
 
     def builds(self, platform: str, constraints: Constraints) -> list[TorchBuild]:
-        """Its CUDA builds. It may leave out those that the constraints forbid, to read less."""
+        """Return its CUDA builds. It may leave out those that the constraints forbid, to read less."""
 
     def pins(self, build: TorchBuild, platform: str, companions: Sequence[Spec]) -> Pins | None:
-        """How to ask for a build with torchvision or torchaudio. None where it has no such companion."""
+        """Return how to ask for a build with torchvision or torchaudio. None where it has no such companion."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +121,7 @@ class Wheels:
         )
 
     def companion(self, spec: Spec, build: TorchBuild, platform: str) -> WheelPin | None:
-        """The torchvision or torchaudio that was built with this torch, else the newest that accepts it."""
+        """Return the torchvision or torchaudio that was built with this torch, else the newest that accepts it."""
         torch = self._files[build, platform]
         index = build.index if torch.release.local else self._index.index_of(spec.name)
         files = {
@@ -166,7 +165,7 @@ class Wheels:
         return builds
 
     def _cuda(self, file: File, platform: str) -> Version:
-        """From the release's label, else from the CUDA runtime that it requires. () for a CPU build."""
+        """Read a wheel's CUDA from its label, else from the runtime that it requires. A CPU build gives ()."""
         if file.release.local or platform.startswith("win"):
             return wheel_cuda({"torch": str(file.release)})
         brought = self._brought(file, platform, next(filter(file.suits, _PYTHONS), _PYTHONS[0]))
@@ -176,7 +175,7 @@ class Wheels:
         return version(known[0]) if known and platform == "linux-64" else ()
 
     def _brought(self, file: File, platform: str, python: Version) -> dict[str, str] | None:
-        """The least version of each package that a wheel requires, by name."""
+        """Return the least version of each package that a wheel requires, by name."""
         required = self._index.requirements(file)
         if required is None:
             return None
@@ -189,7 +188,7 @@ class Wheels:
         return brought
 
     def _numpy(self, build: TorchBuild, platform: str) -> list[WheelPin]:
-        """torch's wheel does not require NumPy, and warns on every import without it."""
+        """Return a pin for NumPy, which torch's wheel does not require but warns without."""
         stack = Stack(platform=platform, torch=build.version, torch_origin="wheel")
         limits = [f"<{dotted(cap.below)}" for cap in caps(stack) if cap.package == "numpy"]
         offered = self._index.wheels("numpy", self._index.index_of("numpy"))
@@ -200,7 +199,7 @@ class Wheels:
         return self.catalog.index
 
     def _pin(self, name: str, file: File, index: str) -> WheelPin:
-        """pixi needs to be told only of an index that its own search would not lead to."""
+        """Pin a wheel, and name its index only if pixi's own search would not lead there."""
         searched = not index.startswith(pytorch_index()) and index == self._index.index_of(name)
         return WheelPin(name, f"=={file.release}", "" if searched else index)
 
@@ -222,6 +221,8 @@ def _in_parallel(function: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
 
 
 class ExpectedWheels:
+    """The wheels that our table expects on PyTorch's index, to tell whether asking for consent is worthwhile."""
+
     name: TorchFrom = "wheels"
     channels = ()
 
@@ -234,7 +235,7 @@ class ExpectedWheels:
         for torch, row in (*known, *later):
             pythons = [
                 python
-                for python in _EXPECTED_PYTHONS
+                for python in _PYTHONS
                 if python in Span.parse(row["python"]) and constraints.allow("python", python)
             ]
             if (
@@ -298,7 +299,7 @@ class CondaTorch:
 
 
 def _beside_conda(wheels: Wheels, companion: Spec, build: TorchBuild, platform: str) -> WheelPin | None:
-    """A companion's wheel loads beside conda's torch where it was built for the same release, ABI and CUDA.
+    """Find a companion's wheel that loads beside conda's torch: one for the same release, ABI and CUDA.
 
     On import, torchvision compares CUDA's major version with torch's, and torchaudio the minor too.
     """

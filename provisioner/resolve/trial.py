@@ -45,10 +45,10 @@ class Candidate:
         return any(map(architectures.concerns_gpu, self.findings))
 
 
-def candidates(
+def list_candidates(
     toolkit: ToolkitSource, torch: TorchSource, platform: str, constraints: Constraints
 ) -> Iterator[Candidate]:
-    """Each toolkit with each torch of its major and no newer minor, the oldest torch first.
+    """Return each toolkit with each torch of its major and no newer minor, the oldest torch first.
 
     Those that break a rule are included.
     """
@@ -79,7 +79,7 @@ def candidates(
 
 @cache
 def judge_candidate(stack: Stack) -> tuple[Finding, ...]:
-    """The rules pass a GPU that they do not know, but no CUDA that they do know can compile for it."""
+    """Apply the rules, and refuse an unknown GPU, which they let pass, for a CUDA that they know."""
     known = architectures.known_capabilities()
     unknown = [
         Finding(
@@ -95,8 +95,8 @@ def judge_candidate(stack: Stack) -> tuple[Finding, ...]:
     return (*unknown, *judge(stack))
 
 
-def gcc_choices(catalog: Catalog, channel: str, stack: Stack, constraints: Constraints) -> list[Version]:
-    """The versions of gcc to try, the best first: a major where all its releases will do, else a minor."""
+def rank_gcc_versions(catalog: Catalog, channel: str, stack: Stack, constraints: Constraints) -> list[Version]:
+    """Return the versions of gcc to try, the best first: a major where all its releases will do, else a minor."""
     offered = {package.numbers[:2] for package in catalog.packages(channel, stack.platform, f"gxx_{stack.platform}")}
     stack = replace(stack, gpus=())
     without_gcc = set(judge_candidate(stack))
@@ -116,7 +116,7 @@ def _python_rank(python: Version) -> tuple[int, bool]:
 
 @cache
 def _with_default_gpus(stack: Stack) -> Stack:
-    """The default targets never rule a stack out: it takes those that it can serve."""
+    """Give a stack those of the default GPUs that it can serve, so that they never rule it out."""
     return replace(stack, gpus=architectures.default_gpus(stack))
 
 
@@ -198,12 +198,12 @@ class Trial:
         return None
 
     def torch_solves(self, candidate: Candidate) -> bool:
-        """Whether its torch solves alone, which is quicker to tell than `choose`."""
+        """Return whether its torch solves alone, which is quicker to tell than `choose`."""
         pins = self.torch.pins(candidate.builds[0], candidate.stack.platform, [])
         return bool(pins and self._solve(candidate.stack, pins.conda) is not None)
 
     def _ways(self, candidate: Candidate) -> Iterator[tuple[Pins, list[Spec]]]:
-        """Sets of pins for a candidate, the best first.
+        """Return sets of pins for a candidate, the best first.
 
         After a first failure, each part is solved alone before it is combined. Those answers are remembered, so one
         broken part costs one solve and not one for each combination.
@@ -229,7 +229,7 @@ class Trial:
                             yield torch, [*base, *toolkit, *cudnn, *compiler]
 
     def _known(self, candidate: Candidate, torch: Pins) -> Stack:
-        """What the conda packages cannot tell."""
+        """Return the parts of the stack that the conda packages cannot tell."""
         stack = candidate.stack
         known = Stack(
             platform=stack.platform, gpus=stack.gpus, cuda=stack.cuda if self.toolkit.name == "system" else ()
@@ -240,7 +240,7 @@ class Trial:
         return replace(stack, cuda=known.cuda, cudnn=torch.cudnn, python=python)
 
     def _python_pins(self, stack: Stack, build: TorchBuild) -> list[Spec]:
-        """Python, and the packages in it that torch limits."""
+        """Pin Python, and the packages in it that torch limits."""
         if self.torch.name == "installed":
             return []
         below = {"setuptools": SETUPTOOLS_BELOW}
@@ -258,7 +258,7 @@ class Trial:
         asked = self.constraints.exact("gcc")
         return [
             [series(f"gxx_{stack.platform}", max(gcc, asked, key=len)), Spec(f"sysroot_{stack.platform}", _SYSROOT)]
-            for gcc in gcc_choices(self.catalog, CONDA_FORGE, stack, self.constraints)
+            for gcc in rank_gcc_versions(self.catalog, CONDA_FORGE, stack, self.constraints)
         ]
 
     def _optional(self, stack: Stack, torch: Pins) -> list[Spec]:
@@ -283,7 +283,7 @@ class Trial:
         ]
 
     def _fitting(self, stack: Stack, pins: list[Spec], optional: list[Spec]) -> list[Spec]:
-        """As many of the optional packages as solve together with the pins."""
+        """Return as many of the optional packages as solve together with the pins."""
         if self._solve(stack, [*pins, *optional]):
             return optional
         if len(optional) == 1:
@@ -301,7 +301,7 @@ class Trial:
         return answer.packages
 
     def _final_pins(self, pins: list[Spec], packages: Mapping[str, Package]) -> tuple[Spec, ...]:
-        """The pins to write: also cuDNN's major, and everything that came from a label."""
+        """Return the pins to write: also cuDNN's major, and everything that came from a label."""
         labels = {channel_url(label) for label in self.toolkit.channels}
         final = {spec.name: spec for spec in merge_specs(pins)}
         if final.get("cudnn") == Spec("cudnn"):
@@ -313,13 +313,13 @@ class Trial:
 
 
 def _may_fit(package: Package, stack: Stack) -> bool:
-    """False for a build that is tied to another CUDA, which would otherwise take several solves to find."""
+    """Return False for a build that is tied to another CUDA, which would otherwise take several solves to find."""
     limits = [parse_spec(needed) for needed in package.depends if needed.startswith("cuda-version ")]
     return all(limit.allows(dotted(stack.cuda)) for limit in limits)
 
 
 def _cudnn_pins(stack: Stack, build: TorchBuild) -> list[list[Spec]]:
-    """Where torch has a cuDNN inside, the headers should declare no call that it lacks, or at least be of its major."""
+    """List pins for cuDNN, the best first: the minor that is inside torch, then its major, then any."""
     last = newest_cudnn(stack)
     cap = [f"<{last[0]}.{last[1] + 1}"] if last else []
     inside = dict.fromkeys(f"{dotted(build.cudnn[:digits])}.*" for digits in (2, 1) if build.cudnn)

@@ -150,14 +150,14 @@ def local_path(url: str) -> Path:
 
 @cache
 def default_index() -> str:
-    """PyPI's."""
+    """Return PyPI's URL."""
     from unearth import PackageFinder
 
     return PackageFinder().sources[0]["url"].rstrip("/")
 
 
 def pytorch_index(cuda: Version = ()) -> str:
-    """PyTorch's own index for one CUDA minor, or the folder that holds them all."""
+    """Return PyTorch's own index for one CUDA minor, or the folder that holds them all."""
     root = os.environ.get("PROVISION_TORCH_INDEX", "").strip()
     refuse_credentials(root)
     if not root:

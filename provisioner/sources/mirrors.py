@@ -41,18 +41,18 @@ def show_sources(
 
 
 def mirrored_part(url: str, mirrors: Mapping[str, Sequence[str]]) -> str:
-    """The entry of pixi's `mirrors` that applies to a URL, or ""."""
+    """Return the entry of pixi's `mirrors` that applies to a URL, or ""."""
     return max((source for source in mirrors if _as_folder(url).startswith(_as_folder(source))), key=len, default="")
 
 
 def addresses(url: str, mirrors: Mapping[str, Sequence[str]]) -> list[str]:
-    """Where to ask for a URL."""
+    """Return where to ask for a URL."""
     source = mirrored_part(url, mirrors)
     return [mirror.rstrip("/") + url[len(source.rstrip("/")) :] for mirror in mirrors.get(source, ())] or [url]
 
 
 def without_mirrors(lock_text: str, mirrors: Mapping[str, Sequence[str]], indexes: Iterable[str] = ()) -> str:
-    """A lock with each mirror's address replaced by the one that it stands for.
+    """Return a lock with each mirror's address replaced by the one that it stands for.
 
     pixi writes a mirror's address where that mirror's index links to its files by relative paths. `indexes` are
     the manifest's own, which may share a server with a mirror.

@@ -205,7 +205,7 @@ class _Adding:
                 return
         elif not package:
             index = IndexFitter.of(self.manifest, self.catalog.index)
-            if not index.has(name):
+            if not self.catalog.index.has(name):
                 raise NoStack(
                     f"the Python index has no package {name}", cause="package-not-found", fix="check its name"
                 )

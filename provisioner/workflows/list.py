@@ -29,7 +29,7 @@ class Listing:
 
 
 def list_stacks(folder: Path, platforms: Sequence[str], *, offline: bool) -> Iterator[Listing]:
-    """With no platform named, this machine's."""
+    """List the stacks on offer for each platform, by default this machine's."""
     catalog, host = ChannelCatalog(folder, offline=offline), host_platform()
     for platform in platforms or ([host] if host in PLATFORMS else PLATFORMS):
         found, warnings = offers(catalog, platform), []

@@ -1,4 +1,4 @@
-"""Getting a Windows machine an MSVC toolset that fits a stack."""
+"""Give a Windows machine an MSVC toolset that fits a stack."""
 
 import logging
 import os
@@ -50,7 +50,7 @@ def ensure_msvc(stack: Stack, context: Context, *, lacking: Sequence[Finding] = 
 
 
 def _install(stack: Stack, installation: Installation, command: list[str]) -> list[Finding]:
-    """The warnings that are left. The search decides, since no exit code says that the right toolset is there."""
+    """Run the installer, and return the warnings left. No exit code says that the right toolset is there."""
     log.info("running Microsoft's installer, which takes several minutes: %s", process.quote(command))
     result = run_installer(installation, command)
     ending, found = exit_code(result.code), msvc_findings(stack, os.environ)

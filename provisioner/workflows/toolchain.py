@@ -1,4 +1,4 @@
-"""From a Python that exists to an environment that builds for it."""
+"""Give an existing Python a toolchain that builds for its torch."""
 
 import logging
 import os
@@ -53,7 +53,7 @@ def environment_for(
     libraries: Collection[str] = (),
     changes_python: bool = True,
 ) -> Environment:
-    """A Python, or an environment's folder, with a toolchain from the user's cache. The Python is only read.
+    """Give a Python, or an environment's folder, a toolchain from the user's cache. The Python is only read.
 
     `libraries` are the CUDA libraries that the sources use, as in -lNAME. `changes_python` refuses a Python that
     cannot be installed into. A dry run installs nothing, so its variables may hold only the architectures.
@@ -99,7 +99,7 @@ def environment_for(
 
 
 def active_python() -> Path | None:
-    """The Python of the activated venv or conda environment, if it has torch."""
+    """Return the Python of the activated venv or conda environment, if it has torch."""
     for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
         if os.environ.get(name):
             with suppress(ProvisionError):
@@ -110,7 +110,7 @@ def active_python() -> Path | None:
 
 
 def offer_active_python(reporter: Reporter, command: Command) -> str:
-    """For a command with no project and no --python. Only an answer at the terminal accepts; --yes does not."""
+    """Offer the active Python to a command with no project and no --python. --yes does not accept it."""
     python = active_python()
     if python and reporter.confirm(f"There is no project here. Use the active environment's {python}?"):
         return str(python)
@@ -125,7 +125,7 @@ def offer_active_python(reporter: Reporter, command: Command) -> str:
 
 
 def _read(python: str, gpus: Sequence[Gpu], *, changes_python: bool, dry_run: bool) -> tuple[Python, Stack]:
-    """The Python, and its part of the stack. Raises if nothing can be built for it."""
+    """Return the Python, and its part of the stack. Raises if nothing can be built for it."""
     found = read_python(find_python(python), system.leave(without_clone(os.environ) if dry_run else os.environ))
     if host_platform() not in PLATFORMS:
         raise MachineLacks(f"{host_platform()} has no CUDA")
@@ -141,7 +141,7 @@ def _read(python: str, gpus: Sequence[Gpu], *, changes_python: bool, dry_run: bo
 
 
 def _with_own_toolchain(python: Python, own: Stack, gpus: Sequence[Gpu]) -> Environment:
-    """A project's Python. Its start-up hook has given it the project's variables, and would override any others."""
+    """Use a project's Python as it is. Its start-up hook sets the project's variables over any others."""
     prefix, variables = Path(python.environ["PROVISION_PREFIX"]), dict(python.environ)
     variables.pop(PAIRING, None)
     stack = replace(own, cuda=version(named_toolkit(variables["CUDA_HOME"], ()).version))
@@ -151,7 +151,7 @@ def _with_own_toolchain(python: Python, own: Stack, gpus: Sequence[Gpu]) -> Envi
 
 
 def _toolkit_source(toolkit: str, own: Stack) -> tuple[str, str]:
-    """One of SOURCES or "", and the toolkit's folder if one is named."""
+    """Return one of SOURCES or "", and the toolkit's folder if one is named."""
     if toolkit.strip().lower() in SOURCES:
         return toolkit.strip().lower(), ""
     if not toolkit:

@@ -1,0 +1,50 @@
+"""Read why uv, which resolves PyPI packages for pixi, could not lock. Only this module knows uv's wording."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from packaging.utils import canonicalize_name
+
+_PLATFORM = re.compile(r"for platform '([\w-]+)'")
+_DEPENDS = re.compile(r"(\S+) depends on ([\w.-]+)([<>=!~][\w.*<>=!~,]*[\w*])")
+_BUILD_FAILED = re.compile(r"(?i)failed to build|build backend (returned|failed)")
+
+
+class Dependency(NamedTuple):
+    parent: str
+    """As uv writes it, such as legacy==1.0."""
+    name: str
+    limits: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class LockFailure:
+    platform: str
+    """Empty where none is named."""
+    mentions: Sequence[str]
+    """Each word of the explanation as a package's name, in the order of last mention. uv ends with what it missed."""
+    dependencies: Sequence[Dependency]
+    """The limits that one package sets on another."""
+    needs_other_torch: bool
+    lacks_wheel: bool
+    build_failed: bool
+
+
+def parse_lock_failure(output: str) -> LockFailure:
+    text = " ".join(output.split())
+    platform = _PLATFORM.search(text)
+    # pixi's heading comes before uv's explanation, and its own advice after it.
+    explanation = text.split("Caused by", 1)[-1].partition("diagnostic help")[0]
+    words = [canonicalize_name(word.rstrip(".")) for word in re.findall(r"[\w.-]+", explanation)]
+    return LockFailure(
+        platform=platform[1] if platform else "",
+        mentions=list(dict.fromkeys(reversed(words)))[::-1],
+        dependencies=[
+            Dependency(parent, canonicalize_name(name), limits) for parent, name, limits in _DEPENDS.findall(text)
+        ],
+        needs_other_torch=bool(re.search(r"depends on torch[<>=~]", text)),
+        lacks_wheel="no usable wheels" in text,
+        build_failed=bool(_BUILD_FAILED.search(text)),
+    )
