@@ -31,7 +31,7 @@ from provisioner.resolve.search import Resolution
 from provisioner.rules.requirement_syntax import parse_limits, select_for_platform
 from provisioner.rules.versions import Version, dotted, version
 from provisioner.scan.package import Package
-from provisioner.sources.client import IndexClient, stated_hashes
+from provisioner.sources.client import IndexClient
 from provisioner.sources.extension import Archive
 from provisioner.sources.index import File, Source, choose_file, local_path
 from provisioner.sources.transport import hash_mismatch
@@ -98,7 +98,7 @@ class IndexFitter:
         return False
 
     def may_not_build(self, name: str, release: str) -> bool:
-        """Return whether a source archive is older than this Python, or needs the torch that pixi's isolated build lacks."""
+        """Return whether an archive is older than this Python, or needs the torch that pixi's build lacks."""
         if self.has_compiled_wheels(name):
             return True
         try:
@@ -275,7 +275,7 @@ class LockSources:
         references = {}
         for name, file in self._files[platform].items():
             if file.url.startswith("file:") and file.hashes:
-                self.index.transport.copy(file.url, stated_hashes(file))
+                self.index.transport.copy(file.url, file.stated_hashes)
             references[name] = fitter.reference(file) | ({"extras": sorted(asked[name][1])} if asked[name][1] else {})
         return references
 

@@ -4,12 +4,12 @@ import os
 import re
 import tarfile
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl
 
 from packaging.metadata import parse_email
 from packaging.requirements import Requirement
@@ -80,10 +80,9 @@ class IndexClient:
     def folders(self) -> list[Source]:
         """The folders and pages of links, which come before the indexes. A user's may be absent, as for pip."""
         indexes = self.indexes
-        named = [source for source in (*indexes.extra, *indexes.main) if source.flat] + [
-            source for source in indexes.extra if source.is_local and not source.flat
-        ]
-        self._admit(named)
+        named = [source for source in (*indexes.extra, *indexes.main) if source.flat]
+        named += [source for source in indexes.extra if source.is_local and not source.flat]
+        self._check_usable(named)
         return [
             source for source in named if not (source.personal and source.is_local) or local_path(source.url).exists()
         ]
@@ -102,7 +101,7 @@ class IndexClient:
         )
         sources = [source for source in dict.fromkeys(plain) if not source.flat]
         others = [source for source in sources if source != default]
-        self._admit(others)
+        self._check_usable(others)
         if len(others) > 1:
             others.sort(key=self._carries_public)
         return others + [source for source in sources if source == default]
@@ -111,7 +110,7 @@ class IndexClient:
         """Return where a package comes from: the folders that have it, or else the first index that has it."""
         if name not in self._owners:
             if pinned := self.indexes.pinned.get(name):
-                self._admit([pinned])
+                self._check_usable([pinned])
                 self._owners[name] = [pinned] if self.listing(pinned, name) is not None else []
             else:
                 self._owners[name] = self.folders_of(name) or self._first_index(name)
@@ -134,11 +133,14 @@ class IndexClient:
         return any(self.listing(source, name) is not None for source in self.order if not self._carries_public(source))
 
     def files(self, name: str) -> list[File]:
-        return [file for source in self.owners(name) for file in self.listing(source, name) or ()]
+        return self.files_on(self.owners(name), name)
+
+    def files_on(self, sources: Iterable[Source], name: str) -> list[File]:
+        return [file for source in sources for file in self.listing(source, name) or ()]
 
     def wheels(self, name: str, index: str = "") -> list[File]:
         owned = not index or index in (source.url for source in self.folders)
-        files = self.files(name) if owned else self.listing(Source(index), name) or []
+        files = self.files(name) if owned else self.files_on([Source(index)], name)
         return [file for file in files if file.tags and not (file.yanked or file.release.is_prerelease)]
 
     def index_of(self, name: str) -> str:
@@ -157,7 +159,7 @@ class IndexClient:
 
     def sha256(self, file: File) -> str:
         """Return a file's hash as its index states it, or else by reading it."""
-        return file.hashes.get("sha256") or self.transport.copy(file.url, stated_hashes(file))
+        return file.hashes.get("sha256") or self.transport.copy(file.url, file.stated_hashes)
 
     def listing(self, source: Source, name: str) -> list[File] | None:
         """Return a package's files on one source, or None where it does not know the name."""
@@ -169,7 +171,7 @@ class IndexClient:
         page = self._pages[url]
         return None if page is None else page.get(name, None if source.flat else [])
 
-    def _admit(self, sources: Sequence[Source]) -> None:
+    def _check_usable(self, sources: Sequence[Source]) -> None:
         for source in sources:
             if "${" in source.url or not source.url.startswith(("https://", "http://", "file:")):
                 raise BadInput(
@@ -191,21 +193,19 @@ class IndexClient:
     def _is_copied(self, name: str, stores: Sequence[Source]) -> bool:
         """Return whether an index has one of the very files that these folders hold of a package."""
         try:
-            theirs = [file for source in self._first_index(name) for file in self.listing(source, name) or ()]
+            theirs = self.files_on(self._first_index(name), name)
         except Unreachable:
             return False
-        hashes = {_file_name(file.url): file.hashes.get("sha256") for file in theirs}
-        ours = (file for source in stores for file in self.listing(source, name) or ())
-        return any((stated := hashes.get(_file_name(file.url))) and stated == self.sha256(file) for file in ours)
+        hashes = {file.name: file.hashes.get("sha256") for file in theirs}
+        ours = self.files_on(stores, name)
+        return any((stated := hashes.get(file.name)) and stated == self.sha256(file) for file in ours)
 
     def _remote_links(self, source: Source, url: str) -> list[Link] | None:
         index, config = source.url, self.transport.config
         # PyTorch's index has one folder for each CUDA, and refuses to say whether another exists.
         variant = index != default_index() and index.startswith(pytorch_index())
-        whole = variant and addresses(index, config.mirrors)[0].startswith(
-            addresses(pytorch_index(), config.mirrors)[0]
-        )
-        show_sources([pytorch_index() if whole else index], config, self._project, usual=[default_index()])
+        same_server = variant and self.transport.address(index).startswith(self.transport.address(pytorch_index()))
+        show_sources([pytorch_index() if same_server else index], config, self._project, usual=[default_index()])
         try:
             response = self.transport.page(url, absent=() if source.flat else (403, 404) if variant else (404,))
         except NotCached:
@@ -244,12 +244,6 @@ class IndexClient:
         return files
 
 
-def stated_hashes(file: File) -> list[str]:
-    """Return the best hash that a file's index states, as ALGORITHM:DIGEST, if it states one."""
-    known = (name for name in ("sha256", "sha512", "sha384", "sha224", "sha1", "md5") if name in file.hashes)
-    return [f"{name}:{file.hashes[name]}" for name in known][:1]
-
-
 def _local_links(source: Source, url: str) -> list[Link] | None:
     path = local_path(url)
     local_path(source.url).stat()
@@ -266,10 +260,6 @@ def _links_in(path: Path) -> Iterator[Link]:
         yield from parse_html_page(IndexPage(Link(path.as_uri()), path.read_bytes(), "utf-8", "text/html"))
     else:
         yield Link(path.as_uri())
-
-
-def _file_name(url: str) -> str:
-    return unquote(url.rpartition("/")[2])
 
 
 def _parse_file_name(text: str, expected: str) -> tuple[str, Release, frozenset[Tag]]:
@@ -315,7 +305,7 @@ def unpack(source: Archive, index: IndexClient, folder: Path, downloads: Path) -
         index.transport.logins |= {url: login} if login else {}
     else:
         found = find_archive(source, index)
-        url, hashes = found.url, stated_hashes(found)
+        url, hashes = found.url, found.stated_hashes
     name = Link(url).filename
     path = downloads / f"archive{''.join(Path(name).suffixes[-2:])}"
     with path.open("wb") as file:

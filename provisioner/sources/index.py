@@ -8,7 +8,7 @@ from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import Protocol
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -81,6 +81,16 @@ class File:
     """Whether the index serves its metadata as a file."""
     uploaded: datetime | None = None
     yanked: bool = False
+
+    @property
+    def name(self) -> str:
+        return unquote(self.url.rpartition("/")[2])
+
+    @property
+    def stated_hashes(self) -> list[str]:
+        """The best hash that its index states, as ALGORITHM:DIGEST, if it states one."""
+        known = (name for name in ("sha256", "sha512", "sha384", "sha224", "sha1", "md5") if name in self.hashes)
+        return [f"{name}:{self.hashes[name]}" for name in known][:1]
 
     def runs_on(self, platform: str, glibc: Version = ()) -> bool:
         """Return whether a wheel is for a platform. `glibc` counts where it is newer than pixi assumes."""

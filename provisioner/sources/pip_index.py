@@ -10,10 +10,9 @@ from typing import Any
 from urllib.parse import quote
 
 from provisioner.errors import ProvisionError, Unreachable
-from provisioner.sources.client import IndexClient, stated_hashes
+from provisioner.sources.client import IndexClient
 from provisioner.sources.index import File
 from provisioner.sources.logins import BEARER, login_for, netrc_variables, split_login
-from provisioner.sources.mirrors import addresses
 from provisioner.sources.settings import pip_options
 
 _HOST = "127.0.0.1"
@@ -65,10 +64,10 @@ def _offered(client: IndexClient, name: str) -> list[File]:
     """Return the owner's files. Unless a source of the user's own has the name, stores and makers' pages add theirs."""
     pinned = client.indexes.pinned.get(name)
     folders = [source for source in ([pinned] if pinned else client.folders) if source.is_local or not client.offline]
-    stored = [file for source in folders for file in client.listing(source, name) or ()]
+    stored = client.files_on(folders, name)
     if client.offline:
         local = (source for source in client.indexes.main if source.is_local)
-        return stored or [file for source in local for file in client.listing(source, name) or ()]
+        return stored or client.files_on(local, name)
     if client.is_private(name):
         return client.files(name)
     for source in (source for source in client.indexes.makers if source.personal):
@@ -83,8 +82,8 @@ def _offered(client: IndexClient, name: str) -> list[File]:
 
 
 def _link(file: File, client: IndexClient) -> str:
-    fragment = "".join(f"#{text.replace(':', '=')}" for text in stated_hashes(file))
-    url = addresses(file.url, client.transport.config.mirrors)[0]
+    fragment = "".join(f"#{text.replace(':', '=')}" for text in file.stated_hashes)
+    url = client.transport.address(file.url)
     # The client may have found a login since pip started. pip hides one that is in a link.
     if (login := login_for(url, client.transport.logins)) and login[0] != BEARER and not split_login(url)[1]:
         url = url.replace("://", f"://{quote(login[0], '')}:{quote(login[1], '')}@", 1)

@@ -1,4 +1,4 @@
-"""Reading an index's pages and files, from a folder or over HTTP: with mirrors, logins, hashes and a cache."""
+"""Read an index's pages and files, from a folder or over HTTP: with mirrors, logins, hashes and a cache."""
 
 import hashlib
 import os
@@ -39,6 +39,8 @@ _sizes: dict[str, int] = {}
 
 
 class Transport:
+    """Reads URLs as pixi and pip are set up to."""
+
     def __init__(
         self, project: Path | None, logins: Mapping[str, Login], *, offline: bool = False, prefix: Path | None = None
     ) -> None:
@@ -46,6 +48,10 @@ class Transport:
         self.config, self.logins = pixi_config(project), dict(logins)
         self._project, self._offline, self._pip = project, offline, pip_options(prefix)
         self._cache = FileCache(pixi_cache("repodata", project) / "simple")
+
+    def address(self, url: str) -> str:
+        """Return where a URL is asked for first: on its mirror, if it has one."""
+        return addresses(url, self.config.mirrors)[0]
 
     def page(self, url: str, absent: tuple[int, ...] = (404,)) -> requests.Response | None:
         """Fetch a page through the cache. Return None where the server answers with one of `absent`."""
@@ -89,7 +95,7 @@ class Transport:
 
     def size(self, url: str) -> int:
         """Return a remote file's size without fetching it, or 0 where its server does not tell."""
-        address = addresses(url, self.config.mirrors)[0]
+        address = self.address(url)
         if self._offline or not address.startswith("http"):
             return 0
         if not _sizes.get(address):
@@ -112,7 +118,8 @@ class Transport:
         except NotCached:
             raise Unreachable(f"the metadata of {what} is not cached", fix="run once without --offline") from None
         except (OSError, RemoteZipError, zipfile.BadZipFile, ValueError) as error:
-            if isinstance(error, OSError) and not (isinstance(error, requests.RequestException) or url[:5] == "file:"):
+            from_source = isinstance(error, requests.RequestException) or url.startswith("file:")
+            if isinstance(error, OSError) and not from_source:
                 raise cache_failure(Path(self._cache.directory), str(error)) from None
             fix = "check the network, pixi's mirrors and proxy, and your .netrc; --offline uses the cache"
             if getattr(getattr(error, "response", None), "status_code", 0) in _REFUSALS:
@@ -166,7 +173,7 @@ class Transport:
             return response.content
         if self._offline:
             raise NotCached
-        address = addresses(url, self.config.mirrors)[0]
+        address = self.address(url)
         # PyPI's own servers refuse a range that counts from the end.
         options = {"support_suffix_range": False, "allow_redirects": True, **self._options(address)}
         try:

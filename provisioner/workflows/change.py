@@ -25,8 +25,9 @@ from provisioner.workflows.context import Context
 from provisioner.workflows.extensions import offer_submodules
 from provisioner.workflows.install import Ready, save_toolkit_choice, set_up
 from provisioner.workflows.msvc import ensure_msvc
-from provisioner.workflows.planning import Draft, Plan, named_toolkit, open_catalog, plan_project, toolset_findings
+from provisioner.workflows.planning import Draft, Plan, open_catalog, plan_project, toolset_findings
 from provisioner.workflows.project_lock import working_in
+from provisioner.workflows.toolchain import named_toolkit
 from provisioner.workflows.writing import lock_project
 
 log = logging.getLogger(__name__)

@@ -34,9 +34,9 @@ from provisioner.state import exclusive, read_note, write_note
 from provisioner.verify.stages import stage_names, verify_environment
 from provisioner.workflows.context import Context
 from provisioner.workflows.msvc import ensure_msvc
-from provisioner.workflows.planning import named_toolkit
 from provisioner.workflows.project_lock import working_in
 from provisioner.workflows.reporter import Reporter
+from provisioner.workflows.toolchain import named_toolkit
 
 UNCHANGED = "nothing has changed since it passed"
 

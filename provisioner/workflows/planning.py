@@ -9,12 +9,11 @@ from functools import cache, partial
 
 from provisioner.checks.preflight import driver_errors
 from provisioner.checks.visual_studio import chosen_toolset, msvc_findings
-from provisioner.errors import BadInput, CheckFailed, MachineLacks, ProvisionError
+from provisioner.errors import BadInput, CheckFailed, ProvisionError
 from provisioner.findings import Finding, errors
 from provisioner.machine.gpus import probe_driver
 from provisioner.pixi.lock import read_lock
-from provisioner.portable import toolkits
-from provisioner.portable.plan import Problem, host_platform
+from provisioner.portable.plan import host_platform
 from provisioner.project.editing import Kind
 from provisioner.project.generated import read_record
 from provisioner.project.locked import Locked
@@ -33,10 +32,11 @@ from provisioner.resolve.specs import parse_spec
 from provisioner.rules.cuda import nearest_release, oldest_driver
 from provisioner.rules.judge import judge
 from provisioner.rules.stack import PLATFORMS, Need, Stack
-from provisioner.rules.versions import Span, Version, dotted, driver_text, version
+from provisioner.rules.versions import Span, Version, driver_text, version
 from provisioner.scan.pip_file import Entry
 from provisioner.workflows.context import Context
 from provisioner.workflows.indexes import project_indexes
+from provisioner.workflows.toolchain import installed_toolkits, toolkit_folders
 
 log = logging.getLogger(__name__)
 
@@ -199,39 +199,6 @@ def _choose_stack(
     choices = outcome.resolution.choices
     kept = all(name in keep and not _differs(choice.stack, keep[name]) for name, choice in choices.items())
     return ChosenStack(kept=kept, request=request, outcome=outcome, gpus_from=gpus_from, driver_cuda=driver_cuda)
-
-
-@cache
-def installed_toolkits() -> list[toolkits.Toolkit]:
-    """Return the toolkits that have headers, except an activated environment's own."""
-    own = os.environ.get("PROVISION_PREFIX")
-    named = [named_toolkit(path, ())] if (path := os.environ.get("PROVISION_TOOLKIT")) else []
-    found = named or toolkits.find_toolkits(os.environ)
-    return [toolkit for toolkit in found if toolkit.include and not (own and toolkit.nvcc.startswith(own))]
-
-
-def named_toolkit(path: str, cuda: Version) -> toolkits.Toolkit:
-    """Return the toolkit that --toolkit PATH names, or raise if it cannot build for this CUDA."""
-    try:
-        toolkit = toolkits.inspect(os.path.expanduser(path))
-    except Problem as problem:
-        kind = MachineLacks if os.path.exists(path) else BadInput
-        raise kind(
-            f"--toolkit: {problem}",
-            cause="cuda-toolkit-not-found",
-            evidence="--toolkit takes system, nvidia, conda-forge, or the folder that holds bin/nvcc",
-        ) from None
-    try:
-        return toolkits.check_toolkit(toolkit, dotted(cuda[:2]))
-    except Problem as problem:
-        cause = "cuda-dev-headers-missing" if not toolkit.include else "cuda-home-wrong"
-        raise MachineLacks(f"--toolkit: {problem}", cause=cause, fix="name another toolkit, or change --cuda") from None
-
-
-def toolkit_folders(found: list[toolkits.Toolkit]) -> dict[Version, str]:
-    """Return the folder of the toolkit to use for each CUDA minor, the oldest first."""
-    minors = sorted({version(toolkit.version)[:2] for toolkit in found})
-    return {minor: chosen.root for minor in minors if (chosen := toolkits.choose_toolkit(found, dotted(minor)))}
 
 
 def _default_platforms(manifest: Manifest) -> tuple[str, ...]:

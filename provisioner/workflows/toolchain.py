@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from provisioner.errors import BadInput, MachineLacks, ProvisionError
@@ -12,9 +13,10 @@ from provisioner.findings import errors
 from provisioner.machine.environment import Environment
 from provisioner.machine.gpus import probe_driver
 from provisioner.machine.python import Python, find_python, read_python
+from provisioner.portable import toolkits
 from provisioner.portable.activation import system
 from provisioner.portable.common import architecture_variables
-from provisioner.portable.plan import host_platform
+from provisioner.portable.plan import Problem, host_platform
 from provisioner.process import quote, without_clone
 from provisioner.project.generated import plan_for
 from provisioner.resolve.request import SOURCES
@@ -34,7 +36,6 @@ from provisioner.toolchain.store import (
 )
 from provisioner.toolchain.variables import PAIRING, remember, variables_for
 from provisioner.workflows.context import Context
-from provisioner.workflows.planning import installed_toolkits, named_toolkit, toolkit_folders
 from provisioner.workflows.reporter import Reporter
 
 log = logging.getLogger(__name__)
@@ -122,6 +123,39 @@ def offer_active_python(reporter: Reporter, command: Command) -> str:
         else "--python names a Python that has torch, and a project brings its own",
         fix=command("--python", str(python)) if python else "provision create",
     )
+
+
+@cache
+def installed_toolkits() -> list[toolkits.Toolkit]:
+    """Return the toolkits that have headers, except an activated environment's own."""
+    own = os.environ.get("PROVISION_PREFIX")
+    named = [named_toolkit(path, ())] if (path := os.environ.get("PROVISION_TOOLKIT")) else []
+    found = named or toolkits.find_toolkits(os.environ)
+    return [toolkit for toolkit in found if toolkit.include and not (own and toolkit.nvcc.startswith(own))]
+
+
+def named_toolkit(path: str, cuda: Version) -> toolkits.Toolkit:
+    """Return the toolkit that --toolkit PATH names, or raise if it cannot build for this CUDA."""
+    try:
+        toolkit = toolkits.inspect(os.path.expanduser(path))
+    except Problem as problem:
+        kind = MachineLacks if os.path.exists(path) else BadInput
+        raise kind(
+            f"--toolkit: {problem}",
+            cause="cuda-toolkit-not-found",
+            evidence="--toolkit takes system, nvidia, conda-forge, or the folder that holds bin/nvcc",
+        ) from None
+    try:
+        return toolkits.check_toolkit(toolkit, dotted(cuda[:2]))
+    except Problem as problem:
+        cause = "cuda-dev-headers-missing" if not toolkit.include else "cuda-home-wrong"
+        raise MachineLacks(f"--toolkit: {problem}", cause=cause, fix="name another toolkit, or change --cuda") from None
+
+
+def toolkit_folders(found: list[toolkits.Toolkit]) -> dict[Version, str]:
+    """Return the folder of the toolkit to use for each CUDA minor, the oldest first."""
+    minors = sorted({version(toolkit.version)[:2] for toolkit in found})
+    return {minor: chosen.root for minor in minors if (chosen := toolkits.choose_toolkit(found, dotted(minor)))}
 
 
 def _read(python: str, gpus: Sequence[Gpu], *, changes_python: bool, dry_run: bool) -> tuple[Python, Stack]:
