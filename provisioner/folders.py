@@ -24,12 +24,12 @@ _TOP_FILES = (".git", "pixi.toml")
 
 
 def user_cache() -> Path:
-    """provision's own cache."""
+    """Return provision's own cache folder."""
     return Path(os.environ.get("PROVISION_CACHE_DIR") or _system_cache() / "provision").absolute()
 
 
 def pixi_cache(kind: CacheKind, project: Path | None = None) -> Path:
-    """One of pixi's caches, found the way that pixi finds it, for work in a project's folder."""
+    """Find one of pixi's caches the way that pixi does when it works in a project's folder."""
     if (private := private_cache(project)) and kind != "detached-environments":
         return private / _SUBFOLDERS[kind]
     # Whatever its manual says, pixi (0.69 to 0.77) keeps these two under the top folder that the user has set.
@@ -42,12 +42,12 @@ def pixi_cache(kind: CacheKind, project: Path | None = None) -> Path:
 
 
 def package_cache() -> Path:
-    """The top folder of pixi's caches."""
+    """Return the top folder of pixi's caches."""
     return _cache_root(_cache_settings(None))
 
 
 def private_cache(project: Path | None) -> Path | None:
-    """The cache of projects whose own configuration redirects downloads in the same way. None for the others.
+    """Return a separate cache for a project whose own configuration redirects downloads, else None.
 
     pixi files what it downloads under the URL that it asked for, so a shared cache would pass one project's mirror
     off as the channel itself to every other project.
@@ -61,14 +61,14 @@ def private_cache(project: Path | None) -> Path | None:
 
 
 def private_cache_variables(project: Path) -> dict[str, str]:
-    """The variables that hold pixi to `private_cache`, and leave detached environments where they are."""
+    """Return the variables that make pixi use `private_cache`, and leave detached environments where they are."""
     if not (private := private_cache(project)):
         return {}
     return {"PIXI_CACHE_DIR": str(private)} | {_variable(kind): str(pixi_cache(kind, project)) for kind in _SUBFOLDERS}
 
 
 def project_settings(project: Path | None) -> dict[str, Any]:
-    """A project's own pixi configuration, which may have come with a clone."""
+    """Read a project's own pixi configuration, which may have come with a clone."""
     return _settings(project / ".pixi" / "config.toml") if project else {}
 
 
@@ -77,7 +77,7 @@ def pixi_home() -> Path:
 
 
 def on_path(name: str) -> str | None:
-    """A program in PATH's own folders. On Windows `shutil.which` tries the current folder first, perhaps a clone."""
+    """Find a program on PATH. On Windows `shutil.which` would try the current folder first, perhaps a clone."""
     endings = (".exe", ".cmd", ".bat") if os.name == "nt" and not Path(name).suffix else ("",)
     folders = filter(os.path.isabs, (folder.strip('"') for folder in os.get_exec_path()))
     found = (shutil.which(os.path.join(folder, name + ending)) for folder in folders for ending in endings)
@@ -85,7 +85,7 @@ def on_path(name: str) -> str | None:
 
 
 def environments_are_detached(project: Path) -> bool:
-    """Whether pixi keeps this project's environments outside it."""
+    """Return whether pixi keeps this project's environments outside it."""
     chosen = [layer["detached-environments"] for layer in pixi_settings(project) if "detached-environments" in layer]
     return bool(chosen and chosen[-1])
 
@@ -110,7 +110,7 @@ def _cache_root(settings: Mapping[str, str]) -> Path:
 
 
 def _settings(path: Path) -> dict[str, Any]:
-    """Nothing for a file that cannot be read, which pixi and rattler report. pixi takes keys with _ for - too."""
+    """Read one configuration file. One that cannot be read counts as empty: pixi and rattler report it."""
     try:
         data = toml.loads(path.read_text(encoding="utf-8-sig")) if path.is_file() else {}
     except (OSError, ValueError, RecursionError):

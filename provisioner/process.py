@@ -1,4 +1,4 @@
-"""Running other programs."""
+"""Run other programs."""
 
 import logging
 import os
@@ -32,7 +32,7 @@ class Result:
 
 
 def quote(words: Sequence[str | Path]) -> str:
-    """A command line as a user of this system would type it."""
+    """Format a command line as a user of this system would type it."""
     texts = [str(word) for word in words]
     if sys.platform == "win32":
         return " ".join(f'"{text}"' if set(text) & set(" <>|&^;,()") else text for text in texts)

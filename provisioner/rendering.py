@@ -1,4 +1,4 @@
-"""Reading and filling the files in templates/."""
+"""Read and fill the files in templates/."""
 
 from functools import cache
 from importlib import resources
@@ -23,5 +23,5 @@ def _environment() -> jinja2.Environment:
 
 
 def render(template: str, /, **values: object) -> str:
-    """Nothing is escaped: a template quotes each value for its own language."""
+    """Fill a template. Nothing is escaped: a template quotes each value for its own language."""
     return _environment().get_template(template).render(values)

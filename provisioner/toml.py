@@ -1,4 +1,4 @@
-"""Reading TOML as pixi does, on every Python that we support."""
+"""Read TOML as pixi does, on every Python that we support."""
 
 import sys
 from typing import Any
@@ -12,7 +12,7 @@ TOMLDecodeError = tomllib.TOMLDecodeError
 
 
 def loads(text: str) -> dict[str, Any]:
-    """The standard reader is fast, and before Python 3.15 lacks TOML 1.1, which tomlkit reads."""
+    """Parse TOML. The fast standard reader lacks TOML 1.1 before Python 3.15, so tomlkit gets a second try."""
     try:
         return tomllib.loads(text)
     except TOMLDecodeError as error:

@@ -1,4 +1,4 @@
-"""The text of the Dockerfile and the GitHub workflow. Both need pixi and the committed files, and not provision."""
+"""Render the Dockerfile and the GitHub workflow. Both need pixi and the committed files, and not provision."""
 
 import re
 import shlex
@@ -85,7 +85,7 @@ def _required_pixi(locked: Locked) -> Spec:
 
 
 def _exact_pixi(required: Spec) -> str:
-    """Our choice, or where the manifest excludes it, a release that the manifest names."""
+    """Choose the workflow's pixi: our usual one, or where the manifest excludes it, one that the manifest names."""
     named = [
         ".".join([*text.split("."), "0", "0"][:3]) for text in re.findall(r"[0-9]+(?:\.[0-9]+)*", required.version)
     ]

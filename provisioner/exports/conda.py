@@ -1,4 +1,4 @@
-"""The text of environment.yml and conda-lock.yml."""
+"""Render environment.yml and conda-lock.yml."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from provisioner.state import content_digest
 
 
 def environment_text(locked: Locked, platform: str, files: Mapping[str, str], lock_file: str) -> str:
-    """`files` names each platform's file: conda has no selectors, so one file cannot hold two platforms' pins."""
+    """Render one platform's environment file. conda has no selectors, so `files` names a file for each platform."""
     plan, wheels = locked.plans[platform], requirements(locked, platform)
     return render(
         "export/environment.yml.j2",
@@ -34,7 +34,7 @@ def environment_text(locked: Locked, platform: str, files: Mapping[str, str], lo
 
 
 def lock_text(locked: Locked, sources: Iterable[str]) -> str:
-    """conda-lock's format 1."""
+    """Render the lock in conda-lock's format 1."""
     entries = {
         platform: [
             *map(_conda_entry, in_install_order(locked.lock.packages[platform])),
@@ -53,7 +53,7 @@ def lock_text(locked: Locked, sources: Iterable[str]) -> str:
 
 
 def project_name(locked: Locked) -> str:
-    """From the manifest, since the folder's name differs between clones."""
+    """Return the project's name from the manifest, since the folder's name differs between clones."""
     manifest = locked.manifest
     name = manifest.workspace.get("name") or subtable(manifest.data, "project").get("name") or ""
     plain = re.sub(r"[^a-z0-9]+", "-", str(name).lower()).strip("-")
@@ -61,7 +61,7 @@ def project_name(locked: Locked) -> str:
 
 
 def scalar(text: str) -> str:
-    """A YAML string: bare where every parser reads it as the same text, else quoted."""
+    """Format a YAML string: bare where every parser reads it as the same text, else quoted."""
     bare = re.fullmatch(r"[A-Za-z_][\w./*<>=!,|+-]*(?:(?: |:{1,2})[\w./*<>=!,|+-]+)*", text, re.ASCII)
     if bare and text.lower() not in ("y", "n", "yes", "no", "on", "off", "true", "false", "null"):
         return text
@@ -73,7 +73,7 @@ def _channels(locked: Locked) -> list[str]:
 
 
 def _specs(locked: Locked, platform: str) -> list[Spec]:
-    """One for each name: micromamba and conda-lock keep only one of several."""
+    """Merge the specs into one for each name, since micromamba and conda-lock keep only one of several."""
     others = {channel_url(channel) for channel in _channels(locked) if channel != CONDA_FORGE}
     specs = []
     for spec in merge_specs([*locked.manifest.our_specs(platform), *locked.manifest.user_specs(platform)]):

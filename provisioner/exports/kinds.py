@@ -1,4 +1,4 @@
-"""The files that carry a locked stack to other tools: which there are, and under what names."""
+"""Choose, name and write the files that carry a locked stack to other tools."""
 
 import json
 import logging
@@ -32,7 +32,7 @@ _WORKFLOWS = ".github/workflows"
 
 
 def vsconfig(stack: Stack) -> str:
-    """The file from which Visual Studio offers to install what the project needs."""
+    """Return the file from which Visual Studio offers to install what the project needs."""
     year = table("msvc")["fresh"]["year"]
     component = component_for(toolset_range(stack), year)
     ids = [CORE_COMPONENT, *([component.id] if component else []), sdk_component(year)]
@@ -40,7 +40,7 @@ def vsconfig(stack: Stack) -> str:
 
 
 def export_files(locked: Locked, record: Record) -> dict[str, str]:
-    """Each file's text, by its path in the project: conda's, Visual Studio's, and those that were asked for."""
+    """Return each export's text by its path: conda's, Visual Studio's, and those that were asked for."""
     return _kept_current(locked, record) | _visual_studio(locked, record)
 
 
@@ -137,7 +137,7 @@ _KINDS: dict[str, Callable[[Locked, Record], dict[str, str]]] = {"conda": _conda
 
 
 def _name(project: Project, record: Record, usual: str, other: str, *alike: str) -> str:
-    """The usual name, unless the user has a file of that or a like name. A choice once made stays."""
+    """Choose a file's name: the recorded one, else `usual`, or `other` if the user has a file of such a name."""
     # Where the second name is the user's too, it is numbered.
     numbered = (other.replace("provision", f"provision{number}", 1) for number in ("", *range(2, 100)))
     other = next(name for name in numbered if not _is_users(project, name))
@@ -151,7 +151,7 @@ def _name(project: Project, record: Record, usual: str, other: str, *alike: str)
 
 
 def _is_users(project: Project, name: str) -> bool:
-    """Whether a file is there without our opening comment."""
+    """Return whether a file is there without our opening comment."""
     path = project.root / name
     if not path.is_file():
         return path.exists()

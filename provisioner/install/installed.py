@@ -1,4 +1,4 @@
-"""The installed environment: where it is, and its variables. `provision run` loads this, so it imports little."""
+"""Find the installed environment and its variables. `provision run` loads this, so it imports little."""
 
 import os
 import re
@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 
 
 def prefix_note(project: Project) -> Path:
-    """Holds the environment's path, which pixi's `detached-environments` can put anywhere."""
+    """Return the file that holds the environment's path, which `detached-environments` can put anywhere."""
     return project.state / "prefix.txt"
 
 
 def unfinished_marker(project: Project) -> Path:
-    """Present while pixi is changing the environment, and so after a run that was killed."""
+    """Return the file that exists while pixi changes the environment, and so after a run that was killed."""
     return project.state / "installing"
 
 
@@ -51,20 +51,20 @@ def installed_prefix(project: Project) -> Path:
 
 
 def own_prefix(project: Project) -> Path | None:
-    """For commands that only read: the environment, if `install` made it in this very folder and so no clone did."""
+    """Return the environment only if `install` made it in this folder, for commands that must not trust a clone."""
     with suppress(MachineLacks):
         return installed_prefix(project) if was_installed_here(project) else None
     return None
 
 
 def has_moved(prefix: Path) -> bool:
-    """Packages hold the path that they were installed at, and pixi notes it."""
+    """Return whether an environment has left the path that pixi installed it at, which its packages hold."""
     note = prefix / "conda-meta" / "pixi_env_prefix"
     return note.exists() and Path(os.fsdecode(note.read_bytes().strip())).resolve() != note.parent.resolve()
 
 
 def conda_marker(prefix: Path) -> Path:
-    """Present in an environment that `install --conda` made."""
+    """Return the file that marks an environment made by `install --conda`."""
     return prefix / "provision" / "conda.json"
 
 
@@ -73,12 +73,12 @@ def conda_unfinished(prefix: Path) -> Path:
 
 
 def conda_activation(prefix: Path) -> Path:
-    """Its copy of the project's .provision/."""
+    """Return a conda environment's copy of the project's .provision/."""
     return prefix / "provision" / "activation"
 
 
 def active_conda_prefix(project: Project) -> Path | None:
-    """The activated environment, where `install --conda` made it and the project has none of pixi's."""
+    """Return the activated environment, where `install --conda` made it and the project has none of pixi's."""
     active = os.environ.get("CONDA_PREFIX")
     if not (active and conda_marker(Path(active)).exists()):
         return None
@@ -101,7 +101,7 @@ def conda_variables(prefix: Path, environ: Mapping[str, str] = os.environ) -> di
 
 
 def is_plain_path(path: Path) -> bool:
-    """Whether the path survives the unquoted uses that compilers and activation scripts make of it."""
+    """Return whether the path survives the unquoted uses that compilers and activation scripts make of it."""
     return bool(re.fullmatch(r"[\w.+~:\\/-]+" if WINDOWS else r"[\w.+@/-]+", str(path)))
 
 
@@ -110,7 +110,7 @@ def python_in(prefix: Path) -> Path:
 
 
 def activated_variables(project: Project, pixi: Pixi) -> dict[str, str]:
-    """What `pixi run` would give a command, the user's own activation settings included."""
+    """Return what `pixi run` would give a command, the user's own activation settings included."""
     prefix = installed_prefix(project)
     answer = pixi.json("shell-hook", "--locked", "--environment", project.stack_name)
     changed = cast(dict[str, str], answer["environment_variables"])
@@ -132,7 +132,7 @@ def activated_variables(project: Project, pixi: Pixi) -> dict[str, str]:
 
 
 def activate(project: Project, *, offline: bool = False) -> tuple[Path, dict[str, str]]:
-    """The project's environment and its variables: pixi's, or else the active one that `install --conda` made."""
+    """Return the prefix and variables of pixi's environment, or else of the active one from `install --conda`."""
     if prefix := active_conda_prefix(project):
         return prefix, conda_variables(prefix)
     return installed_prefix(project), activated_variables(project, get_pixi(project.manifest, offline=offline))

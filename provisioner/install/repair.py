@@ -24,11 +24,12 @@ from provisioner.rules.packages import Package
 from provisioner.state import discard, file_digest, read_note, write_note
 
 _BLOCK = 4096
+_NOTE = "provision/installed.json"
 log = logging.getLogger(__name__)
 
 
 def damaged_packages(prefix: Path, *, read_contents: bool) -> dict[Path, str]:
-    """For the record of each damaged package, the first file that shows it. Raises ValueError for a broken record."""
+    """Map each damaged package's record to its first bad file. Raise ValueError for a broken record."""
     records = _conda_files(prefix)
     owners = Counter(entry["_path"] for entries in records.values() for entry in entries)
     found = {}
@@ -42,7 +43,7 @@ def damaged_packages(prefix: Path, *, read_contents: bool) -> dict[Path, str]:
 
 
 def conda_metadata(prefix: Path) -> dict[Path, bool]:
-    """For each Python metadata folder that a conda package installed, whether it is still that package's."""
+    """Map each Python metadata folder that a conda package installed to whether it is unchanged."""
     entries = [entry for listed in _conda_files(prefix).values() for entry in listed if "-info" in entry["_path"]]
     owners = Counter(entry["_path"] for entry in entries)
     found: dict[Path, bool] = {}
@@ -54,7 +55,7 @@ def conda_metadata(prefix: Path) -> dict[Path, bool]:
 
 
 def has_cut_record(prefix: Path) -> bool:
-    """Whether a package's record stops short of its closing brace. Parsing them all would slow every install."""
+    """Return whether a package's record stops short of its closing brace. Parsing them all would slow every install."""
     for record in (prefix / "conda-meta").glob("*.json"):
         with record.open("rb") as file:
             file.seek(max(0, record.stat().st_size - 4))
@@ -87,7 +88,7 @@ def cached_copy_is_whole(folder: Path, *, read_contents: bool) -> bool:
 
 
 def damaged_wheels(sites: Iterable[Path], names: Collection[str], *, read_contents: bool) -> dict[str, str]:
-    """For each PyPI package among `names` that is damaged in these folders, the first file that shows it."""
+    """Map each damaged PyPI package among `names` to its first bad file."""
     from importlib.metadata import distributions
 
     found = {}
@@ -110,7 +111,7 @@ def damaged_wheels(sites: Iterable[Path], names: Collection[str], *, read_conten
 
 
 def remove_cut_bytecode(prefix: Path) -> None:
-    """On a full disk Python can leave a .pyc that ends at a block's end, and then fails on every import of it."""
+    """Delete each .pyc that ends at a disk block's end. A full disk leaves those, and importing them fails."""
     for library in (*prefix.glob("lib/python3*"), prefix / "Lib"):
         for folder, _, names in os.walk(library) if not library.is_symlink() else ():
             for name in names if folder.endswith("__pycache__") else ():
@@ -134,7 +135,7 @@ def _conda_files(prefix: Path) -> dict[Path, list[dict[str, Any]]]:
 
 
 def _entries(paths: dict[str, Any]) -> list[dict[str, Any]]:
-    """Python rewrites .pyc files as it pleases."""
+    """List a record's files, except .pyc files, which Python rewrites."""
     return [entry for entry in paths["paths"] if not entry["_path"].endswith(".pyc")]
 
 
@@ -150,6 +151,8 @@ def _is_intact(root: Path, entry: dict[str, Any], read_contents: bool) -> bool:
 
 @dataclass(frozen=True)
 class Strays:
+    """What pip or uv has changed in an environment, compared with the lock."""
+
     folders: list[Path] = field(default_factory=list)
     """The metadata folders of the packages to remove."""
     displaced: list[str] = field(default_factory=list)
@@ -168,7 +171,7 @@ def find_strays(locked: Locked, prefix: Path) -> Strays:
 
     A package that was built from sources stays, with all that it requires. In a conda environment every addition does.
     """
-    if read_note(_note(prefix)) == _state(locked, prefix):
+    if read_note(prefix / _NOTE) == _state(locked, prefix):
         return Strays()
     try:
         of_conda = conda_metadata(prefix)
@@ -179,14 +182,14 @@ def find_strays(locked: Locked, prefix: Path) -> Strays:
     in_lock = {*wheels, *map(_name, of_conda)} - recorded
     with_conda = conda_marker(prefix).exists()
 
-    def is_the_locks(folder: Path) -> bool:
+    def is_from_lock(folder: Path) -> bool:
         if folder in of_conda:
             return of_conda[folder]
         installer = (PathDistribution(folder).read_text("INSTALLER") or "").strip()
         return installer == "uv-pixi" or (with_conda and _name(folder) in wheels)
 
     # Without a RECORD, nothing tells which files are a package's.
-    added = [folder for folder in _folders(prefix) if (folder / "RECORD").exists() and not is_the_locks(folder)]
+    added = [folder for folder in _folders(prefix) if (folder / "RECORD").exists() and not is_from_lock(folder)]
     # pixi itself replaces a conda package that the lock also has from PyPI.
     changed = [folder for folder, intact in of_conda.items() if not intact and _name(folder) not in wheels]
     displaced = set(map(_name, (*added, *changed))) & in_lock
@@ -197,7 +200,14 @@ def find_strays(locked: Locked, prefix: Path) -> Strays:
 
 def note_exact(locked: Locked, prefix: Path) -> None:
     """Remember that there are no strays, since reading conda's records would slow every install."""
-    write_note(_note(prefix), _state(locked, prefix))
+    write_note(prefix / _NOTE, _state(locked, prefix))
+
+
+def dropped_extensions(locked: Locked, prefix: Path) -> set[str]:
+    """Name the extensions that have left the project since `note_exact`, unless the lock now has their names."""
+    host, before = host_platform(), (read_note(prefix / _NOTE) or {}).get("extensions", ())
+    listed = (extension.name for extension in locked.settings.extensions)
+    return set(before) - {"", *listed, *locked.lock.packages[host], *locked.lock.wheels.get(host, ())}
 
 
 def remove_strays(strays: Strays, prefix: Path) -> None:
@@ -224,7 +234,7 @@ def remove_strays(strays: Strays, prefix: Path) -> None:
 
 
 def _built_and_required(folders: list[Path], names: Iterable[str]) -> set[str]:
-    """Name those among `names` or from a folder or git, and what they require with any extra."""
+    """Name the packages in `names` or from a folder or git, and all that they require with any extra."""
     origins = {_name(folder): read_note(folder / "direct_url.json") or {} for folder in folders}
     pending = [*names, *(name for name, origin in origins.items() if "dir_info" in origin or "vcs_info" in origin)]
     by_name, kept = {_name(folder): folder for folder in folders}, set()
@@ -250,10 +260,8 @@ def _name(folder: Path) -> str:
     return canonicalize_name(folder.stem.partition("-")[0])
 
 
-def _state(locked: Locked, prefix: Path) -> list[str]:
-    folders = [f"{folder.name} {folder.lstat().st_mtime_ns}" for folder in _folders(prefix)]
-    return [*folders, *(extension.name for extension in locked.settings.extensions)]
-
-
-def _note(prefix: Path) -> str:
-    return str(prefix / "provision" / "exact.json")
+def _state(locked: Locked, prefix: Path) -> dict[str, list[str]]:
+    return {
+        "folders": [f"{folder.name} {folder.lstat().st_mtime_ns}" for folder in _folders(prefix)],
+        "extensions": [extension.name for extension in locked.settings.extensions],
+    }

@@ -20,6 +20,7 @@ from provisioner.install.downloads import (
     Download,
     as_downloads,
     locked_downloads,
+    show_hosts,
     total_size,
     with_sizes,
 )
@@ -48,10 +49,9 @@ class StackSize:
 
 def locked_sizes(locked: Locked, index: Index) -> dict[str, StackSize]:
     """Return the size of each platform's locked packages."""
-    return {
-        platform: _measure(locked_downloads(locked, platform), platform, locked.project, index)
-        for platform in locked.plans
-    }
+    files = {platform: locked_downloads(locked, platform) for platform in locked.plans}
+    show_hosts(locked.project, [file for some in files.values() for file in some if not file.is_conda])
+    return {platform: _measure(some, platform, locked.project, index) for platform, some in files.items()}
 
 
 def planned_sizes(resolution: Resolution, project: Project, index: Index) -> dict[str, StackSize]:
@@ -82,7 +82,7 @@ def _find_wheels(choice: Choice, platform: str, index: Index) -> tuple[list[Lock
 
     def read(name: str, wanted: Requirement) -> tuple[File | None, list[Requirement]]:
         with suppress(Unreachable):
-            files = index.wheels(name, own_indexes.get(name, ""))
+            files = index.wheels(name, own_indexes.get(name) or index.index_of(name))
             fitting = [file for file in files if file.runs_on(platform) and file.suits(choice.stack.python)]
             if (file := choose_file(fitting, wanted.specifier)) and (required := index.requirements(file)) is not None:
                 return file, select_for_platform(required, platform, choice.stack.python, wanted.extras)

@@ -17,7 +17,6 @@ from provisioner.machine.gpus import probe_driver
 from provisioner.portable.plan import WINDOWS, host_platform
 from provisioner.project.generated import FOLDER
 from provisioner.project.locked import Locked
-from provisioner.project.manifest import for_platform
 from provisioner.project.project import subtable
 from provisioner.state import content_digest, file_digest, read_note, write_note
 
@@ -96,8 +95,7 @@ def _settings_digest(locked: Locked, environment: Environment) -> str:
 def _inputs_digest(locked: Locked, prefix: Path) -> str:
     """Hash the packages and all that activation starts from. Return "" where only activating can tell the result."""
     host = host_platform()
-    tables = [table for feature in locked.manifest.user_features() for table in for_platform(feature, host)]
-    own_scripts = any(subtable(table, "activation").get("scripts") for table in tables)
+    own_scripts = any(subtable(table, "activation").get("scripts") for table in locked.manifest.user_tables(host))
     if own_scripts or WINDOWS or locked.plans[host].toolkit == "system":
         return ""
     inherited = sorted(item for item in os.environ.items() if item[0].startswith(("PROVISION_", *_VARIABLES)))

@@ -83,7 +83,7 @@ class Conda:
         return self.program.stem.lower()
 
     def prefix_of(self, text: str) -> Path:
-        """As `conda activate` reads it: a path has a slash, and anything else is a name."""
+        """Resolve a name or a path as `conda activate` does: a path has a slash."""
         if re.search(r"[/\\]|^~|^\.\.?$", text):
             return Path(os.path.expanduser(text)).resolve()
         if text in ("base", "root"):
@@ -105,7 +105,7 @@ class Conda:
 
 
 def find_conda() -> Conda:
-    """The one that the shell was set up with, else the first on PATH."""
+    """Find the conda that the shell was set up with, else the first on PATH."""
     names = (os.environ.get("CONDA_EXE"), os.environ.get("MAMBA_EXE"), "conda", "mamba", "micromamba")
     program = next(
         filter(None, (shutil.which(name) if os.path.dirname(name) else on_path(name) for name in names if name)), None
@@ -141,7 +141,7 @@ def writable(path: Path) -> bool:
 
 
 def add_activation(project: Project, prefix: Path) -> None:
-    """`prefix` is one that `is_plain_path` accepts, so it holds no quote."""
+    """Add activation hooks to a conda environment. `is_plain_path` has accepted `prefix`, so it holds no quote."""
     folder = conda_activation(prefix)
     shutil.rmtree(folder, ignore_errors=True)
     # This release's code, since hook.py is this release's, and the project's copy may be older.
@@ -159,7 +159,7 @@ def add_activation(project: Project, prefix: Path) -> None:
 
 
 def _name_compilers(folder: Path) -> None:
-    """Plain gcc and g++ go in the one folder of PATH that conda itself takes away again."""
+    """Link plain gcc and g++ into the one folder that conda takes off PATH again."""
     for name, kind in _COMPILERS.items():
         for compiler in folder.glob(f"*-conda-linux-gnu-{kind}"):
             if not os.path.lexists(folder / name):
@@ -261,7 +261,7 @@ def _check_place(locked: Locked, conda: Conda, prefix: Path) -> None:
 
 
 def _records(prefix: Path) -> dict[str, dict[str, Any]]:
-    """conda's record of each installed package. One that a killed run cut short counts as not installed."""
+    """Read conda's record of each installed package, and delete those that a killed run cut short."""
     records = {}
     for path in (prefix / "conda-meta").glob("*.json"):
         if record := read_note(path):
@@ -302,14 +302,14 @@ def _damaged(conda: Conda, prefix: Path, *, read_contents: bool) -> set[str]:
 
 
 def _in_cache(package: Package, cache: Path) -> bool:
-    """mamba files a package under its channel's host and path, where conda has it at the top."""
+    """Look for a package in a cache. mamba files it under its channel's host and path, and conda at the top."""
     archive = "/".join(package.url.split("/")[-2:])
     nested = (cache.glob(f"{scheme}/{'*/' * depth}{archive}") for scheme in ("http", "https") for depth in range(1, 6))
     return is_cached(package, cache) or (cache / Path(archive).name).exists() or any(map(any, nested))
 
 
 def wheels_to_install(locked: Locked, prefix: Path, *, suspect: bool, read_contents: bool) -> list[LockedRequirement]:
-    """Those that are missing, are another file than the lock's, or in a suspect environment are damaged."""
+    """List the PyPI packages that are missing or differ from the lock, and if `suspect` the damaged ones."""
     wanted = requirements(locked, host_platform())
     names = {wheel.name for wheel in missing_wheels(locked, prefix)}
     if suspect:
@@ -327,7 +327,7 @@ def refuse_offline(wheels: Sequence[LockedRequirement]) -> None:
 
 
 def remove_dropped_wheels(locked: Locked, prefix: Path) -> None:
-    """Before conda runs, since a package that moves from PyPI to conda has the same files. The user's own stay."""
+    """Uninstall the wheels that left the lock. Call it before conda, whose package may have the same files."""
     done, wanted = _installed_wheels(prefix), {wheel.name for wheel in requirements(locked, host_platform())}
     if (dropped := sorted(set(done) - wanted)) and any(prefix.glob("conda-meta/pip-[0-9]*.json")):
         log.info("removing with pip: %s", ", ".join(dropped))

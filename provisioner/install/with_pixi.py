@@ -60,6 +60,7 @@ _MARKERS = ("pixi", ".pixi-environment-fingerprint")
 
 
 def place_environment(project: Project, pixi: Pixi) -> Path:
+    """Return the environment's path. It goes into pixi's cache if gcc could not link from the project's path."""
     ignore_state(project)
     prefix = _ask_prefix(project, pixi)
     if (
@@ -199,7 +200,7 @@ def run_pixi_install(
 
 
 def _inspect(project: Project, prefix: Path, *, suspect: bool, read_contents: bool) -> tuple[bool, dict[Path, str]]:
-    """Whether the environment must be made again, and if not, its damaged packages."""
+    """Return whether the environment must be made again, and if not, its damaged packages."""
     if not prefix.exists():
         return False, {}
     if not was_installed_here(project) and prefix.is_relative_to(project.root) and is_committed(project, prefix):
@@ -221,7 +222,7 @@ def _inspect(project: Project, prefix: Path, *, suspect: bool, read_contents: bo
 
 
 def _lock_is_newer(locked: Locked) -> bool:
-    """Whether pixi may replace a PyPI package by another file of the same version, which no record shows."""
+    """Return whether pixi may replace a PyPI package by another file of the same version, which no record shows."""
     note = prefix_note(locked.project)
     if not locked.lock.wheels.get(host_platform()):
         return False

@@ -1,4 +1,4 @@
-"""What the failures of pixi, conda and pip mean."""
+"""Turn the output of a failed pixi, conda or pip into an error with a cause and a fix."""
 
 import re
 from typing import Literal, NamedTuple

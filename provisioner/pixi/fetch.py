@@ -1,4 +1,4 @@
-"""Fetching pixi from conda-forge, for a machine that has none or too old a one."""
+"""Fetch pixi from conda-forge, for a machine that has none or too old a one."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ _BEGUN = ".provision"
 
 
 def fetch_pixi(program: Path, project: Path, oldest: Version, reason: str, *, offline: bool) -> None:
-    """The caller has the program's folder to itself. `reason` says why an older pixi will not do."""
+    """Install pixi at `program`, whose folder the caller has locked. `reason` says why an older one will not do."""
     missing = f"pixi {dotted(oldest)} or newer is not installed"
     if offline:
         raise MachineLacks(missing, cause="pixi-missing", evidence=reason, fix="run once without --offline")

@@ -1,4 +1,4 @@
-"""Reading pixi.lock."""
+"""Read pixi.lock, and write one where pixi may not solve."""
 
 import re
 import tempfile
@@ -79,7 +79,7 @@ def read_lock(path: Path, stack_name: str = DEFAULT_STACK) -> Lock:
 
 
 def lock_text(channels: Sequence[str], records: Mapping[str, Sequence[rattler.RepoDataRecord]]) -> str:
-    """A lock of our own solves, for when pixi may not use the network."""
+    """Write our own solves as a lock, for when pixi may not use the network."""
     platforms = {name: rattler.LockPlatform(name) for name in records}
     lock = rattler.LockFile(list(platforms.values()))
     lock.set_channels(DEFAULT_STACK, [rattler.LockChannel(f"{channel_url(channel)}/") for channel in channels])

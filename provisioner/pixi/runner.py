@@ -53,12 +53,13 @@ class Pixi:
         return [str(self.program), verb, "--manifest-path", str(self.manifest), *arguments]
 
     def variables(self, environ: Mapping[str, str] = os.environ) -> dict[str, str]:
-        """provision judges the driver itself, and compiling needs none, so pixi is told that any will do."""
+        """Return pixi's variables. They say that any driver will do, since provision checks that itself."""
         kept = {name: value for name, value in environ.items() if name not in _IGNORED}
         return kept | private_cache_variables(self.manifest.parent) | {"CONDA_OVERRIDE_CUDA": "999"}
 
     def attempt(self, verb: str, *arguments: str, on_tick: Callable[[int], None] | None = None) -> process.Result:
         # Without NO_GRAPHICS pixi wraps its errors, which can cut a token in two and so past redaction.
+        """Run pixi and return its result, also when it fails."""
         variables = self.variables() | {"NO_GRAPHICS": "1", "PIXI_COLOR": "never"}
         if self.offline and self.version >= HAS_OFFLINE_MODE:
             variables["PIXI_OFFLINE"] = "true"
@@ -79,7 +80,7 @@ class Pixi:
         return result.output
 
     def lock(self, *, may_install: bool = True) -> None:
-        """A transaction must guard the lock, since one that turns out to hold a credential is refused."""
+        """Update the lock. Guard it with a transaction, since one that turns out to hold a credential is refused."""
         from provisioner.pixi.sources import manifest_addresses, show_manifest_sources
         from provisioner.sources.mirrors import pixi_config, without_mirrors
 
@@ -107,7 +108,7 @@ class Pixi:
             self.run("lock")
 
     def lock_is_current(self, stack_name: str, platform: str) -> process.Result:
-        """Offline, and without writing: `pixi lock --check` would rewrite a stale lock."""
+        """Compare the lock with the manifest, offline. `pixi lock --check` would rewrite a stale lock."""
         # From 0.71 pixi lists nothing for a platform that it has named p1, which is an error unless as JSON.
         only = ("--environment", stack_name, "--platform", platform)
         return self.attempt("list", "--json", "--locked", "--no-install", *only)
@@ -122,7 +123,7 @@ class Pixi:
 
 
 def end_orphans(root: Path) -> None:
-    """End the pixi of a provision that was killed, which would go on writing. The caller has the project to itself."""
+    """End a pixi that a killed provision left writing in a folder. The caller holds that folder's lock."""
     import psutil
 
     orphans = [
@@ -135,12 +136,12 @@ def end_orphans(root: Path) -> None:
 
 
 def fetched_pixi(project: Path | None = None) -> Path:
-    """One that came through a project's own mirror serves no other project."""
+    """Return the path of the pixi that provision fetches. One from a project's own mirror serves no other project."""
     return (private_cache(project) or user_cache()) / "pixi" / EXE
 
 
 def _refuse_shell_text(root: Path) -> None:
-    """To activate, pixi puts the project's path between double quotes in a shell script."""
+    """Refuse a path that a shell would take as code, since pixi puts it between double quotes in a script."""
     if special := re.search(r"%.*%" if sys.platform == "win32" else r'\$[({\[]|[`"]', str(root)):
         raise BadInput(
             f"pixi's shell would take {special[0]} in this project's path as code",
@@ -159,7 +160,7 @@ class Needed(NamedTuple):
 
 
 def needed_pixi(manifest: Path) -> Needed:
-    """`provision run` comes here, so the files are only searched, not parsed."""
+    """Return the oldest pixi that can serve a project. Its files are searched, not parsed, to keep `run` fast."""
     needs = [Needed(OLDEST_PIXI)]
     if floor := re.search(r"""^\s*requires-pixi\s*=\s*["']\s*>=\s*([0-9.]+)""", _start_of(manifest), re.M):
         needs.append(Needed(version(floor[1]), f"{manifest.name} requires it"))
@@ -178,7 +179,7 @@ def find_pixi(manifest: Path) -> Pixi | None:
 
 
 def get_pixi(manifest: Path, *, offline: bool = False) -> Pixi:
-    """The user's pixi if it is new enough for this project, else one fetched from conda-forge."""
+    """Return the user's pixi if it is new enough for this project, else one fetched from conda-forge."""
     if found := find_pixi(manifest):
         return replace(found, offline=offline)
     from provisioner.pixi.fetch import fetch_pixi

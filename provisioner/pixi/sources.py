@@ -1,4 +1,4 @@
-"""The places that pixi may contact to lock a manifest."""
+"""List the places that pixi may contact to lock a manifest."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +16,7 @@ _NEVER_CONTACTED = ("tool", "tasks", "activation")
 
 
 def show_manifest_sources(manifest: Path) -> None:
-    """pixi locks every environment, so it also reads channels and indexes that the stack does not use."""
+    """Name the channels and indexes of every environment, since pixi locks them all."""
     show_sources(_sources(_pixi_table(manifest), ""), pixi_config(manifest.parent), manifest.parent)
 
 

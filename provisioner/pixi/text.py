@@ -1,4 +1,4 @@
-"""Reading pixi's text files as people save them."""
+"""Read pixi's text files, and find what editors and merges leave in them."""
 
 import re
 from codecs import BOM_UTF8
@@ -33,7 +33,7 @@ def has_bom(path: Path) -> bool:
 
 
 def bom_findings(manifest: Path) -> list[Finding]:
-    """We read past a byte order mark. pixi does not, and its errors point elsewhere."""
+    """Report a byte order mark in the manifest or the lock. pixi cannot read past one, and does not say so."""
     return [
         Finding(
             cause="byte-order-mark",
@@ -46,7 +46,7 @@ def bom_findings(manifest: Path) -> list[Finding]:
 
 
 def credential_findings(name: str, text: str) -> list[Finding]:
-    """Passwords and tokens in the URLs of a file that is committed. ssh's user name is not one."""
+    """Report a password or token in the URLs of a committed file. ssh's user name does not count."""
     urls = re.findall(r"https?://[^\s\"']+", text)
     secret = next((url for url in urls if redact(url) != url), None)
     if not secret:

@@ -1,4 +1,4 @@
-"""From the variables of a shell to those of the activated environment."""
+"""Turn the variables of a shell into those of the activated environment."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _ONE_SHELL = ("PROVISION_ARCHS", "PROVISION_CCACHE", "CCACHE_SLOPPINESS", *NVCC_
 
 
 def activated(target: Target, environ: Mapping[str, str]) -> dict[str, str]:
-    """The environment with the stack activated. PROVISION_PROBLEM says why, if it will not be able to build."""
+    """Return the environment with the stack activated. PROVISION_PROBLEM says why, if it will not be able to build."""
     base = system.leave(environ)
     inside = os.path.realpath(base.get("CONDA_PREFIX") or os.devnull) == os.path.realpath(target.prefix)
     entered = base if inside else system.enter(target.prefix, base)
@@ -38,7 +38,7 @@ def with_changes(changes: Changes, environ: Mapping[str, str]) -> dict[str, str]
 
 
 def main(folder: str, arguments: list[str]) -> None:
-    """`SHELL PREFIX` prints the commands that activate, and `SHELL --undo` those that take it back."""
+    """Print the commands that activate (`SHELL PREFIX`) or deactivate (`SHELL --undo`)."""
     (shell, prefix), before = arguments[:2], os.environ
     try:
         after = system.leave(before) if prefix == "--undo" else activated(load_target(folder, prefix, before), before)

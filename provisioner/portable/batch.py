@@ -18,7 +18,7 @@ _WORD = re.compile(r"[0-9A-Za-z]{0,16}[^\x00-\x7f][0-9A-Za-z\x80-\U0010ffff]{0,3
 
 
 def batch_files(variables: Mapping[str, str]) -> dict[str, str]:
-    """The text of SCRIPT and of the files that it reads, by name. An empty value removes the variable."""
+    """Return the text of SCRIPT and of the files that it reads, by name. An empty value removes the variable."""
     words: dict[str, str] = {}
     files: dict[str, str] = {}
     body = []
@@ -62,12 +62,12 @@ def hand_over(variables: Mapping[str, str], parent: str) -> int:
 
 
 def ps1(variables: Mapping[str, str]) -> str:
-    """Data for activate.ps1, in ASCII. With its name before it, no value is one that PowerShell reads as a date."""
+    """Format data for activate.ps1, in ASCII. Each value follows its name, or PowerShell could read it as a date."""
     return json.dumps([f"{name}={value}" for name, value in variables.items()]) + "\n"
 
 
 def _quoted(text: str) -> str:
-    """Every quote in the text turns cmd.exe's quoting off or on again."""
+    """Quote a text for cmd.exe, where every quote inside it turns quoting off or on again."""
     parts = text.split('"')
     parts[1::2] = [re.sub(r"[\^&|<>()]", r"^\g<0>", part) for part in parts[1::2]]
     return '"{}"'.format('"'.join(parts))

@@ -37,12 +37,12 @@ class Changes:
 
 
 def key(name: str) -> str:
-    """A variable's name as os.environ holds it."""
+    """Return a variable's name as os.environ holds it."""
     return name.upper() if WINDOWS else name
 
 
 def apply(changes: Changes, environ: Mapping[str, str]) -> dict[str, str]:
-    """The environment after the changes, holding a record of how to undo them."""
+    """Return the environment after the changes, holding a record of how to undo them."""
     result = dict(environ)
     values, lists = {}, {}
     for name, value in changes.values.items():
@@ -61,7 +61,7 @@ def apply(changes: Changes, environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def undo(environ: Mapping[str, str]) -> dict[str, str]:
-    """The environment without an earlier activation. What has been changed since then stays."""
+    """Return the environment without an earlier activation. What has been changed since then stays."""
     result = dict(environ)
     try:
         values, lists = json.loads(zlib.decompress(binascii.a2b_base64(result.pop(UNDO) + "==")))
@@ -84,7 +84,7 @@ def undo(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def difference(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str]:
-    """What a shell has to set. An empty value is one to remove."""
+    """Return what a shell has to set. An empty value is one to remove."""
     return {
         name: after.get(name, "") for name in sorted({*before, *after}) if before.get(name, "") != after.get(name, "")
     }

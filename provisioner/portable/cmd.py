@@ -1,4 +1,4 @@
-"""Learning what a batch file does to the environment, and living within cmd.exe's limits."""
+"""Find what a batch file does to the environment, and keep within cmd.exe's limits."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def split(folders: str) -> list[str]:
 
 
 def plain(folder: str) -> str:
-    """One spelling for all the ways to write a folder."""
+    """Normalize a folder's spelling."""
     return ntpath.normcase(ntpath.normpath(folder.strip('"')))
 
 
@@ -76,14 +76,14 @@ def inside(folder: str, parent: str) -> bool:
 
 
 def length(folders: Iterable[str]) -> int:
-    """In UTF-16 units, as Windows counts."""
+    """Measure a list of folders in UTF-16 units, as Windows does."""
     return len(";".join(folders).encode("utf-16-le", "surrogatepass")) // 2
 
 
 def shorten(
     first: list[str], rest: list[str], needed: Sequence[str], exists: Callable[[str], bool] = os.path.isdir
 ) -> tuple[list[str], list[str]]:
-    """What of `rest` fits on PATH after `first`, and the real folders that had to go.
+    """Return what of `rest` fits on PATH after `first`, and the real folders that had to go.
 
     Repeats and folders that do not exist go first, then the last ones. Those under a `needed` folder stay.
     """

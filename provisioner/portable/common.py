@@ -84,7 +84,7 @@ def toolkit_variables(root: str, nvcc: str, cudnn_root: str) -> dict[str, str]:
 
 
 def layout(root: str) -> tuple[str, str]:
-    """The folders of a toolkit's headers and link libraries. Either may be empty."""
+    """Return the folders of a toolkit's headers and link libraries. Either may be empty."""
     if WINDOWS:
         includes, libs, cudart = ["include"], [r"lib\x64", "lib"], "cudart.lib"
     else:
@@ -108,5 +108,5 @@ def jit_cache(target: Target, environ: Mapping[str, str], *machine_parts: object
 
 
 def without_host_compiler(flags: str) -> str:
-    """nvcc flags, less any choice of host compiler."""
+    """Remove any choice of host compiler from nvcc's flags."""
     return re.sub(r"(^|\s+)(-ccbin|--compiler-bindir)(=|\s+)(\"[^\"]*\"|\S*)", "", flags).strip()

@@ -43,7 +43,7 @@ def as_literal(target: Target, changes: Changes, path_folders: list[str]) -> str
 
 
 def write_hook(target: Target, changes: Changes, path_folders: list[str], more: str = "") -> None:
-    """`more` is code that may replace the changes when the hook runs."""
+    """Write the hook into site-packages. `more` is code that may replace the changes when the hook runs."""
     if os.path.isdir(target.site):
         usual = [apply(changes, {}).get(name, "") for name in NVCC_VARIABLES]
         texts = {"prefix": target.prefix, "state": target.state, "names": NVCC_VARIABLES, "usual": usual}

@@ -19,7 +19,7 @@ leave = undo
 def activate(
     target: Target, base: dict[str, str], entered: dict[str, str], lasting: Mapping[str, str]
 ) -> tuple[Changes, dict[str, str]]:
-    """Write the editors' hook. Gives the changes, and the variables to apply them to."""
+    """Write the editors' hook. Return the changes, and the variables to apply them to."""
     editors.write_hook(target, changes_for(target, lasting), path_folders(target.prefix))
     return changes_for(target, entered), entered
 
@@ -53,7 +53,7 @@ def path_folders(prefix: str) -> list[str]:
 
 
 def enter(prefix: str, environ: Mapping[str, str]) -> dict[str, str]:
-    """What conda or pixi would have done on activation: the environment's PATH, and its packages' scripts."""
+    """Activate as conda or pixi would: set the environment's PATH, and run its packages' scripts."""
     import subprocess
 
     entered = {**environ, "CONDA_PREFIX": prefix, "PATH": os.pathsep.join([f"{prefix}/bin", environ.get("PATH", "")])}

@@ -86,7 +86,7 @@ def short_hash(*parts: object) -> str:
 
 
 def read_cache(path: str) -> Any:
-    """A cached value, or None."""
+    """Return a cached value, or None."""
     try:
         with open(path, encoding="utf-8") as file:
             return json.load(file)

@@ -26,7 +26,7 @@ LIBRARIES =+ $(_SPACE_) "-L$(TOP)/lib64/stubs" "-L$(TOP)/lib64"
 
 
 def installed_toolkit(target: Target, toolkit: Toolkit) -> str:
-    """The toolkit's own root where builds can use it, else a stand-in for it."""
+    """Return the toolkit's own root where builds can use it, else a stand-in for it."""
     if toolkit.scattered:
         return make_view(target, "cuda", toolkit[:3], lambda view: _gather(toolkit, view))
     if toolkit.include != os.path.join(toolkit.root, "include") or not re.fullmatch(r"[\w./+@-]+", toolkit.root):

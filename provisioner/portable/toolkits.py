@@ -1,4 +1,4 @@
-"""Finding the CUDA toolkits that are installed on this machine."""
+"""Find the CUDA toolkits that are installed on this machine."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Toolkit(NamedTuple):
 
 
 def candidates(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """Places that may hold a toolkit, and what points at each, the user's own settings first."""
+    """Yield the places that may hold a toolkit, and what points at each, the user's own settings first."""
     import glob
 
     names = ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDAToolkit_ROOT"]
@@ -54,7 +54,7 @@ def candidates(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
 
 
 def find_toolkits(environ: Mapping[str, str]) -> list[Toolkit]:
-    """Each toolkit whose nvcc answers, once, whether or not it has headers."""
+    """Return each toolkit whose nvcc answers, once, whether or not it has headers."""
     found: dict[str, Toolkit] = {}
     for path, found_by in candidates(environ):
         try:
@@ -67,7 +67,7 @@ def find_toolkits(environ: Mapping[str, str]) -> list[Toolkit]:
 
 
 def inspect(path: str) -> Toolkit:
-    """The toolkit at a root, a bin folder or an nvcc, which may be a link or a wrapper script."""
+    """Return the toolkit at a root, a bin folder or an nvcc, which may be a link or a wrapper script."""
     nvcc = _nvcc_at(os.path.abspath(path))
     answer = re.search(r"release ([0-9]+\.[0-9]+)(?:, V([0-9]+(?:\.[0-9]+)+))?", _ask(nvcc, "--version"))
     if not answer:
@@ -94,13 +94,13 @@ def check_toolkit(toolkit: Toolkit, cuda: str) -> Toolkit:
 
 
 def choose_toolkit(toolkits: list[Toolkit], cuda: str) -> Toolkit | None:
-    """The newest toolkit of that version that has headers; among equals, the first found."""
+    """Return the newest toolkit of that version that has headers; among equals, the first found."""
     whole = [toolkit for toolkit in toolkits if toolkit.include and (not cuda or toolkit.is_cuda(cuda))]
     return max(whole, key=lambda toolkit: (numbers(toolkit.version), not toolkit.scattered), default=None)
 
 
 def system_toolkit(target: Target, environ: Mapping[str, str]) -> Toolkit:
-    """This machine's toolkit for the plan. It is looked for again only when it or the user's choice has changed."""
+    """Find this machine's toolkit for the plan. The answer is cached until it or the user's choice changes."""
     cuda, cache = target.plan.cuda, os.path.join(target.state, "toolkit.json")
     cached = read_cache(cache)
     if cached:

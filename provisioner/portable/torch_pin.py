@@ -1,4 +1,4 @@
-"""Keeping pip and uv from replacing the installed torch."""
+"""Keep pip and uv from replacing the installed torch."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ PIN_TORCH = "PROVISION_PIN_TORCH"
 
 
 def installed_torch(target: Target) -> str:
-    """Its version as pip knows it, or ""."""
+    """Return torch's version as pip knows it, or ""."""
     names = os.listdir(target.site) if os.path.isdir(target.site) else []
     records = [name for name in names if name.startswith("torch-") and name.endswith(".dist-info")]
     return max(records)[len("torch-") : -len(".dist-info")] if records else ""
 
 
 def pin_torch(changes: Changes, target: Target, environ: Mapping[str, str]) -> None:
-    """With its wheels forbidden, an installer can only keep the torch that is there, also in an isolated build."""
+    """Constrain torch and forbid its wheels, so that an installer keeps the one there, also in an isolated build."""
     torch, path = installed_torch(target), os.path.join(target.state, "keep-torch.txt")
     if torch:
         write_if_changed(path, f"# Set {PIN_TORCH}=0 to lift this.\n--no-binary torch\ntorch=={torch}\n")
@@ -35,7 +35,7 @@ def pin_torch(changes: Changes, target: Target, environ: Mapping[str, str]) -> N
 
 
 def _configured_constraints(target: Target, environ: Mapping[str, str]) -> list[str]:
-    """Those in pip's configuration files, which PIP_CONSTRAINT would otherwise hide."""
+    """Read the constraints in pip's configuration files, which PIP_CONSTRAINT would otherwise hide."""
     import configparser
 
     if WINDOWS:

@@ -1,4 +1,4 @@
-"""Choosing an MSVC toolset, and getting its variables from vcvarsall.bat or from the cache."""
+"""Choose an MSVC toolset, and get its variables from vcvarsall.bat or from the cache."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Compiler(NamedTuple):
 
 
 def wanted_toolset(environ: Mapping[str, str]) -> str:
-    """The user's choice, as the start of a toolset's version. cl calls toolset 14.39 "19.39"."""
+    """Return the user's choice, as the start of a toolset's version. cl calls toolset 14.39 "19.39"."""
     text = environ.get(CHOICE, "").strip().strip('"')
     if text and not re.fullmatch(r"1[49]\.[0-9]{2}(\.[0-9]{1,9})?", text):
         raise Problem(f"{CHOICE} is {text!r}, not a toolset such as 14.39", "msvc-missing")
@@ -41,7 +41,7 @@ def wanted_toolset(environ: Mapping[str, str]) -> str:
 
 
 def usable(instances: list[Instance], low: str, high: str) -> list[tuple[Instance, Toolset]]:
-    """The whole toolsets from `low` to `high`, the best first. An end stands for all versions that begin with it."""
+    """List the whole toolsets from `low` to `high`, the best first. A limit covers all versions that start so."""
     start, end = (numbers(limit) if limit else () for limit in (low, high))
     found = [
         (instance, toolset)
@@ -60,7 +60,7 @@ def best_sdk(sdks: list[Sdk]) -> Sdk | None:
 
 
 def compiler_for(target: Target, environ: Mapping[str, str]) -> Compiler:
-    """This machine's compiler for the plan. No program is run while the toolsets on disk are those of last time."""
+    """Find this machine's compiler for the plan. No program is run unless the toolsets on disk have changed."""
     wanted = wanted_toolset(environ)
     low, high = (wanted, wanted) if wanted else (target.plan.msvc_min, target.plan.msvc_max)
     sdks = find_sdks(environ)

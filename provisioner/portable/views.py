@@ -23,7 +23,7 @@ CCACHE_NAMESPACE="$CCACHE_NAMESPACE$key" exec "${0%/*}/ccache" "$@"
 
 
 def environment_toolkit(target: Target) -> str:
-    """A root shaped like NVIDIA's installer's. conda keeps CUDA's headers under targets/, and has no lib64."""
+    """Return a root shaped like NVIDIA's installer's. conda keeps CUDA's headers under targets/, and has no lib64."""
     prefix = target.prefix
     include, lib = layout(prefix)
     nvcc = os.path.join(prefix, "bin", "nvcc")
@@ -42,13 +42,13 @@ def environment_toolkit(target: Target) -> str:
 
 
 def compiler_names(target: Target, cc: str, cxx: str) -> str:
-    """A folder in which plain gcc and g++ are the environment's."""
+    """Return a folder in which plain gcc and g++ are the environment's."""
     links = {"gcc": cc, "cc": cc, "g++": cxx, "c++": cxx}
     return link_folder(target, "gcc", links)
 
 
 def link_names(target: Target) -> str:
-    """A folder with the name that -lnvToolsExt looks for, or "". conda-forge's CUDA 12 has the library without it."""
+    """Return a folder with libnvToolsExt.so, or "". conda-forge's CUDA 12 has only libnvToolsExt.so.1."""
     library = f"{target.prefix}/lib/libnvToolsExt.so"
     if os.path.exists(library) or not os.path.exists(f"{library}.1"):
         return ""
@@ -56,7 +56,7 @@ def link_names(target: Target) -> str:
 
 
 def cached_compiler(target: Target, ccache: str, cxx: str) -> str:
-    """ccache under the compiler's name. torch cannot take "ccache g++" as CXX."""
+    """Link ccache under the compiler's name, since torch cannot take "ccache g++" as CXX."""
     name = os.path.basename(cxx)
     return os.path.join(link_folder(target, "ccache", {name: ccache}), name)
 
@@ -89,7 +89,7 @@ def add_links(view: str, links: dict[str, str]) -> None:
 
 
 def make_view(target: Target, kind: str, inputs: object, fill: Callable[[str], None]) -> str:
-    """A folder named after its inputs, which appears complete or not at all."""
+    """Make a folder that is named after its inputs, and appears complete or not at all."""
     path = os.path.join(target.state, f"{kind}-{short_hash(inputs)}")
     if not os.path.isdir(path):
         import shutil

@@ -1,4 +1,4 @@
-"""Finding Visual Studio, its MSVC toolsets and the Windows SDKs. Nothing here runs a compiler or judges a version."""
+"""Find Visual Studio, its MSVC toolsets and the Windows SDKs. Nothing here runs a compiler or judges a version."""
 
 from __future__ import annotations
 
@@ -57,13 +57,13 @@ class Sdk(NamedTuple):
     hollow: bool = False
 
     def folders(self, kind: str) -> list[str]:
-        """What an x64 build needs under "Include", "Lib" or "bin"."""
+        """Return what an x64 build needs under "Include", "Lib" or "bin"."""
         parts = {"Include": [["ucrt"], ["um"], ["shared"]], "Lib": [["ucrt", "x64"], ["um", "x64"]], "bin": [["x64"]]}
         return [os.path.join(self.root, kind, self.version, *part) for part in parts[kind]]
 
 
 def find_instances(environ: Mapping[str, str], *, vswhere: bool = True, known: Iterable[str] = ()) -> list[Instance]:
-    """Every Visual Studio and Build Tools from 2017 on, newest first. `known` names more folders to look at."""
+    """Find every Visual Studio and Build Tools from 2017 on, newest first. `known` adds folders to look at."""
     environ = _upper(environ)
     records = [*(_ask_vswhere(environ) if vswhere else ()), *_installer_records(environ)]
     for folder in (*_usual_folders(environ), *_inherited_folders(environ), *known):
@@ -79,7 +79,7 @@ def find_instances(environ: Mapping[str, str], *, vswhere: bool = True, known: I
 
 
 def find_sdks(environ: Mapping[str, str]) -> list[Sdk]:
-    """Every Windows 10 or 11 SDK, whole or not, newest first."""
+    """Find every Windows 10 or 11 SDK, whole or not, newest first."""
     environ = _upper(environ)
     roots = [*_registered_sdk_roots(), environ.get("WINDOWSSDKDIR", "")]
     roots += [os.path.join(folder, "Windows Kits", "10") for folder in _program_folders(environ)]
@@ -94,7 +94,7 @@ def find_sdks(environ: Mapping[str, str]) -> list[Sdk]:
 
 
 def installer_folder(environ: Mapping[str, str]) -> str:
-    """Where setup.exe and vswhere.exe are."""
+    """Return the folder of setup.exe and vswhere.exe."""
     return os.path.join(_upper(environ).get("PROGRAMFILES(X86)") or r"C:\Program Files (x86)", _PRODUCT, "Installer")
 
 
@@ -132,7 +132,7 @@ def _ask_vswhere(environ: Mapping[str, str]) -> list[Any]:
 
 
 def _installer_records(environ: Mapping[str, str]) -> Iterator[Any]:
-    """What vswhere itself reads."""
+    """Read the installer's records, as vswhere does."""
     if environ.get("PROGRAMDATA"):
         for folder in _children(environ["PROGRAMDATA"], "Microsoft", "VisualStudio", "Packages", "_Instances"):
             try:
@@ -164,7 +164,7 @@ def _inherited_folders(environ: Mapping[str, str]) -> Iterator[str]:
 
 
 def _program_folders(environ: Mapping[str, str]) -> list[str]:
-    """Where Windows says that programs go, and the folders of those names on the other drives."""
+    """List the Program Files folders: those that Windows names, and those on the other drives."""
     stated = [environ.get(name, "") for name in ("PROGRAMFILES(X86)", "PROGRAMW6432", "PROGRAMFILES")]
     # The two lie side by side, and only the variable for the 32-bit one means the same in every process.
     stated.append(stated[0].replace(" (x86)", ""))
@@ -175,7 +175,7 @@ def _program_folders(environ: Mapping[str, str]) -> list[str]:
 
 
 def _drives() -> list[str]:
-    """Local disks only: looking at a network drive that is out of reach can take half a minute."""
+    """List the local disks. Looking at a network drive that is out of reach can take half a minute."""
     drives: list[str] = []
     if sys.platform == "win32":
         try:

@@ -28,7 +28,7 @@ _UNTIL_UPDATED = """\
 def activate(
     target: Target, base: dict[str, str], entered: dict[str, str], lasting: Mapping[str, str]
 ) -> tuple[Changes, dict[str, str]]:
-    """Write the editors' hook. Gives the changes, and the variables to apply them to."""
+    """Write the editors' hook. Return the changes, and the variables to apply them to."""
     changes, compiler = changes_and_compiler(target, entered)
     include_entering(changes, base, entered)
     _write_hook(target, lasting, compiler)
@@ -65,13 +65,13 @@ def changes_and_compiler(target: Target, environ: Mapping[str, str]) -> tuple[Ch
 
 
 def path_folders(prefix: str) -> list[str]:
-    """As conda and pixi order them."""
+    """List an environment's folders for PATH, in the order of conda and pixi."""
     parts = (r"Library\mingw-w64\bin", r"Library\usr\bin", r"Library\bin", "Scripts", "bin")
     return [prefix, *(os.path.join(prefix, part) for part in parts)]
 
 
 def enter(prefix: str, environ: Mapping[str, str]) -> dict[str, str]:
-    """What conda or pixi would have done on activation: the environment's PATH, and its packages' scripts."""
+    """Activate as conda or pixi would: set the environment's PATH, and run its packages' scripts."""
     entered, folders = {**environ, "CONDA_PREFIX": prefix}, path_folders(prefix)
     hooks = os.path.join(prefix, "etc", "conda", "activate.d")
     # Left out: our own hook, and conda-forge's for Visual Studio, which settles for any toolset.
@@ -99,7 +99,7 @@ def include_entering(changes: Changes, before: Mapping[str, str], entered: Mappi
 
 
 def leave(environ: Mapping[str, str]) -> dict[str, str]:
-    """`undo`, and a developer prompt gets its folders back even if PATH has changed since, as conda changes it."""
+    """Undo an activation, and give a developer prompt its folders back even if conda has changed PATH since."""
     result = undo({name.upper(): value for name, value in environ.items()})
     present = cmd.split(result.get("PATH", ""))
     absent = [folder for folder in cmd.split(environ.get(_SET_ASIDE, "")) if folder not in present]
@@ -109,7 +109,7 @@ def leave(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def _write_hook(target: Target, environ: Mapping[str, str], compiler: Compiler | None) -> None:
-    """The hook gives the compiler's variables only until Visual Studio is updated."""
+    """Write the editors' hook, which sets the compiler's variables only until Visual Studio is updated."""
     folders, more = path_folders(target.prefix), ""
     if compiler:
         whole = _without_compiler(target, environ)
@@ -151,7 +151,7 @@ def _without_compiler(target: Target, environ: Mapping[str, str]) -> Changes:
 
 
 def _toolkit(target: Target, environ: Mapping[str, str]) -> tuple[str, str]:
-    """The toolkit's root, and its version where the lock does not settle that."""
+    """Return the toolkit's root, and its version where the lock does not settle that."""
     if target.plan.toolkit == "system":
         # Only a project that uses the machine's toolkit has this module.
         from .toolkits import system_toolkit
@@ -166,7 +166,7 @@ def _toolkit(target: Target, environ: Mapping[str, str]) -> tuple[str, str]:
 
 
 def _nvtx_root(target: Target, toolkit: str) -> str:
-    """A folder with the NVTX library where the CMake files of torch up to 2.4 look for it, or ""."""
+    """Return a folder with the NVTX library where the CMake files of torch up to 2.4 look for it, or ""."""
     name, own = "nvToolsExt64_1.lib", os.path.join(target.state, "nvtx")
     roots = (toolkit, os.path.join(target.prefix, "Library"), target.prefix, os.path.join(target.site, "torch"), own)
     for root in roots:
@@ -227,7 +227,7 @@ def _leave_other_toolset(changes: Changes, environ: Mapping[str, str], compiler:
 
 
 def _override_inherited(changes: Changes, environ: Mapping[str, str]) -> None:
-    """pixi ignores the removal of a variable, and cmd.exe has no empty ones. So a harmful one gets our value."""
+    """Give harmful variables our values, since pixi ignores a removal and cmd.exe has no empty variables."""
     root, cudnn = changes.values["CUDA_HOME"], changes.values["CUDNN_HOME"]
     include = rf"{root}\include"
     ours = {

@@ -1,4 +1,4 @@
-"""Whether a project's manifest, lock, generated files and the rules agree. Nothing is fetched or written."""
+"""Check that a project's manifest, lock and generated files agree. Nothing is fetched or written."""
 
 import os
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from provisioner.project import generated
 from provisioner.project.generated import FOLDER, PLAN_FILE
 from provisioner.project.git_files import uncommitted_ignored
 from provisioner.project.locked import Locked
-from provisioner.project.manifest import FEATURE, for_platform
+from provisioner.project.manifest import FEATURE
 from provisioner.project.project import Project, subtable
 from provisioner.project.pypi import builds_from_source, has_local_packages, pypi_options
 from provisioner.project.requirements import repository_findings
@@ -40,7 +40,7 @@ _USERS_TO_MEND = ("binary-torch-mismatch",)
 
 
 def check_project(locked: Locked) -> list[Finding]:
-    """Raises BadInput for a configuration that an install could not read."""
+    """Return all findings, errors first. Raise BadInput for a configuration that an install could not read."""
     pixi_config(locked.project.root)
     found = list(dict.fromkeys([*lock_findings(locked), *_out_of_date(locked), *_ignored(locked), *overrides(locked)]))
     if not any(finding.cause in ("stale-lock", "byte-order-mark") for finding in found):
@@ -49,7 +49,7 @@ def check_project(locked: Locked) -> list[Finding]:
 
 
 def interruption(project: Project) -> list[Finding]:
-    """The files are half changed until the next run undoes that, so other findings would mislead."""
+    """Report an unfinished change. Its files are half written, so other findings would mislead."""
     if not Transaction(project).unfinished:
         return []
     summary = "a create or update was interrupted, or is still running"
@@ -57,7 +57,7 @@ def interruption(project: Project) -> list[Finding]:
 
 
 def drift(locked: Locked) -> list[Finding]:
-    """What `check` would fail on and an install can live with, as warnings."""
+    """Return as warnings the faults that fail `check` and do not stop an install."""
     return [replace(finding, severity="warning") for finding in _out_of_date(locked)]
 
 
@@ -72,7 +72,7 @@ def _out_of_date(locked: Locked) -> list[Finding]:
 
 
 def lock_findings(locked: Locked) -> list[Finding]:
-    """What stands in the way of installing the lock."""
+    """Find what stands in the way of installing the lock."""
     found = bom_findings(locked.project.manifest)
     for platform, plan in locked.plans.items():
         if not locked.lock.packages.get(platform):
@@ -92,7 +92,7 @@ def lock_findings(locked: Locked) -> list[Finding]:
 
 
 def _broken_activation(locked: Locked) -> Iterator[Finding]:
-    """pixi would pass over these in silence, and give an environment with no toolchain set."""
+    """Find missing or unusable activation files. pixi would skip them silently, and set no toolchain."""
     for name in generated.read_record(locked.project).files:
         path = locked.project.root / name
         if not name.startswith(f"{FOLDER}/"):
@@ -114,7 +114,7 @@ def _unmet_pins(locked: Locked, platform: str) -> Iterator[Finding]:
 
 
 def _ask_pixi(locked: Locked) -> list[Finding]:
-    """Only pixi compares the lock with the other environments and the PyPI requirements."""
+    """Have pixi compare the lock with the other environments and the PyPI requirements."""
     manifest = locked.project.manifest
     if risk := _more_than_reading(locked):
         return [_not_asked("pixi-skipped", risk)]
@@ -126,7 +126,7 @@ def _ask_pixi(locked: Locked) -> list[Finding]:
 
 
 def _more_than_reading(locked: Locked) -> str:
-    """What pixi's comparison would do besides reading, if anything."""
+    """Say what pixi's comparison would do besides reading, or return ""."""
     if builds_from_source(locked):
         return "it could run the build backend of a source dependency"
     if has_local_packages(locked):
@@ -197,16 +197,16 @@ def _ignored(locked: Locked) -> Iterator[Finding]:
 
 
 def overrides(locked: Locked) -> Iterator[Finding]:
+    """Warn of variables in [activation.env] that override the stack's."""
     for platform in locked.plans:
-        for feature in locked.manifest.user_features():
-            for table in for_platform(feature, platform):
-                for name in sorted(_TOOLKIT_VARIABLES & set(subtable(table, "activation", "env"))):
-                    yield Finding(
-                        cause="activation-override",
-                        severity="warning",
-                        summary=f"[activation.env] sets {name}, which overrides the stack's own",
-                        fix="remove it; provision update --gpu changes the architectures",
-                    )
+        for table in locked.manifest.user_tables(platform):
+            for name in sorted(_TOOLKIT_VARIABLES & set(subtable(table, "activation", "env"))):
+                yield Finding(
+                    cause="activation-override",
+                    severity="warning",
+                    summary=f"[activation.env] sets {name}, which overrides the stack's own",
+                    fix="remove it; provision update --gpu changes the architectures",
+                )
 
 
 def _stale(name: str, why: str, fix: str = _UPDATE) -> Finding:

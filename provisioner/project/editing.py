@@ -14,7 +14,7 @@ from provisioner import toml
 from provisioner.errors import BadInput
 from provisioner.pixi.runner import OLDEST_PIXI
 from provisioner.project.generated import FOLDER
-from provisioner.project.manifest import FEATURE, Manifest, for_platform
+from provisioner.project.manifest import FEATURE, Manifest
 from provisioner.project.project import subtable
 from provisioner.project.pypi import MAP_KEY, wanted_maps
 from provisioner.project.settings import Settings, inline_text, with_settings
@@ -32,8 +32,55 @@ Kind = Literal["conda", "pypi"]
 TABLES: dict[Kind, str] = {"conda": "dependencies", "pypi": "pypi-dependencies"}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Additions:
+    """What [feature.provision] holds beside the stack. Packages are listed by platform."""
+
+    conda: Mapping[str, Sequence[Spec]] = field(default_factory=dict)
+    pypi: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """By name, each as pixi writes it: ">=1", or a table with version, extras, git, url or index."""
+    pypi_options: Mapping[str, Any] = field(default_factory=dict)
+    channels: Sequence[str] = ()
+    """After the stack's own."""
+    tasks: Mapping[str, Any] = field(default_factory=dict)
+
+
+def with_stack(
+    manifest: Manifest,
+    settings: Settings,
+    resolution: Resolution,
+    extra: Sequence[Spec],
+    additions: Additions | None = None,
+) -> str:
+    """Return the manifest's new text. `extra` are the packages of --with."""
+    project = manifest.project
+    stem = project.pixi_keys
+    text = manifest.text
+    if not manifest.workspace:
+        name = re.sub(r"[^a-z0-9]+", "-", project.root.name.lower()).strip("-") or "project"
+        start = render("workspace.toml.j2", stem=".".join([*stem, ""]), name="" if stem else name)
+        text = f"{text.rstrip()}\n\n{start}".lstrip()
+    try:
+        document = tomlkit.parse(text.rstrip("\n") + "\n")
+        pixi = _table(document, *stem)
+        extend_workspace(pixi["workspace" if "workspace" in pixi else "project"], resolution)
+        rich = has_rich_platforms(manifest.workspace)
+        text = _join_environment(document, stem, project.stack_name)
+        text = with_settings(text, settings)
+        text = replace_feature(text, stem, _feature_text(stem, resolution, extra, additions or Additions(), rich=rich))
+        text = _with_name_map(_with_text(manifest, text), stem)
+        _check_nothing_else_changed(manifest, toml.loads(text))
+    except (TOMLKitError, toml.TOMLDecodeError, ValueError) as error:
+        raise BadInput(
+            f"{project.manifest.name} is laid out in a way that provision cannot edit safely",
+            evidence=str(error),
+            fix="write its tables with [headers] rather than inline or with dotted keys",
+        ) from None
+    return text
+
+
 def replace_feature(text: str, stem: list[str], block: str) -> str:
-    """Line by line, since tomlkit would drop the user's comments that follow our tables along with them."""
+    """Replace [feature.provision] line by line. tomlkit would drop the user's comments that follow it."""
     ours, inside = [*stem, "feature", FEATURE], False
     old: list[str] = []
     before: list[str] = []
@@ -55,18 +102,19 @@ def replace_feature(text: str, stem: list[str], block: str) -> str:
 
 
 def _with_comments(block: str, old: Sequence[str]) -> str:
-    """A comment at the end of an old line goes to the same key's new line, or else below the block."""
-    comments = {place: match[1] for place, line in _places(old) if (match := _TRAILING.match(line))}
+    """Move each comment at the end of an old line to the same key's new line, or else below the block."""
+    comments = {place: match[1] for place, line in _keyed_lines(old) if (match := _TRAILING.match(line))}
     lines = [
-        f"{line}  {comments.pop(place)}" if place in comments else line for place, line in _places(block.split("\n"))
+        f"{line}  {comments.pop(place)}" if place in comments else line
+        for place, line in _keyed_lines(block.split("\n"))
     ]
     return "\n".join(
         [*lines, *(f"# {key or table}: {comment.lstrip('# ')}" for (table, key), comment in comments.items())]
     )
 
 
-def _places(lines: Sequence[str]) -> Iterator[tuple[tuple[str, str], str]]:
-    """Each line with its table and key. A table's header has no key."""
+def _keyed_lines(lines: Sequence[str]) -> Iterator[tuple[tuple[str, str], str]]:
+    """Yield each line with its table and key. A table's header has no key."""
     table = ""
     for line in lines:
         header = _HEADER.fullmatch(line)
@@ -79,7 +127,7 @@ def cuda_major(resolution: Resolution) -> str:
 
 
 def has_rich_platforms(workspace: Mapping[str, Any]) -> bool:
-    """From 0.71 a platform may be a table that holds its own CUDA, and system-requirements beside it is an error."""
+    """Return whether a platform is a table, as from pixi 0.71. system-requirements beside one is an error."""
     return any(isinstance(entry, Mapping) for entry in workspace.get("platforms", ()))
 
 
@@ -104,7 +152,7 @@ def _extend_platforms(workspace: MutableMapping[str, Any], resolution: Resolutio
 
 
 def _appended(array: Any, value: Any) -> Any:
-    """tomlkit writes no comma after a last entry that a comment line follows. There the value goes first."""
+    """Append to an array, or prepend where tomlkit would omit the comma before a closing comment line."""
     longer = tomlkit.array(array.as_string())
     longer.append(value)
     with suppress(toml.TOMLDecodeError):
@@ -124,53 +172,6 @@ def extend_workspace(workspace: MutableMapping[str, Any], resolution: Resolution
         if not any(theirs.allows(f"0.{minor}.0") for minor in range(OLDEST_PIXI[1], 200)):
             raise BadInput(f'requires-pixi = "{required}" conflicts with the lock, which needs pixi {floor}')
         workspace["requires-pixi"] = floor if re.fullmatch(r"\*|>=?[0-9. ]+", required) else f"{required},{floor}"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Additions:
-    """What [feature.provision] holds beside the stack. Packages are listed by platform."""
-
-    conda: Mapping[str, Sequence[Spec]] = field(default_factory=dict)
-    pypi: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """By name, each as pixi writes it: ">=1", or a table with version, extras, git, url or index."""
-    pypi_options: Mapping[str, Any] = field(default_factory=dict)
-    channels: Sequence[str] = ()
-    """After the stack's own."""
-    tasks: Mapping[str, Any] = field(default_factory=dict)
-
-
-def with_stack(
-    manifest: Manifest,
-    settings: Settings,
-    resolution: Resolution,
-    extra: Sequence[Spec],
-    additions: Additions | None = None,
-) -> str:
-    """The manifest's new text. `extra` are the packages of --with."""
-    project = manifest.project
-    stem = [] if project.manifest.name == "pixi.toml" else ["tool", "pixi"]
-    text = manifest.text
-    if not manifest.workspace:
-        name = re.sub(r"[^a-z0-9]+", "-", project.root.name.lower()).strip("-") or "project"
-        start = render("workspace.toml.j2", stem=".".join([*stem, ""]), name="" if stem else name)
-        text = f"{text.rstrip()}\n\n{start}".lstrip()
-    try:
-        document = tomlkit.parse(text.rstrip("\n") + "\n")
-        pixi = _table(document, *stem)
-        extend_workspace(pixi["workspace" if "workspace" in pixi else "project"], resolution)
-        rich = has_rich_platforms(manifest.workspace)
-        text = _join_environment(document, stem, project.stack_name)
-        text = with_settings(text, settings)
-        text = replace_feature(text, stem, _feature_text(stem, resolution, extra, additions or Additions(), rich=rich))
-        text = _with_name_map(replace(manifest, text=text, data=toml.loads(text)), stem)
-        _check_nothing_else_changed(manifest, toml.loads(text))
-    except (TOMLKitError, toml.TOMLDecodeError, ValueError) as error:
-        raise BadInput(
-            f"{project.manifest.name} is laid out in a way that provision cannot edit safely",
-            evidence=str(error),
-            fix="write its tables with [headers] rather than inline or with dotted keys",
-        ) from None
-    return text
 
 
 def _with_name_map(manifest: Manifest, stem: list[str]) -> str:
@@ -232,13 +233,13 @@ def _feature_text(
 
 
 def _not_wheels(specs: Sequence[Spec], choice: Choice) -> list[Spec]:
-    """A companion that is pinned as a wheel would bring conda's torch if it were also asked of conda."""
+    """Drop the companions that are pinned as wheels. Asked of conda too, they would bring conda's torch."""
     wheels = {pin.name for pin in choice.wheels} & set(COMPANIONS)
     return [spec for spec in specs if spec.name not in wheels]
 
 
 def _pypi_entries(choice: Choice, others: Mapping[str, Any]) -> dict[str, Any]:
-    """An exact pin of ours replaces the other entry of its name, unless that is a file. A limit is added to it."""
+    """Merge our pins into the other PyPI entries. An exact pin replaces all but a file; a limit is added."""
     entries = dict(others)
     for pin in choice.wheels:
         other = entries.get(pin.name, "*")
@@ -258,13 +259,13 @@ def _entry(spec: Spec) -> str:
 
 
 def _lines(table: Mapping[str, Any]) -> list[str]:
-    """One line of TOML for each key."""
+    """Format a table as one line of TOML for each key."""
     return [f"{tomlkit.key(key).as_string()} = {inline_text(value)}" for key, value in table.items()]
 
 
 def _check_nothing_else_changed(manifest: Manifest, new: dict[str, Any]) -> None:
     def users_part(data: dict[str, Any]) -> dict[str, Any]:
-        pixi = dict(manifest.project.pixi_table(data))
+        pixi = subtable(data, *manifest.project.pixi_keys)
         pixi["feature"] = {name: value for name, value in subtable(pixi, "feature").items() if name != FEATURE}
         return {
             key: value for key, value in pixi.items() if key not in ("workspace", "project", "environments", "tool")
@@ -281,36 +282,36 @@ def _table(document: Any, *keys: str) -> Any:
 
 
 def user_names(manifest: Manifest, settings: Settings, platform: str) -> frozenset[str]:
-    """The packages that the manifest asks for itself, in conda's spelling and in PyPI's."""
-    tables = [table for feature in manifest.user_features() for table in for_platform(feature, platform)]
+    """Return the packages that the manifest asks for itself, in conda's spelling and in PyPI's."""
+    tables = manifest.user_tables(platform)
     names = [name for table in tables for key in TABLES.values() for name in subtable(table, key)]
     names += [parse_spec(package).name for package in settings.request.packages]
-    names += map(_name_in, _standard(manifest, manifest.data))
+    names += map(_name_in, _standard_dependencies(manifest, manifest.data))
     return frozenset({*(name.lower() for name in names), *map(canonicalize_name, names)})
 
 
 def with_dependency(manifest: Manifest, kind: Kind, name: str, value: str | Mapping[str, Any]) -> Manifest:
-    """It replaces any other of that name at the top, of either kind."""
+    """Add a dependency. It replaces any top-level one of that name, conda or PyPI."""
     document = tomlkit.parse(manifest.text)
-    pixi = _pixi(manifest, document)
+    pixi = _table(document, *manifest.project.pixi_keys)
     for other, key in TABLES.items():
         for spelled in _spellings(pixi.get(key, {}), name):
             if (other, spelled) != (kind, name):
                 del pixi[key][spelled]
-    _drop_standard(manifest, document, name)
+    _drop_standard_dependencies(manifest, document, name)
     item = tomlkit.value(inline_text(value if isinstance(value, str) else dict(value)))
     if TABLES[kind] in pixi:
         pixi[TABLES[kind]][name] = item
         return _with_text(manifest, tomlkit.dumps(document))
-    header = TABLES[kind] if manifest.project.manifest.name == "pixi.toml" else f"tool.pixi.{TABLES[kind]}"
+    header = ".".join([*manifest.project.pixi_keys, TABLES[kind]])
     return _with_text(manifest, f"{tomlkit.dumps(document).rstrip()}\n\n[{header}]\n{tomlkit.dumps({name: item})}")
 
 
 def without_dependency(manifest: Manifest, kinds: tuple[Kind, ...], name: str) -> Manifest | None:
-    """None where the default environment has no such dependency of the user's."""
+    """Remove a dependency of the user's from the stack's environment. Return None where there is none."""
     document = tomlkit.parse(manifest.text)
-    found = "pypi" in kinds and _drop_standard(manifest, document, name)
-    for table in _user_tables(manifest, _pixi(manifest, document)):
+    found = "pypi" in kinds and _drop_standard_dependencies(manifest, document, name)
+    for table in _user_tables(manifest, _table(document, *manifest.project.pixi_keys)):
         for key in (TABLES[kind] for kind in kinds):
             for spelled in _spellings(table.get(key, {}), name):
                 del table[key][spelled]
@@ -325,13 +326,13 @@ def _user_tables(manifest: Manifest, pixi: Any) -> Iterator[Any]:
         yield from feature.get("target", {}).values()
 
 
-def _standard(manifest: Manifest, data: Any) -> Any:
-    """[project] dependencies, which pixi locks too where pyproject.toml is the manifest."""
-    return [] if manifest.project.manifest.name == "pixi.toml" else data.get("project", {}).get("dependencies", [])
+def _standard_dependencies(manifest: Manifest, data: Any) -> Any:
+    """Return [project] dependencies, which pixi locks too where pyproject.toml is the manifest."""
+    return data.get("project", {}).get("dependencies", []) if manifest.project.pixi_keys else []
 
 
-def _drop_standard(manifest: Manifest, document: Any, name: str) -> bool:
-    listed = _standard(manifest, document)
+def _drop_standard_dependencies(manifest: Manifest, document: Any, name: str) -> bool:
+    listed = _standard_dependencies(manifest, document)
     matching = [at for at, text in enumerate(listed) if canonicalize_name(_name_in(text)) == canonicalize_name(name)]
     for at in reversed(matching):
         del listed[at]
@@ -344,10 +345,6 @@ def _name_in(requirement: object) -> str:
 
 def _spellings(table: Mapping[str, Any], name: str) -> list[str]:
     return [key for key in table if canonicalize_name(key) == canonicalize_name(name)]
-
-
-def _pixi(manifest: Manifest, document: Any) -> Any:
-    return document if manifest.project.manifest.name == "pixi.toml" else document["tool"]["pixi"]
 
 
 def _with_text(manifest: Manifest, text: str) -> Manifest:

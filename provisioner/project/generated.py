@@ -53,7 +53,7 @@ def plan_for(stack: Stack, *, system_toolkit: bool, ccache: bool) -> Plan:
 
 
 def activation_files(plans: Mapping[str, Plan]) -> dict[str, str]:
-    """Each file's text, by its path in the project. No path of any one machine is in them."""
+    """Return the text of each file in .provision/, by its path in the project. They suit every machine."""
     sources = {path.name: path for path in template_path("activation").glob("activate.*")}
     sources |= {f"portable/{path.name}": path for path in Path(portable.__file__).parent.glob("*.py")}
     names = {path.name for path in sources.values()}
@@ -83,10 +83,12 @@ class Record:
 
 
 def read_record(project: Project) -> Record:
-    """An empty record where it is missing or in conflict: then every file that differs counts as edited."""
+    """Read the record. Where it is missing or in conflict it is empty, and every file that differs counts as edited."""
     try:
         stored = json.loads(read_text(project.root / RECORD, MAX_MANIFEST_BYTES))
-        inside = {name: str(value) for name, value in stored["files"].items() if _is_own(project, name)}
+        inside = {
+            name: str(value) for name, value in stored["files"].items() if is_inside(project.root, project.root / name)
+        }
         return Record(request=stored["request"], feature=stored["feature"], lock=stored["lock"], files=inside)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, BadInput):
         return Record()
@@ -112,7 +114,7 @@ def read_plans(project: Project) -> dict[str, Plan]:
 
 
 def text_digest(content: bytes) -> str:
-    """The same whatever line endings and byte order mark git or an editor gave the file."""
+    """Hash a file's text, whatever line endings and byte order mark git or an editor gave it."""
     return content_digest(content.removeprefix(BOM_UTF8).replace(b"\r\n", b"\n"), 16)
 
 
@@ -164,15 +166,15 @@ def remove_files(transaction: Transaction, project: Project, names: set[str], ol
 
 
 def write_record(transaction: Transaction, record: Record) -> None:
-    """Also tell git which files are generated, and which to ignore."""
+    """Write the record, and tell git which files are generated and which to ignore."""
     write_git_files(transaction, [*record.files, RECORD], read_record(transaction.project).files)
     transaction.write(RECORD, (json.dumps(asdict(record), indent=2, sort_keys=True) + "\n").encode())
 
 
 def write_manifest(transaction: Transaction, project: Project, text: str, *, was: str | None = None) -> None:
-    """With the line endings that it had. It and the lock lose any byte order mark, which pixi cannot read.
+    """Write the manifest with its old line endings, and strip a byte order mark from it and the lock.
 
-    `was` is the text that the new one was worked out from. An edit that has been saved since is refused, not lost.
+    `was` is the text that the new one is based on. An edit that has been saved since is refused, not lost.
     """
     now = transaction.read(project.manifest.name)
     if was is not None and was != ("" if now is None else read_text(project.manifest, MAX_MANIFEST_BYTES)):
@@ -196,10 +198,6 @@ def _keep_if_edited(transaction: Transaction, project: Project, name: str, old: 
     # Both sides of a conflict are in git.
     if text_digest(content) != old.files.get(name) and not in_conflict(content):
         log.warning("%s had been edited; that version is kept as %s", name, keep_copy(transaction, project, name))
-
-
-def _is_own(project: Project, name: str) -> bool:
-    return is_inside(project.root, project.root / name)
 
 
 def _data_digest(data: object) -> str:

@@ -1,4 +1,4 @@
-"""Making git commit a project's files: the lines added to .gitignore and .gitattributes, and what git says of them."""
+"""Edit .gitignore and .gitattributes so that git commits a project's files, and ask git about them."""
 
 import logging
 import os
@@ -86,10 +86,9 @@ def _check_ignore(root: Path, arguments: list[str], **variables: str) -> list[st
 
 
 def _git(root: Path, *arguments: str, **variables: str) -> process.Result:
-    """Run git without the file system monitor, which is a program that a repository can name."""
     # A git hook sets these for the repository's top folder.
     inherited = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
-    command = [on_path("git") or "git", "-c", "core.fsmonitor=false", *arguments]
+    command = [on_path("git") or "git", *arguments]
     return process.run(command, cwd=root, env=inherited | variables)
 
 

@@ -25,7 +25,7 @@ _SETTLED = ("cuda-torch-version-mismatch", "torch-too-old-for-gpu", "nvcc-too-ol
 
 
 def in_install_order(packages: Mapping[str, Package]) -> list[Package]:
-    """Each after what it depends on, since an install without a solve links packages in the order given."""
+    """Sort packages after their dependencies, since an install without a solve links them in the order given."""
     ordered: list[Package] = []
     seen = set()
 
@@ -81,7 +81,7 @@ class Locked:
         return stack_of(self.lock.packages.get(platform, {}), self._known(platform), self.wheel_versions(platform))
 
     def findings(self, platform: str) -> list[Finding]:
-        """What the rules say of one platform's packages."""
+        """Check one platform's packages against the rules."""
         found = judge_packages(
             self.lock.packages.get(platform, {}), self.wheel_versions(platform), self._known(platform)
         )

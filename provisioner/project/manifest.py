@@ -46,7 +46,12 @@ class Manifest:
 
     @property
     def pixi(self) -> dict[str, Any]:
-        return dict(self.project.pixi_table(self.data))
+        return subtable(self.data, *self.project.pixi_keys)
+
+    @property
+    def standard(self) -> dict[str, Any]:
+        """The [project] table of a pyproject.toml, whose dependencies pixi locks too."""
+        return subtable(self.data, "project") if self.project.pixi_keys else {}
 
     @property
     def workspace(self) -> dict[str, Any]:
@@ -73,20 +78,20 @@ class Manifest:
     def all_channels(self) -> tuple[str, ...]:
         """Those of every environment."""
         return tuple(
-            dict.fromkeys(channel for table in (self.workspace, *self._features()) for channel in _channels(table))
+            dict.fromkeys(channel for table in (self.workspace, *self.all_features()) for channel in _channels(table))
         )
 
     @property
     def has_pypi(self) -> bool:
-        """Whether any environment has a PyPI dependency. pixi reads pyproject.toml's own lists as such."""
-        features = (self.pixi, *self._features())
+        """Whether any environment has a PyPI dependency, counting pyproject.toml's own lists."""
+        features = (self.pixi, *self.all_features())
         targets = [subtable(feature, "target", name) for feature in features for name in subtable(feature, "target")]
-        project = subtable(self.data, "project") if self.pixi != self.data else {}
+        project = self.standard
         return any(table.get("pypi-dependencies") for table in (*features, *targets)) or bool(
             project.get("dependencies") or project.get("optional-dependencies") or self.data.get("dependency-groups")
         )
 
-    def _features(self) -> list[dict[str, Any]]:
+    def all_features(self) -> list[dict[str, Any]]:
         return [subtable(self.pixi, "feature", name) for name in subtable(self.pixi, "feature")]
 
     def default_environment(self) -> dict[str, Any]:
@@ -94,14 +99,18 @@ class Manifest:
         return default if isinstance(default, dict) else {"features": default}
 
     def user_features(self) -> list[dict[str, Any]]:
-        """The tables that make the default environment, but for ours."""
+        """Return the features that make up the stack's environment, except [feature.provision]."""
         environment = self.default_environment()
         names = [_named(entry, "feature") for entry in _list(environment, "features") if entry != FEATURE]
         top = [] if environment.get("no-default-feature") else [self.pixi]
         return [*(subtable(self.pixi, "feature", name) for name in names), *top]
 
+    def user_tables(self, platform: str) -> list[dict[str, Any]]:
+        """Return `user_features`, and their targets that apply to a platform."""
+        return [table for feature in self.user_features() for table in for_platform(feature, platform)]
+
     def system(self) -> dict[str, str]:
-        """The user's system requirements, as virtual packages."""
+        """Return the user's system requirements, as virtual packages."""
         found = {}
         rich = [entry for entry in _list(self.workspace, "platforms") if isinstance(entry, dict)]
         for table in (*rich, *(subtable(feature, "system-requirements") for feature in self.user_features())):
@@ -112,10 +121,9 @@ class Manifest:
         return found
 
     def exclude_newer(self) -> datetime | None:
-        """The time after which pixi takes no package. Where torch has a time of its own, that one."""
-        own = subtable(self.pixi, "exclude-newer").get("pytorch") or subtable(self.pixi, "pypi-exclude-newer").get(
-            "torch"
-        )
+        """Return the time after which pixi takes no package. Where torch has a time of its own, that one."""
+        own = subtable(self.pixi, "exclude-newer").get("pytorch")
+        own = own or subtable(self.pixi, "pypi-exclude-newer").get("torch")
         text = str(own or self.workspace.get("exclude-newer", "")).strip()
         if not text:
             return None
@@ -139,13 +147,13 @@ class Manifest:
         return list(self._specs([self.feature], platform, _KINDS))
 
     def user_specs(self, platform: str) -> list[Spec]:
-        """The user's conda dependencies in the default environment."""
+        """Return the user's conda dependencies in the default environment."""
         return list(self._specs(self.user_features(), platform, _KINDS))
 
     def user_constraints(self, platforms: tuple[str, ...]) -> list[Constraint]:
-        """The user's dependencies and constraints, each once where all platforms share it."""
+        """Return the user's dependencies and constraints, each once where all platforms share it."""
         where: dict[tuple[Spec, bool], list[str]] = {}
-        python = subtable(self.data, "project").get("requires-python") if self.pixi != self.data else None
+        python = self.standard.get("requires-python")
         for platform in platforms:
             specs = [*self.user_specs(platform), *([_spec("python", python)] if python else [])]
             limits = self._specs(self.user_features(), platform, ("constraints",))
@@ -183,7 +191,7 @@ class Manifest:
 
 
 def for_platform(table: dict[str, Any], platform: str) -> list[dict[str, Any]]:
-    """A feature's own table and its targets that apply to a platform, the most general first."""
+    """Return a feature's own table and its targets that apply to a platform, the most general first."""
     selectors = ("win",) if platform.startswith("win") else ("unix", "linux")
     return [table, *(subtable(table, "target", name) for name in (*selectors, platform))]
 
@@ -222,7 +230,7 @@ def _list(table: dict[str, Any], key: str) -> list[Any]:
 
 
 def _named(entry: Any, key: str) -> str:
-    """A list entry that is a name, or a table that holds one."""
+    """Return the name in a list entry, which is a string or a table."""
     name = entry.get(key) if isinstance(entry, dict) else entry
     if not isinstance(name, str):
         raise BadInput(f"in the manifest, {entry!r} is not a {key}")
@@ -303,7 +311,7 @@ def location_of(url: str, root: Path) -> dict[str, str]:
 def declared_requirements(manifest: Manifest, platform: str) -> list[Requirement]:
     """Return the user's PyPI dependencies in the default environment."""
     entries = _pypi_entries(manifest, manifest.user_features(), [platform])
-    standard = subtable(manifest.data, "project").get("dependencies") if manifest.pixi != manifest.data else None
+    standard = manifest.standard.get("dependencies")
     listed = parse_requirements(standard if isinstance(standard, list) else [])
     return [*(wanted for name, _, entry in entries for wanted in as_requirements({name: entry})), *listed]
 
@@ -333,8 +341,12 @@ def names_in_other_environments(manifest: Manifest) -> set[str]:
 
 
 def names_pytorch_index(manifest: Manifest) -> bool:
-    """Whether the project already takes a package from PyTorch's index, which is consent to read it."""
-    named = [entry["index"] for _, _, entry in _pypi_entries(manifest, _default_features(manifest)) if "index" in entry]
+    """Return whether the project already takes a package from PyTorch's index, which is consent to read it."""
+    named = [
+        entry["index"]
+        for _, _, entry in _pypi_entries(manifest, [manifest.feature, *manifest.user_features()])
+        if "index" in entry
+    ]
     sources = (*declared_indexes(manifest).sources, *recorded_indexes(manifest).sources)
     return any(
         f"{url}/".startswith(f"{pytorch_index()}/") for url in (*_urls(named), *(source.url for source in sources))
@@ -342,7 +354,7 @@ def names_pytorch_index(manifest: Manifest) -> bool:
 
 
 def torch_limits(manifest: Manifest, platforms: Sequence[str]) -> Iterator[Constraint]:
-    """The user's version of torch holds for either source, since conda's pytorch meets a PyPI dependency on it."""
+    """Yield the user's PyPI limits on torch. They hold for conda's pytorch too, which meets that dependency."""
     for name, platform, entry in _pypi_entries(manifest, manifest.user_features(), platforms):
         text = re.sub(r"\+[\w.]+|\s", "", str(entry.get("version", "*")))
         if name == "torch" and text != "*":
@@ -356,16 +368,12 @@ def torch_limits(manifest: Manifest, platforms: Sequence[str]) -> Iterator[Const
 def _pypi_entries(
     manifest: Manifest, features: list[dict[str, Any]], platforms: Sequence[str] = ()
 ) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Each PyPI dependency's name, platform and table."""
+    """Return each PyPI dependency's name, platform and table."""
     for feature in features:
         for platform in platforms or manifest.platforms:
             for table in for_platform(feature, platform):
                 for name, entry in subtable(table, "pypi-dependencies").items():
                     yield name.lower(), platform, entry if isinstance(entry, dict) else {"version": entry}
-
-
-def _default_features(manifest: Manifest) -> list[dict[str, Any]]:
-    return [manifest.feature, *manifest.user_features()]
 
 
 def _urls(values: Any) -> list[str]:

@@ -1,4 +1,4 @@
-"""What changed between two locks."""
+"""List what changed between two locks."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -35,7 +35,7 @@ def lock_moves(old: Locked, new: Locked) -> list[Move]:
 
 
 def pinned_moves(old: Locked, resolution: Resolution) -> list[Move]:
-    """The packages that the new request adds, drops or forces to move. Only a lock can tell what else moves."""
+    """List the packages that a new request adds, drops or forces to move. Only a lock can tell what else moves."""
     moves = []
     for platform, choice in resolution.choices.items():
         before, wheels = old.lock.packages.get(platform, {}), old.wheel_versions(platform)
@@ -88,7 +88,7 @@ def package_moves(platform: str, old: Mapping[str, Package], new: Mapping[str, P
 
 
 def wheel_moves(platform: str, old: Mapping[str, str], new: Mapping[str, str]) -> list[Move]:
-    """From versions by name."""
+    """Compare two sets of PyPI packages, each given as versions by name."""
     return [
         Move(
             platform=platform,
@@ -103,7 +103,7 @@ def wheel_moves(platform: str, old: Mapping[str, str], new: Mapping[str, str]) -
 
 
 def plan_moves(platform: str, old: Plan | None, new: Plan | None) -> list[Move]:
-    """Changes that no package shows."""
+    """List the changes of CUDA, GPUs and MSVC, which no package shows."""
 
     def parts(plan: Plan | None) -> dict[str, str]:
         if not plan:

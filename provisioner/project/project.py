@@ -1,4 +1,4 @@
-"""Finding a project, and reading its text files."""
+"""Find a project, and read its manifest."""
 
 import os
 import re
@@ -39,7 +39,7 @@ class Project:
         return self.root / ".pixi" / "provision"
 
     def read(self) -> tuple[str, dict[str, Any]]:
-        """The manifest's text, with plain newlines, and its data. Both are empty where there is none yet."""
+        """Return the manifest's text, with plain newlines, and its data. Both are empty where there is none yet."""
         if not self.manifest.exists():
             return "", {}
         text = read_text(self.manifest, MAX_MANIFEST_BYTES)
@@ -49,13 +49,14 @@ class Project:
             refuse_merge_markers(self.manifest, text, fix="settle the conflict, then run: provision update")
             raise BadInput(f"{self.manifest.name} is not valid TOML", evidence=str(error)) from None
 
-    def pixi_table(self, data: dict[str, Any]) -> Any:
-        """The part of the data that pixi reads."""
-        return data if self.manifest.name == "pixi.toml" else subtable(data, "tool", "pixi")
+    @property
+    def pixi_keys(self) -> list[str]:
+        """The keys that lead to pixi's part of the manifest."""
+        return [] if self.manifest.name == "pixi.toml" else ["tool", "pixi"]
 
 
 def project_in(folder: Path) -> Project:
-    """The manifest that pixi would use in a folder, or the pixi.toml that is yet to be written."""
+    """Return the project whose manifest pixi would use in a folder, or whose pixi.toml is yet to be written."""
     root = Path(os.path.realpath(folder))
     if any(path.is_symlink() for path in (root, *root.parents)):
         raise BadInput(f"{folder} is behind a loop of links")
@@ -71,13 +72,13 @@ def _project_at(root: Path) -> Project:
     if plain.manifest.exists() or not embedded.manifest.is_file():
         return plain
     # Without its NULs, UTF-16 shows the word too, and reading it then says how the file has to be saved.
-    if b"pixi" in embedded.manifest.read_bytes().replace(b"\0", b"") and embedded.pixi_table(embedded.read()[1]):
+    if b"pixi" in embedded.manifest.read_bytes().replace(b"\0", b"") and subtable(embedded.read()[1], "tool", "pixi"):
         return embedded
     return plain
 
 
 def find_project(start: Path | None = None) -> Project:
-    """The nearest project at or above a folder."""
+    """Find the nearest project at or above a folder."""
     here = Path(os.path.realpath(start or Path.cwd()))
     for folder in filter(Path.is_dir, (here, *here.parents)):
         if "provision" in subtable(_project_at(folder).read()[1], "tool"):
@@ -91,7 +92,7 @@ def find_project(start: Path | None = None) -> Project:
 
 
 def subtable(data: Any, *keys: str) -> dict[str, Any]:
-    """A nested table, or an empty one where it is absent."""
+    """Return a nested table, or an empty one where it is absent."""
     for at, key in enumerate(keys):
         data = data.get(key, {})
         if not isinstance(data, dict):

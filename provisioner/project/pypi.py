@@ -1,4 +1,4 @@
-"""The lock's PyPI packages in pip's terms, and the map of conda names to PyPI names."""
+"""Describe the lock's PyPI packages in pip's terms, and map conda names to PyPI names."""
 
 import json
 import re
@@ -26,14 +26,14 @@ _REMOTE = re.compile(r"(direct\+|git\+)?(https?|ssh|git)://")
 
 
 def name_map_files(manifest: Manifest) -> dict[str, str]:
-    """The map's text by its path, where the manifest refers to it."""
+    """Return the map's text by its path, where the manifest refers to it."""
     if NAME_MAP not in _maps(manifest.workspace).values():
         return {}
     return {NAME_MAP: json.dumps(conda_name_map(), sort_keys=True) + "\n"}
 
 
 def wanted_maps(manifest: Manifest) -> dict[str, object]:
-    """What conda-pypi-map should be: the user's own entries, and ours for each other channel.
+    """Return the value for conda-pypi-map: the user's own entries, and ours for each other channel.
 
     pixi asks its online service about a channel that has no entry, and refuses an entry for one that is not in use.
     """
@@ -68,31 +68,29 @@ class LockedRequirement:
 
     @property
     def exact(self) -> str:
-        """The very file of the lock."""
+        """A requirement for the lock's URL and hash."""
         return f"{self.name} @ {self.url}" + (f"#sha256={self.sha256}" if self.sha256 else "")
 
     @property
     def pinned(self) -> str:
-        """By name only where that cannot mean another package than the lock's."""
+        """NAME==VERSION where that can mean only the lock's package, else `exact`."""
         return f"{self.name}=={self.version}" if self.on_default_index else self.exact
 
 
 def pypi_options(locked: Locked) -> list[dict[str, Any]]:
-    """Every [pypi-options] table in the manifest."""
+    """Return every [pypi-options] table in the manifest."""
     manifest = locked.manifest
-    features = [subtable(manifest.pixi, "feature", name) for name in subtable(manifest.pixi, "feature")]
-    return [subtable(table, "pypi-options") for table in (manifest.pixi, manifest.workspace, *features)]
+    return [subtable(table, "pypi-options") for table in (manifest.pixi, manifest.workspace, *manifest.all_features())]
 
 
 def builds_from_source(locked: Locked) -> bool:
-    """Whether pixi may build conda packages from source for this project."""
-    return locked.manifest.workspace.get("preview") is True or "pixi-build" in str(
-        locked.manifest.workspace.get("preview")
-    )
+    """Return whether pixi may build conda packages from source for this project."""
+    preview = locked.manifest.workspace.get("preview")
+    return preview is True or "pixi-build" in str(preview)
 
 
 def has_local_packages(locked: Locked) -> bool:
-    """Whether any environment of the lock has a PyPI package from a folder or a file."""
+    """Return whether any environment of the lock has a PyPI package from a folder or a file."""
     locations = re.findall(r"(?m)^- pypi: (.+)", read_text(locked.project.lock, MAX_LOCK_BYTES))
     return not all(_REMOTE.match(location) for location in locations)
 
@@ -138,7 +136,7 @@ def requirements(locked: Locked, platform: str) -> list[LockedRequirement]:
 
 
 def public_url(url: str) -> str:
-    """Without a user and password, which pip and conda take from .netrc. A token cannot be left out, so is refused."""
+    """Remove a URL's user and password, which pip and conda take from .netrc. Refuse a URL with a token."""
     if "ssh://" in url:
         return re.sub(r"(?<=://)([^/:@]*):[^/]*@", r"\1@", url)
     plain = re.sub(r"(?<=://)[^/]*@", "", url)
@@ -153,7 +151,7 @@ def public_url(url: str) -> str:
 
 
 def _git_url(location: str) -> str:
-    """pixi writes URL?branch=B&subdirectory=S#COMMIT, where pip reads URL@COMMIT#subdirectory=S."""
+    """Convert pixi's URL?branch=B&subdirectory=S#COMMIT to pip's URL@COMMIT#subdirectory=S."""
     parts = urlsplit(location)
     folder = parse_qs(parts.query).get("subdirectory")
     commit = f"@{parts.fragment}" if parts.fragment else ""

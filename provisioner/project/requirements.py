@@ -1,4 +1,4 @@
-"""What became of a repository's own requirements, and whether its files still say the same."""
+"""Record how a repository's own requirements were locked, and check that its files still say the same."""
 
 import json
 import os
@@ -51,7 +51,7 @@ class RepositoryRecord:
     inputs: Mapping[str, str] = field(default_factory=dict)
     """A digest of what each file states, whatever its comments and layout."""
     found: Sequence[str] = ()
-    """The extension folders that have been found. One of them that is not on the list was taken off it."""
+    """The extension folders that have been found. Remembered so that removed extensions are not added again."""
     fetched: Mapping[str, str] = field(default_factory=dict)
     """The name of the extension that each requirement has become."""
     fitted_to: str = ""
@@ -67,7 +67,7 @@ class RepositoryRecord:
         return list(dict.fromkeys(each.name for each in self.requirements if each.status == "waiting"))
 
     def text(self) -> str:
-        """With a line for each requirement."""
+        """Format the record as JSON, with a line for each requirement."""
         rest = {key: value for key, value in asdict(self).items() if value and key != "requirements"}
         lines = [f"  {json.dumps(key)}: {json.dumps(value, sort_keys=True)}" for key, value in rest.items()]
         rows = [json.dumps({key: value for key, value in asdict(each).items() if value}) for each in self.requirements]
@@ -76,7 +76,7 @@ class RepositoryRecord:
 
 
 def read_repository_record(project: Project) -> RepositoryRecord:
-    """An empty one where it is missing or damaged."""
+    """Read the record. Return an empty one where it is missing or damaged."""
     try:
         stored = json.loads(read_text(project.root / REPOSITORY_FILE, _MAX_BYTES))
         requirements = [FittedRequirement(**row) for row in stored.pop("taken")]
@@ -105,7 +105,7 @@ def digest_of(value: object) -> str:
 
 
 def repository_findings(locked: Locked) -> list[Finding]:
-    """Requirement files that have changed since the lock, and recorded extensions that are not there."""
+    """Find requirement files that have changed since the lock, and recorded extensions that are missing."""
     root, settings = locked.project.root, locked.settings
     folders = [extension.source.path for extension in settings.extensions if isinstance(extension.source, Folder)]
     patches = [patch for extension in settings.extensions for patch in extension.patches]

@@ -28,7 +28,6 @@ _EXTENSION_TYPES: dict[str, type] = {
     "variables": dict,
     "patches": list,
 }
-_EXTENSION_EXAMPLES = {str: '"text", in quotes', bool: "true or false", list: '["a", "b"]', dict: '{ NAME = "value" }'}
 _BELONGS_TO = {"rev": "git", "subdirectory": "git", "sha256": "archive"}
 FORMAT = 2
 """The newest. A project that uses none of its keys is written as format 1, which earlier releases read."""
@@ -39,110 +38,14 @@ _TYPES: dict[str, type] = {
     **dict.fromkeys(("platforms", "gpus", "with", "channels", "exports", "sources", "extensions"), list),
     **dict.fromkeys(("scan", "ccache", "port", "requirements"), bool),
 }
-_EXAMPLES = {int: "1", str: '"12.9", in quotes', list: '["a", "b"], a list of quoted values', bool: "true or false"}
+_EXAMPLES = {
+    int: "1",
+    str: '"12.9", in quotes',
+    list: '["a", "b"], a list of quoted values',
+    dict: '{ NAME = "value" }',
+    bool: "true or false",
+}
 KEYS = tuple(_TYPES)
-
-
-def read_extensions(entries: Sequence[Any]) -> tuple[Extension, ...]:
-    if len(entries) > MAX_EXTENSIONS:
-        raise BadInput(f"there are {len(entries)} extensions; the limit is {MAX_EXTENSIONS}")
-    extensions = tuple(map(_extension, entries))
-    names = [canonicalize_name(extension.name) for extension in extensions if extension.name]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise BadInput(f"two extensions are named {twice}", evidence="an environment holds one package of a name")
-    return extensions
-
-
-def extension_table(extension: Extension) -> dict[str, Any]:
-    """The keys that differ from their defaults."""
-    source = extension.source
-    if isinstance(source, Folder):
-        where = {"path": source.path}
-    elif isinstance(source, Git):
-        where = {"git": source.url, "rev": source.revision, "subdirectory": source.subdirectory}
-    else:
-        where = {"archive": source.requirement, "sha256": source.sha256}
-    table = {
-        "name": extension.name,
-        **where,
-        "settings": list(extension.settings),
-        "variables": dict(extension.variables),
-        "patches": list(extension.patches),
-    }
-    return {key: value for key, value in table.items() if value} | ({} if extension.editable else {"editable": False})
-
-
-def refuse_credential(url: str) -> None:
-    if redact(url) != url and not re.match(r"(git\+)?ssh://[^/:@]+@", url):
-        raise BadInput(
-            f"a URL holds a credential: {redact(url)}",
-            cause="credential-in-url",
-            evidence="it would be written to the manifest, which is committed",
-            fix="take it out of the URL, and keep it in git's credential helper or in .netrc",
-        )
-
-
-def _extension(entry: Any) -> Extension:
-    _check_extension_shape(entry)
-    source: Folder | Git | Archive
-    if "path" in entry:
-        source = Folder(_inside(entry["path"]))
-    elif "git" in entry:
-        refuse_credential(entry["git"])
-        if entry["git"].startswith("-") or entry.get("rev", "").startswith("-"):
-            raise BadInput(f"{entry['git']!r} at {entry.get('rev', '')!r} is not a git URL and a revision")
-        below = _inside(entry.get("subdirectory", ""))
-        source = Git(entry["git"].removeprefix("git+"), entry.get("rev", ""), "" if below == "." else below)
-    else:
-        refuse_credential(entry["archive"])
-        if not re.fullmatch(r"(?:https?|file)://\S+|[A-Za-z0-9][\w.\- <>=!~,*+\[\]]*", entry["archive"]):
-            raise BadInput(f"{redact(entry['archive'])!r} is not an archive", evidence='write it like "NAME==1.2"')
-        source = Archive(entry["archive"], entry.get("sha256", "").lower())
-    if bad := next((setting for setting in entry.get("settings", ()) if "=" not in setting), None):
-        raise BadInput(f"the setting {bad!r} is not KEY=VALUE")
-    if bad := next((name for name in entry.get("variables", ()) if not re.fullmatch(r"[A-Za-z_]\w*", name)), None):
-        raise BadInput(f"{bad!r} is not the name of a variable")
-    return Extension(
-        name=entry.get("name", ""),
-        source=source,
-        editable=entry.get("editable", True),
-        settings=tuple(entry.get("settings", ())),
-        variables=dict(entry.get("variables", {})),
-        patches=tuple(map(_inside, entry.get("patches", ()))),
-    )
-
-
-def _check_extension_shape(entry: Any) -> None:
-    if not isinstance(entry, Mapping) or sum(key in entry for key in ("path", "git", "archive")) != 1:
-        raise BadInput(
-            f"an extension needs one of path, git and archive: {redact(repr(entry))[:200]}",
-            evidence='write it like { name = "ops", path = "models/ops" }',
-        )
-    for key, value in entry.items():
-        if key not in _EXTENSION_TYPES:
-            near = get_close_matches(key.lower(), _EXTENSION_TYPES, 1)
-            raise BadInput(
-                f"an extension has the unknown key {key!r}",
-                cause="unknown-key",
-                evidence=f"did you mean {near[0]!r}?" if near else f"the keys are {', '.join(_EXTENSION_TYPES)}",
-            )
-        parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-        if type(value) is not _EXTENSION_TYPES[key] or not all(isinstance(part, str) for part in parts):
-            raise BadInput(
-                f"an extension's {key} cannot be {value!r}",
-                evidence=f"write it like {_EXTENSION_EXAMPLES[_EXTENSION_TYPES[key]]}",
-            )
-        if any("\0" in text for text in (value, *parts) if isinstance(text, str)):
-            raise BadInput(f"an extension's {key} holds a control character")
-        if _BELONGS_TO.get(key, key) not in entry:
-            raise BadInput(f"an extension has {key}, which goes only with {_BELONGS_TO[key]}")
-
-
-def _inside(path: str) -> str:
-    plain = posixpath.normpath(path.replace("\\", "/"))
-    if re.match(r"/|\.\.(/|$)|[A-Za-z]:", plain):
-        raise BadInput(f"{path!r} is outside the project", evidence="a teammate's clone would not have it")
-    return plain
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,7 +103,7 @@ def read_settings(table: Mapping[str, Any]) -> Settings:
 
 
 def settings_table(settings: Settings) -> dict[str, Any]:
-    """The keys to store: those that differ from their defaults."""
+    """Return the keys to store: those that differ from their defaults."""
     request = settings.request
     format_2 = {
         "torch-from": "" if request.torch_from == "conda" else request.torch_from,
@@ -231,6 +134,96 @@ def settings_table(settings: Settings) -> dict[str, Any]:
     )
 
 
+def read_extensions(entries: Sequence[Any]) -> tuple[Extension, ...]:
+    if len(entries) > MAX_EXTENSIONS:
+        raise BadInput(f"there are {len(entries)} extensions; the limit is {MAX_EXTENSIONS}")
+    extensions = tuple(map(_extension, entries))
+    names = [canonicalize_name(extension.name) for extension in extensions if extension.name]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise BadInput(f"two extensions are named {twice}", evidence="an environment holds one package of a name")
+    return extensions
+
+
+def extension_table(extension: Extension) -> dict[str, Any]:
+    """Return the keys that differ from their defaults."""
+    source = extension.source
+    if isinstance(source, Folder):
+        where = {"path": source.path}
+    elif isinstance(source, Git):
+        where = {"git": source.url, "rev": source.revision, "subdirectory": source.subdirectory}
+    else:
+        where = {"archive": source.requirement, "sha256": source.sha256}
+    table = {
+        "name": extension.name,
+        **where,
+        "settings": list(extension.settings),
+        "variables": dict(extension.variables),
+        "patches": list(extension.patches),
+    }
+    return {key: value for key, value in table.items() if value} | ({} if extension.editable else {"editable": False})
+
+
+def refuse_credential(url: str) -> None:
+    if redact(url) != url and not re.match(r"(git\+)?ssh://[^/:@]+@", url):
+        raise BadInput(
+            f"a URL holds a credential: {redact(url)}",
+            cause="credential-in-url",
+            evidence="it would be written to the manifest, which is committed",
+            fix="take it out of the URL, and keep it in git's credential helper or in .netrc",
+        )
+
+
+def _extension(entry: Any) -> Extension:
+    _check_extension_shape(entry)
+    source: Folder | Git | Archive
+    if "path" in entry:
+        source = Folder(_relative_path(entry["path"]))
+    elif "git" in entry:
+        refuse_credential(entry["git"])
+        if entry["git"].startswith("-") or entry.get("rev", "").startswith("-"):
+            raise BadInput(f"{entry['git']!r} at {entry.get('rev', '')!r} is not a git URL and a revision")
+        below = _relative_path(entry.get("subdirectory", ""))
+        source = Git(entry["git"].removeprefix("git+"), entry.get("rev", ""), "" if below == "." else below)
+    else:
+        refuse_credential(entry["archive"])
+        if not re.fullmatch(r"(?:https?|file)://\S+|[A-Za-z0-9][\w.\- <>=!~,*+\[\]]*", entry["archive"]):
+            raise BadInput(f"{redact(entry['archive'])!r} is not an archive", evidence='write it like "NAME==1.2"')
+        source = Archive(entry["archive"], entry.get("sha256", "").lower())
+    if bad := next((setting for setting in entry.get("settings", ()) if "=" not in setting), None):
+        raise BadInput(f"the setting {bad!r} is not KEY=VALUE")
+    if bad := next((name for name in entry.get("variables", ()) if not re.fullmatch(r"[A-Za-z_]\w*", name)), None):
+        raise BadInput(f"{bad!r} is not the name of a variable")
+    return Extension(
+        name=entry.get("name", ""),
+        source=source,
+        editable=entry.get("editable", True),
+        settings=tuple(entry.get("settings", ())),
+        variables=dict(entry.get("variables", {})),
+        patches=tuple(map(_relative_path, entry.get("patches", ()))),
+    )
+
+
+def _check_extension_shape(entry: Any) -> None:
+    if not isinstance(entry, Mapping) or sum(key in entry for key in ("path", "git", "archive")) != 1:
+        raise BadInput(
+            f"an extension needs one of path, git and archive: {redact(repr(entry))[:200]}",
+            evidence='write it like { name = "ops", path = "models/ops" }',
+        )
+    _check_keys(entry, _EXTENSION_TYPES, "an extension", "an extension's")
+    for key, value in entry.items():
+        if any("\0" in text for text in (value, *_items(value)) if isinstance(text, str)):
+            raise BadInput(f"an extension's {key} holds a control character")
+        if _BELONGS_TO.get(key, key) not in entry:
+            raise BadInput(f"an extension has {key}, which goes only with {_BELONGS_TO[key]}")
+
+
+def _relative_path(path: str) -> str:
+    plain = posixpath.normpath(path.replace("\\", "/"))
+    if re.match(r"/|\.\.(/|$)|[A-Za-z]:", plain):
+        raise BadInput(f"{path!r} is outside the project", evidence="a teammate's clone would not have it")
+    return plain
+
+
 def _check_shape(table: Mapping[str, Any]) -> None:
     stored = table.get("format", FORMAT)
     if isinstance(stored, int) and stored > FORMAT:
@@ -240,21 +233,32 @@ def _check_shape(table: Mapping[str, Any]) -> None:
             evidence=f"this one reads formats 1 to {FORMAT}",
             fix="upgrade provision; pixi alone can still install and run the project",
         )
-    for key, value in table.items():
-        if key not in _TYPES:
-            near = get_close_matches(key.lower(), KEYS, 1)
-            raise BadInput(
-                f"[tool.provision] has the unknown key {key!r}",
-                cause="unknown-key",
-                evidence=f"did you mean {near[0]!r}?" if near else f"the keys are {', '.join(KEYS)}",
-            )
-        kind = _TYPES[key]
-        texts = value if isinstance(value, list) and key != "extensions" else ()
-        if type(value) is not kind or not all(isinstance(text, str) for text in texts):
-            example = '[{ path = "models/ops" }]' if key == "extensions" else _EXAMPLES[kind]
-            raise BadInput(f"in [tool.provision], {key} cannot be {value!r}", evidence=f"write it like {example}")
+    _check_keys(table, _TYPES, "[tool.provision]", "in [tool.provision],")
     if stored < 1:
         raise BadInput(f"[tool.provision] has format {stored}, which no release wrote")
+
+
+def _check_keys(table: Mapping[str, Any], types: Mapping[str, type], owner: str, of_owner: str) -> None:
+    """Refuse an unknown key, or a value of the wrong type. `owner` and `of_owner` open those two messages."""
+    for key, value in table.items():
+        if key not in types:
+            near = get_close_matches(key.lower(), types, 1)
+            raise BadInput(
+                f"{owner} has the unknown key {key!r}",
+                cause="unknown-key",
+                evidence=f"did you mean {near[0]!r}?" if near else f"the keys are {', '.join(types)}",
+            )
+        texts = () if key == "extensions" else _items(value)
+        if type(value) is not types[key] or not all(isinstance(text, str) for text in texts):
+            example = '[{ path = "models/ops" }]' if key == "extensions" else _EXAMPLES[types[key]]
+            raise BadInput(f"{of_owner} {key} cannot be {value!r}", evidence=f"write it like {example}")
+
+
+def _items(value: Any) -> list[Any]:
+    """Return the items of a list, or the values of a table."""
+    if isinstance(value, dict):
+        return list(value.values())
+    return value if isinstance(value, list) else []
 
 
 def _one_of(text: str, choices: tuple[str, ...]) -> str:
@@ -286,7 +290,7 @@ def with_settings(text: str, settings: Settings) -> str:
 
 
 def _edit_list(array: Array, old: Sequence[Any], new: Sequence[Any]) -> None:
-    """Entries that stay keep their lines, and so their comments."""
+    """Change a list in place, so that the entries that stay keep their comments."""
     present = list(old)
     for at in reversed(range(len(present))):
         if present[at] not in new:
@@ -300,7 +304,7 @@ def _edit_list(array: Array, old: Sequence[Any], new: Sequence[Any]) -> None:
 
 
 def _item(value: Any) -> Any:
-    """A list of tables gets a line for each."""
+    """Convert a value to TOML. A list of tables gets a line for each."""
     if isinstance(value, list) and any(isinstance(entry, dict) for entry in value):
         return tomlkit.array("[\n" + "".join(f"    {inline_text(entry)},\n" for entry in value) + "]")
     return tomlkit.item(value)
@@ -311,7 +315,7 @@ def _inline(value: Any) -> Any:
 
 
 def inline_text(value: Any) -> str:
-    """A value as TOML on one line."""
+    """Format a value as TOML on one line."""
     if isinstance(value, dict):
         pairs = (f"{tomlkit.key(key).as_string()} = {inline_text(part)}" for key, part in value.items())
         return "{ " + ", ".join(pairs) + " }"

@@ -1,4 +1,4 @@
-"""Changing several files so that all change or none do, even if the process is killed."""
+"""Change several files so that all change or none do, even if the process is killed."""
 
 import json
 import logging
@@ -64,7 +64,7 @@ class Transaction:
         self._put(self._index, json.dumps(index).encode())
 
     def write(self, name: str, content: bytes, *, was: bytes | None = None) -> None:
-        """`was` is the content from which the new one was worked out. If the file has changed since, nothing is."""
+        """Write a file, unless the user has edited it meanwhile. `was` is the content that the new one is based on."""
         now = self.read(name)
         if was is not None and now != was:
             raise edited_meanwhile(name)
@@ -76,7 +76,7 @@ class Transaction:
             self._put(self._root / name, content)
 
     def read(self, name: str) -> bytes | None:
-        """A file that may be written next, or None where there is none."""
+        """Read a file that may be written next. Return None where there is none."""
         refuse_outside(self._root, name)
         path = self._root / name
         return path.read_bytes() if path.exists() else None
@@ -130,7 +130,7 @@ class Transaction:
         return path.exists() and _digest(path.read_bytes()) in digests
 
     def _restore(self, backup: Path, path: Path) -> None:
-        """A second name for the backup takes no space, and a full disk may be why we are here."""
+        """Put a backup in a file's place: by a hard link if possible, since the disk may be full."""
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = self._journal / "draft"
         draft.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Telling what was made in this folder from what came with a clone, and keeping writes inside the project."""
+"""Tell what was made in this folder from what came with a clone, and keep writes inside the project."""
 
 import os
 from contextlib import suppress
@@ -11,7 +11,7 @@ from provisioner.project.project import Project
 
 
 def identity(root: Path, anchor: Path) -> str:
-    """What the file system gave a file when it was made in a project. No clone, archive or copy can repeat it."""
+    """Identify a file by its inode and change time, which no clone, archive or copy can repeat."""
     status = anchor.lstat()
     return f"{root.stat().st_ino}-{status.st_ino}-{status.st_ctime_ns}"
 
@@ -24,7 +24,7 @@ def note_installed_here(project: Project) -> None:
 
 
 def was_installed_here(project: Project) -> bool:
-    """Whether the user has run `install` in this very folder, and so has chosen to trust it."""
+    """Return whether the user has run `install` in this very folder, and so has chosen to trust it."""
     note = project.state / "installed-here"
     with suppress(OSError):
         return note.is_file() and note.read_bytes() == identity(project.root, project.state / "anchor").encode()
@@ -32,7 +32,7 @@ def was_installed_here(project: Project) -> bool:
 
 
 def is_inside(root: Path, path: Path) -> bool:
-    """Whether a path, with its links followed, is one of the project's own files. git's files are not."""
+    """Return whether a path, with its links followed, is one of the project's own files. git's files are not."""
     top, real = Path(os.path.realpath(root)), Path(os.path.realpath(path))
     return real.is_relative_to(top) and not any(
         part.lower().rstrip(". ") in (".git", "git~1") for part in real.relative_to(top).parts
@@ -59,7 +59,7 @@ def secure_state(project: Project) -> None:
     for path in project.state.glob("*") if own else project.state.rglob("*"):
         if path.is_symlink() and not (is_inside(project.state, path) or (own and path.is_dir())):
             path.unlink()
-    # --toolkit is saved before the first install, so that choice stays. A clone can bring a program only inside itself.
+    # `create --toolkit` saves its choice before any install. A clone can bring a program only inside itself.
     choice = Path(toolkit_choice_file(str(project.root)))
     nvcc = read_cache(str(choice))
     if not own and choice.is_file() and not _is_elsewhere(project, nvcc):
@@ -67,7 +67,7 @@ def secure_state(project: Project) -> None:
 
 
 def installed_for(project: Project, prefix: Path) -> bool:
-    """Whether pixi's own records say that an environment is this project's."""
+    """Return whether pixi's own records say that an environment is this project's."""
     records = prefix / "conda-meta"
     with suppress(OSError, TypeError, LookupError):
         note = records / "pixi_env_prefix"
@@ -80,7 +80,7 @@ def installed_for(project: Project, prefix: Path) -> bool:
 
 
 def _refuse_links(project: Project, pixi: Path) -> None:
-    """A link to another disk is the user's own if pixi has already installed this project there."""
+    """Refuse links that lead out of .pixi, unless pixi has already installed this project at their end."""
     prefix = project.prefix
     # Only records outside the project count, since a clone can bring any inside it.
     if not (_is_elsewhere(project, str(prefix)) and installed_for(project, prefix)):

@@ -38,7 +38,7 @@ _TIMEOUT = 900
 
 
 def headers_folder(python: Python) -> Path:
-    """Holds include/, and on Windows libs/. It has no Python, so that none can get onto PATH."""
+    """Return the folder for borrowed include/ and libs/. It holds no Python, so that none can get onto PATH."""
     return user_cache() / "python-headers" / f"{_minor(python)}-{host_platform()}"
 
 
@@ -79,7 +79,7 @@ def fetch_headers(python: Python, package: Package, catalog: ChannelCatalog) -> 
 
 
 def keep_headers(unpacked: Path, folder: Path) -> None:
-    """Linux's build has them in include/python3.12, and Windows' in include."""
+    """Keep only an unpacked Python's headers (include/python3.12 on Linux, include on Windows) and libs."""
     header = next((unpacked / "include").rglob("Python.h"), None)
     if not header:
         raise MachineLacks("conda-forge's Python package has no Python.h", cause="python-headers-missing")
@@ -90,12 +90,12 @@ def keep_headers(unpacked: Path, folder: Path) -> None:
 
 
 def _minor(python: Python) -> str:
-    """3.13, or 3.13t for a free-threaded build, whose headers differ."""
+    """Return 3.13, or 3.13t for a free-threaded build, whose headers differ."""
     return dotted(python.version[:2]) + ("t" if python.free_threaded else "")
 
 
 def folder_for(resolution: Resolution) -> Path:
-    """The same pins give the same folder, so two runs that want one toolchain install it once."""
+    """Name a toolchain's folder after its pins, so that two runs that want it install it once."""
     choice = resolution.choices[host_platform()]
     identity = ascii([host_platform(), resolution.toolkit, resolution.channels, sorted(map(str, choice.pins))])
     cuda = dotted(choice.stack.cuda[:2])
@@ -192,7 +192,7 @@ def _manifest_text(channels: Sequence[str], platform: str, pins: Sequence[Spec])
 
 
 def _drop_run_path(prefix: Path) -> None:
-    """conda's gcc makes everything that it links load libraries from its own folder, which `clean` may remove."""
+    """Stop conda's gcc from making binaries load libraries from its own folder, which `clean` may remove."""
     for specs in prefix.glob("lib/gcc/*/*/*specs"):
         text = specs.read_text(encoding="utf-8")
         # A new file, since this one may be a hard link into pixi's cache.

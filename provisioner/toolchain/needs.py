@@ -1,4 +1,4 @@
-"""Whether a Python can be built for, and what its torch needs from the toolchain."""
+"""Check that a Python can be built for, and find what its torch needs from the toolchain."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -78,7 +78,7 @@ def _cannot_change(python: Python) -> Iterator[Finding]:
 
 
 def libraries_in(folders: Iterable[Path]) -> set[str]:
-    """The CUDA libraries whose headers these sources include."""
+    """Return the CUDA libraries whose headers these sources include."""
     found: set[str] = set()
     for tree in map(Tree, folders):
         native = (
@@ -90,7 +90,7 @@ def libraries_in(folders: Iterable[Path]) -> set[str]:
 
 
 def named_libraries(text: str) -> list[str]:
-    """The value of PROVISION_LIBRARIES, for sources that provision does not see."""
+    """Parse PROVISION_LIBRARIES, which names libraries for sources that provision does not see."""
     names = re.findall(r"[^\s,;\"']+", text.lower())
     if unknown := [name for name in names if not name.startswith(tuple(_LIBRARIES))]:
         raise BadInput(f"PROVISION_LIBRARIES names {unknown[0]!r}", evidence=f"it takes {', '.join(_LIBRARIES)}")
@@ -98,7 +98,7 @@ def named_libraries(text: str) -> list[str]:
 
 
 def dev_packages(site: Path, python: tuple[int, ...], libraries: Collection[str], *, windows: bool) -> list[str]:
-    """`site` holds torch. `libraries` are those that the sources use, such as cublasLt or cudnn."""
+    """List the conda packages with the headers that torch in `site` lacks, for its own and these `libraries`."""
     used = [name.lower() for name in (*_ALWAYS, *libraries)]
     packages = [
         package

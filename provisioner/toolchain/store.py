@@ -1,4 +1,4 @@
-"""The toolchains in the user's cache, each a small pixi workspace, and pairing one with a Python."""
+"""Find the toolchains in the user's cache, each a small pixi workspace, and pair one with a Python."""
 
 import json
 import os
@@ -46,7 +46,7 @@ class Toolchain:
         return prefix_in(self.folder)
 
     def with_torch(self, torch: Stack) -> Stack:
-        """The stack that it makes with a Python's own."""
+        """Return the stack that it makes with a Python's own."""
         stack = replace(torch, cuda=version(self.cuda), gcc=version(self.gcc), glibc=version(self.glibc))
         return stack if stack.gpus else replace(stack, gpus=default_gpus(stack))
 
@@ -65,21 +65,21 @@ def prefix_in(folder: Path) -> Path:
 
 
 def read_record(folder: Path) -> Toolchain | None:
-    with suppress(OSError, ValueError, TypeError, KeyError):
-        record = json.loads((folder / RECORD).read_bytes())
+    with suppress(TypeError, KeyError):
+        record = read_note(folder / RECORD)
         return Toolchain(**{**record, "folder": Path(record["folder"])})
     return None
 
 
 def ready_in(folder: Path) -> Toolchain | None:
-    """None where the install did not finish, the compilers are gone, or the cache has moved since."""
+    """Return a folder's toolchain, or None if it is unfinished, has lost its compilers or has moved."""
     found = read_record(folder)
     whole = found and found.folder == folder and all((found.prefix / name).exists() for name in found.programs)
     return found if whole else None
 
 
 def fitting(torch: Stack, packages: Collection[str], source: str) -> Iterator[Toolchain]:
-    """The ready toolchains that can build for a torch, the smallest first. An empty `source` accepts any."""
+    """Yield the ready toolchains that can build for a torch, the smallest first. An empty `source` accepts any."""
     ready = filter(None, map(ready_in, sorted(toolchains_folder().glob("*"))))
     for toolchain in sorted(ready, key=lambda found: (found.source == "system", len(found.packages))):
         if (
@@ -93,7 +93,7 @@ def fitting(torch: Stack, packages: Collection[str], source: str) -> Iterator[To
 
 
 def torch_site(python: Python) -> Path:
-    """In a venv that sees the system's packages, this need not be where pip installs."""
+    """Return the folder that holds torch. In a venv that sees the system's packages, pip may install elsewhere."""
     return python.torch.folder.parent if python.torch else Path(python.site)
 
 
@@ -114,7 +114,7 @@ def pair(python: Python, toolchain: Toolchain, plan: Plan, borrowed: str) -> Pai
 
 
 def _spare_pip(state: Path) -> str:
-    """A folder with a `pip` for a Python that has none, as in uv's venvs. The next on PATH would change another."""
+    """Make a folder with a `pip` for a Python that has none. The next pip on PATH would change another Python."""
     if WINDOWS:
         script, text = "pip.cmd", f'@"%{PIP_HOST}%" -m pip --python "%{PIP_TARGET}%" %*\n'
     else:
@@ -127,7 +127,7 @@ def _spare_pip(state: Path) -> str:
 
 
 def watched_files(python: Python, toolchain: Toolchain, borrowed: str) -> list[str]:
-    """A change to any of these may change the pairing."""
+    """List the files whose change may change the pairing."""
     of_python = [python.executable, *python.path, torch_site(python) / "torch" / "version.py", python.include, borrowed]
     programs = [toolchain.prefix / name for name in toolchain.programs]
     return [*map(str, of_python), *map(str, programs), str(toolchain.folder / RECORD), _choice_file(toolchain)]

@@ -51,7 +51,7 @@ class Pairing(NamedTuple):
 
 
 def variables_for(pairing: Pairing, environ: Mapping[str, str]) -> dict[str, str]:
-    """A project's activation, less the packages' own scripts, which would write the toolchain's path into binaries."""
+    """Activate a toolchain for a Python. Its packages' scripts are skipped: they put its path into binaries."""
     target, base = pairing.target, system.leave(environ)
     own = system.path_folders(target.prefix)
     if sys.platform == "win32":
@@ -97,7 +97,7 @@ def activate_again(shell: str) -> None:
 
 
 def recall(python: str) -> Pairing | None:
-    """`python` is as the user typed it."""
+    """Return the remembered pairing, if it is still current. `python` is as the user typed it."""
     note = read_cache(_note(python))
     if note and note["key"] == _key(python) and 0 <= time.time() - note["time"] < _SECONDS:
         return Pairing.parse(note["pairing"]) if _times(note["files"]) == note["files"] else None
@@ -105,7 +105,7 @@ def recall(python: str) -> Pairing | None:
 
 
 def remember(python: str, pairing: Pairing, watched: Iterable[str]) -> None:
-    """Until one of the `watched` files or folders changes."""
+    """Remember a pairing until one of the `watched` files or folders changes."""
     files = _times([os.path.abspath(python), *watched])
     write_cache(_note(python), {"key": _key(python), "time": time.time(), "files": files, "pairing": pairing.text()})
 
@@ -115,7 +115,7 @@ def _note(python: str) -> str:
 
 
 def _key(python: str) -> list[str | None]:
-    """Machines with different GPUs may share a home folder."""
+    """List what a pairing depends on, with the host's name: machines with different GPUs may share a home."""
     host = os.environ.get("COMPUTERNAME") if sys.platform == "win32" else os.uname().nodename
     return [__version__, os.path.abspath(python), host, *(short_hash(os.environ.get(name)) for name in _VARIABLES)]
 

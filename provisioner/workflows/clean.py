@@ -1,4 +1,4 @@
-"""provision clean: what provision keeps outside projects."""
+"""provision clean: list and remove what provision keeps outside projects."""
 
 import os
 import re
@@ -47,7 +47,7 @@ class Kept:
 
 
 def removable_size(entries: list[Kept]) -> int:
-    """Toolchains share files through hard links, and each counts once."""
+    """Add up the sizes, counting once a file that toolchains share through hard links."""
     return sum({file: size for entry in entries if entry.removable for file, size in entry.files.items()}.values())
 
 
@@ -108,7 +108,7 @@ def _toolchain_name(folder: Path) -> str:
     toolchain = ready_in(folder)
     if not toolchain:
         return "unfinished toolchain"
-    parts = [f"CUDA {toolchain.cuda}" + " (installed)" * (toolchain.source == "system")]
+    parts = [f"CUDA {toolchain.cuda} (installed)" if toolchain.source == "system" else f"CUDA {toolchain.cuda}"]
     return "toolchain: " + ", ".join([*parts, f"gcc {toolchain.gcc}"] if toolchain.gcc else parts)
 
 

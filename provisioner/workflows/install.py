@@ -18,7 +18,7 @@ from provisioner.install.installed import (
     python_in,
     unfinished_marker,
 )
-from provisioner.install.repair import find_strays, note_exact, remove_strays
+from provisioner.install.repair import dropped_extensions, find_strays, note_exact, remove_strays
 from provisioner.install.with_conda import find_conda, install_with_conda
 from provisioner.install.with_pixi import ignore_state, place_environment
 from provisioner.machine.environment import Environment, foreign
@@ -30,7 +30,7 @@ from provisioner.project.locked import Locked, host_plan
 from provisioner.project.project import Project, find_project
 from provisioner.rules.path_lengths import path_findings
 from provisioner.rules.versions import version
-from provisioner.state import exclusive, read_note, write_note
+from provisioner.state import exclusive, write_note
 from provisioner.verify.stages import stage_names, verify_environment
 from provisioner.workflows.context import Context
 from provisioner.workflows.msvc import ensure_msvc
@@ -42,7 +42,7 @@ UNCHANGED = "nothing has changed since it passed"
 
 
 def verify(python: str | None, reporter: Reporter, *, full: bool) -> None:
-    """The project's environment, or a Python as it is. A failed stage raises CheckFailed."""
+    """Verify the project's environment, or a Python as it is. A failed stage raises CheckFailed."""
     environment = installed.environment(find_project()) if python is None else foreign(find_python(python), os.environ)
     run_stages(environment, reporter, full=full)
 
@@ -168,7 +168,10 @@ def _with_conda(locked: Locked, name_or_path: str, context: Context, finish: Fin
 def _make_exact(locked: Locked, prefix: Path, unfinished: Path, install: Callable[[], None]) -> None:
     """Install the lock, and again if strays had to go. While `unfinished` exists, `install` checks every file."""
     install()
-    _remove_unlisted(locked, prefix)
+    for name in dropped_extensions(locked, prefix):
+        from provisioner.extensions.pip import uninstall
+
+        uninstall(python_in(prefix), name)
     if strays := find_strays(locked, prefix):
         unfinished.touch()
         remove_strays(strays, prefix)
@@ -185,7 +188,7 @@ def _finish(
     build: bool,
     check_imports: bool,
 ) -> Ready:
-    """The repository's own part. A project that has none does not pay for these imports."""
+    """Check a repository's imports and build its extensions. Other projects load none of that code."""
     settings, reporter, ready = locked.settings, context.reporter, Ready()
     if settings.requirements or settings.extensions or check_imports:
         from provisioner.workflows.imports import import_findings, missing_imports
@@ -206,20 +209,6 @@ def _finish(
     if not find_strays(locked, prefix):
         note_exact(locked, prefix)
     return ready
-
-
-def _remove_unlisted(locked: Locked, prefix: Path) -> None:
-    """Uninstall the extensions that have left the list since this environment was last installed."""
-    note = str(prefix / "provision" / "recorded.json")
-    listed, before = sorted(extension.name for extension in locked.settings.extensions), read_note(note) or []
-    if listed == before:
-        return
-    from provisioner.extensions.pip import uninstall
-
-    host = host_platform()
-    for name in set(before) - {"", *listed, *locked.lock.packages[host], *locked.lock.wheels.get(host, ())}:
-        uninstall(python_in(prefix), name)
-    write_note(note, listed)
 
 
 def _warn_of_long_paths(locked: Locked, prefix: Path, reporter: Reporter) -> None:

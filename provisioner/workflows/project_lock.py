@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def working_in(project: Project, *, dry_run: bool = False) -> Iterator[None]:
-    """Have a project to ourselves, with any interrupted change undone. A dry run takes the files as they are."""
+    """Lock a project, and undo any interrupted change. A dry run does neither, and reads the files as they are."""
     transaction = Transaction(project)
     if dry_run:
         if transaction.unfinished:

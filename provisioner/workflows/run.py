@@ -56,7 +56,7 @@ def launch(command: Sequence[str], variables: dict[str, str], *, nor: str = "") 
 def _tasks(project: "Project") -> set[str]:
     from provisioner.project.project import subtable
 
-    pixi = project.pixi_table(project.read()[1])
+    pixi = subtable(project.read()[1], *project.pixi_keys)
     features = [pixi, *(subtable(pixi, "feature", name) for name in subtable(pixi, "feature"))]
     targets = [subtable(feature, "target", name) for feature in features for name in subtable(feature, "target")]
     return {name for table in (*features, *targets) for name in subtable(table, "tasks")}

@@ -64,7 +64,7 @@ def test_reading_writes_nothing_and_runs_nothing_and_no_command_replays_a_journa
     assert not (state / "toolkit-choice.json").exists()
 
 
-def test_a_toolkit_that_an_earlier_release_saved_is_kept(user, clone, tmp_path):
+def test_a_toolkit_that_was_saved_before_the_first_install_is_kept(user, clone, tmp_path):
     choice = clone / ".pixi/provision/toolkit-choice.json"
     put(choice, json.dumps(str(make_toolkit(tmp_path / "cuda", "12.9.1") / "bin/nvcc")))
     user.provision("export", "conda", cwd=clone, expect=0)
