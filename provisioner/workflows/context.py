@@ -1,10 +1,59 @@
-"""What every step of one command shares."""
+"""What every step of one command shares: its flags, its consent, and where it reports.
 
+Plain progress goes through `logging`.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
-from provisioner.resolve.consent import Consent
-from provisioner.workflows.reporter import Reporter
+from provisioner.findings import Finding
+from provisioner.resolve.consent import Consent, Prompter
+
+if TYPE_CHECKING:
+    from provisioner.errors import ProvisionError
+    from provisioner.extensions.request import Built
+    from provisioner.install.sizes import StackSize
+    from provisioner.project.moves import Move
+    from provisioner.project.requirements import FittedRequirement
+    from provisioner.resolve.resolver import ChosenStack
+    from provisioner.resolve.search import Resolution
+    from provisioner.sources.extension import Extension
+    from provisioner.verify.bench import Stage
+
+
+class Reporter(Prompter, Protocol):
+    """Steps are reported as they end, so that a later failure does not lose them."""
+
+    def findings(self, found: Iterable[Finding]) -> None:
+        """Findings that are part of the command's answer."""
+
+    def warn(self, found: Iterable[Finding]) -> None:
+        """Findings met on the way."""
+
+    def stack(self, planned: "ChosenStack", resolution: "Resolution", sizes: dict[str, "StackSize"]) -> None: ...
+
+    def repository(self, requirements: Sequence["FittedRequirement"], extensions: Sequence["Extension"]) -> None: ...
+
+    def built(self, extension: "Extension", outcome: "Built | ProvisionError", log: Path) -> None: ...
+
+    def moves(self, moves: Sequence["Move"]) -> None: ...
+
+    def locked(self, root: Path) -> None: ...
+
+    def downloading(self, total: int) -> AbstractContextManager[Callable[[float], None]]:
+        """Given the bytes to download, gives a function that shows how many of them are done."""
+
+    def installed(self, prefix: Path) -> None: ...
+
+    def verifying(self, names: Sequence[str]) -> None: ...
+
+    def stage(self, stage: "Stage") -> None: ...
+
+    def verify_skipped(self, names: Sequence[str], reason: str) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)

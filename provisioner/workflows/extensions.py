@@ -24,8 +24,8 @@ from provisioner.project.requirements import RepositoryRecord, read_repository_r
 from provisioner.project.settings import Settings
 from provisioner.sources.extension import Extension, Folder
 from provisioner.state import digest
+from provisioner.workflows.context import Reporter
 from provisioner.workflows.indexes import read_indexes
-from provisioner.workflows.reporter import Reporter
 
 if TYPE_CHECKING:
     from provisioner.machine.environment import Environment

@@ -35,8 +35,7 @@ from provisioner.toolchain.store import (
     watched_files,
 )
 from provisioner.toolchain.variables import PAIRING, remember, variables_for
-from provisioner.workflows.context import Context
-from provisioner.workflows.reporter import Reporter
+from provisioner.workflows.context import Context, Reporter
 
 log = logging.getLogger(__name__)
 
