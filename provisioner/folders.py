@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -123,6 +124,10 @@ def _variable(kind: CacheKind) -> str:
 
 
 def _system_cache() -> Path:
+    # `provision run` comes here, and importing platformdirs would add a fifth to its overhead.
+    home = os.environ.get("HOME", "")
+    if sys.platform == "linux" and os.path.isabs(home) and "XDG_CACHE_HOME" not in os.environ:
+        return Path(home, ".cache")
     from platformdirs import user_cache_path
 
     return user_cache_path()

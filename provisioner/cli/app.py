@@ -1,9 +1,11 @@
 """The list of commands, and the one handler of their failures.
 
 A command's module imports the library inside its function, so that --help and each command load only what they use.
+Its docstring is its help, and ends with examples.
 """
 
 import importlib
+import inspect
 import sys
 from collections.abc import Iterable
 from typing import Annotated, Any
@@ -41,10 +43,31 @@ class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Refuse a repeated option that takes one value, since all but the last would be dropped."""
         given = self.make_parser(ctx).parse_args(list(args))[2]
-        for option in given:
+        for option in () if ctx.resilient_parsing else given:
             if given.count(option) > 1 and not (option.multiple or getattr(option, "is_flag", False)):
                 ctx.fail(f"{option.opts[0]} is given more than once, and takes one value; run the command for each")
         return super().parse_args(ctx, args)
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(str(each.metavar) for each in self.params if each.param_type_name == "argument")]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """List the parameters with their help alone. typer would add types, ranges and defaults."""
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for each in self.get_params(ctx):
+            about = getattr(each, "help", "")
+            if each.param_type_name == "argument":
+                sections["Arguments"].append((str(each.metavar), about))
+            elif record := each.get_help_record(ctx):
+                sections["Options"].append((record[0], about))
+        for title, rows in sections.items():
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        """Show the examples, without wrapping them."""
+        formatter.write(f"\nExamples:{self.epilog}\n")
 
 
 def _show_version(wanted: bool) -> None:
@@ -56,22 +79,27 @@ def _show_version(wanted: bool) -> None:
 def _top_level(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Build PyTorch CUDA extensions, with a toolchain that agrees."""
+    """Build PyTorch CUDA extensions, with a toolchain that agrees.
+
+    A stack is a set of CUDA, torch, Python and compiler versions that work together. Start with `provision create` in
+    a repository, or with `provision doctor` for a Python that you already have.
+    """
 
 
 def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
     """Return the command line with these commands, importing only their modules."""
     app = typer.Typer(
         callback=_top_level,
-        add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     for name in names:
         function = getattr(importlib.import_module(f"provisioner.cli.commands.{COMMANDS[name]}"), f"{name}_command")
+        about, _, examples = (inspect.getdoc(function) or "").partition("\n\nExamples:")
         # The options after run's program belong to that program.
-        app.command(name, cls=_Command, context_settings={"allow_interspersed_args": name != "run"})(function)
+        settings = {"allow_interspersed_args": name != "run"}
+        app.command(name, cls=_Command, help=about, epilog=examples, context_settings=settings)(function)
     return app
 
 

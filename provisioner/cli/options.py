@@ -19,56 +19,56 @@ InstallMsvc = Annotated[
 # For the commands that can take a Python that exists, in place of a project.
 PythonOption = Annotated[
     str | None,
-    Option("--python", metavar="EXE", help="A Python that has torch, or its environment's folder.", show_default=False),
+    Option("--python", metavar="EXE", help="A Python that has torch, or its environment's folder."),
 ]
 GpuOption = Annotated[
     list[str] | None,
-    Option("--gpu", metavar="GPU", help="With --python: a name or a capability. Repeatable.", show_default=False),
+    Option("--gpu", metavar="GPU", help="With --python: a name or a capability. Repeatable."),
 ]
 ToolkitOption = Annotated[
     str,
-    Option(
-        "--toolkit",
-        metavar="SOURCE",
-        help="With --python: conda-forge, nvidia, system, or a folder.",
-        show_default=False,
-    ),
+    Option("--toolkit", metavar="SOURCE", help="With --python: conda-forge, nvidia, system, or a folder."),
 ]
 YesOption = Annotated[bool, Option("--yes", "-y", help="With --python: consent to NVIDIA's channel, if needed.")]
+
+# For the commands that change a project.
 DryRun = Annotated[bool, Option("--dry-run", help="Show the stack, and write nothing.")]
 NoInstall = Annotated[bool, Option("--no-install", help="Write and lock, but do not install.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Consent to other channels and indexes, if needed.")]
 
 
-def _text(name: str, metavar: str, about: str) -> object:
-    return Option(name, metavar=metavar, help=about, show_default=False)
+def _value(name: str, metavar: str, about: str) -> object:
+    """Declare an option that takes a value."""
+    return Option(name, metavar=metavar, help=about)
 
 
 @dataclass(frozen=True, kw_only=True)
 class StackOptions:
+    """The options of create and update. add and remove take some of them."""
+
     cuda: Annotated[
-        str | None, _text("--cuda", "VERSION", "Such as 12, 12.9 or cu129. Default: the newest that fits.")
+        str | None, _value("--cuda", "VERSION", "Such as 12, 12.9 or cu129. Default: the newest that fits.")
     ] = None
-    torch: Annotated[str | None, _text("--torch", "VERSION", "Default: the newest that fits.")] = None
+    torch: Annotated[str | None, _value("--torch", "VERSION", "Default: the newest that fits.")] = None
     torch_from: Annotated[
-        str | None, _text("--torch-from", "SOURCE", "conda or wheels. Default: conda where it meets every need.")
+        str | None, _value("--torch-from", "SOURCE", "conda or wheels. Default: conda where it meets every need.")
     ] = None
-    python: Annotated[str | None, _text("--python", "VERSION", "Default: the nearest to 3.12.")] = None
-    gcc: Annotated[str | None, _text("--gcc", "VERSION", "Default: 12 or older, where it fits.")] = None
+    python: Annotated[str | None, _value("--python", "VERSION", "Default: the nearest to 3.12.")] = None
+    gcc: Annotated[str | None, _value("--gcc", "VERSION", "Default: 12 or older, where it fits.")] = None
     toolkit: Annotated[
-        str | None, _text("--toolkit", "SOURCE", "Where nvcc comes from: conda-forge, nvidia, system, or a folder.")
+        str | None, _value("--toolkit", "SOURCE", "Where nvcc comes from: conda-forge, nvidia, system, or a folder.")
     ] = None
-    platform: Annotated[list[str], _text("--platform", "NAME", "linux-64, win-64 or linux-aarch64. Repeatable.")] = (
+    platform: Annotated[list[str], _value("--platform", "NAME", "linux-64, win-64 or linux-aarch64. Repeatable.")] = (
         field(default_factory=list)
     )
-    gpu: Annotated[list[str], _text("--gpu", "GPU", 'A name ("RTX 4090") or a capability (8.9). Repeatable.')] = field(
+    gpu: Annotated[list[str], _value("--gpu", "GPU", 'A name ("RTX 4090") or a capability (8.9). Repeatable.')] = field(
         default_factory=list
     )
-    package: Annotated[list[str], _text("--with", "SPEC", "One more conda package. Repeatable.")] = field(
+    package: Annotated[list[str], _value("--with", "SPEC", "One more conda package. Repeatable.")] = field(
         default_factory=list
     )
     channel: Annotated[
-        list[str], _text("--channel", "NAME", "One more channel, with consent to use it. Repeatable.")
+        list[str], _value("--channel", "NAME", "One more channel, with consent to use it. Repeatable.")
     ] = field(default_factory=list)
     scan: Annotated[bool | None, Option("--scan/--no-scan", help="Fit the stack to the sources here. Default: on.")] = (
         None
@@ -81,7 +81,7 @@ class StackOptions:
     port: Annotated[
         bool | None, Option("--port/--no-port", help="Build copies of old sources that are fitted to the stack.")
     ] = None
-    build: Annotated[bool, Option("--build/--no-build", help="Build the repository's extensions too.")] = False
+    build: Annotated[bool, Option("--build/--no-build", help="Build the extensions too. Default: off.")] = False
     dry_run: DryRun = False
     no_install: NoInstall = False
     no_verify: NoVerify = False

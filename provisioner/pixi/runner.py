@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -171,11 +171,18 @@ def needed_pixi(manifest: Path) -> Needed:
 
 def find_pixi(manifest: Path) -> Pixi | None:
     oldest = needed_pixi(manifest).version
-    users = [Path(path)] if (path := on_path("pixi")) else []
-    for program in (*users, pixi_home() / "bin" / EXE, fetched_pixi(manifest.parent)):
+    for program in _pixi_candidates(manifest):
         if (found := pixi_version(program)) >= oldest:
             return Pixi(program, manifest, found)
     return None
+
+
+def _pixi_candidates(manifest: Path) -> Iterator[Path]:
+    """Yield the user's own first. Each place is worked out only if those before it did not do."""
+    if path := on_path("pixi"):
+        yield Path(path)
+    yield pixi_home() / "bin" / EXE
+    yield fetched_pixi(manifest.parent)
 
 
 def get_pixi(manifest: Path, *, offline: bool = False) -> Pixi:
@@ -194,6 +201,8 @@ def get_pixi(manifest: Path, *, offline: bool = False) -> Pixi:
 
 
 def pixi_version(program: Path) -> Version:
+    if not os.path.exists(program):
+        return ()
     told = re.search(r"^pixi ([0-9.]+)", process.run([program, "--version"], timeout=20).output, re.M)
     return version(told[1]) if told else ()
 

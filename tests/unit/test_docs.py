@@ -32,14 +32,28 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], target
 
 
+def wrong_commands(text):
+    """Commands stand in backticks, in indented blocks or in fences. A line of prose may start with the name too."""
+    fenced = "\n".join(re.findall(r"(?s)```\w*\n(.*?)```", text))
+    commands = re.findall(r"(?m)(?:^ {4}(?:try: )?|`)provision ([a-z]+)((?: [^`#\n]*)?)(?=`|$|#)", text)
+    commands += re.findall(r"(?m)^provision ([a-z]+)((?: [^#\n]*)?)", fenced)
+    for verb, rest in commands:
+        words = shlex.split(rest, posix=False)
+        # What follows run's program is that program's.
+        flags = [word for word in words[: 1 if verb == "run" else None] if re.fullmatch(r"--[a-z-]+", word)]
+        if verb not in COMMANDS or not set(flags) <= flags_of(verb):
+            yield f"provision {verb}{rest}"
+
+
 @every_page
 def test_commands(page):
-    for verb, rest in re.findall(r"(?m)(?:^ {4}|^|`)provision ([a-z]+)((?: [^`#\n]*)?)(?=`|$|#)", text_of(page)):
-        if verb in COMMANDS:
-            words = shlex.split(rest, posix=False)
-            # What follows run's program is that program's.
-            flags = [word for word in words[: 1 if verb == "run" else None] if re.fullmatch(r"--[a-z-]+", word)]
-            assert set(flags) <= flags_of(verb), f"provision {verb}{rest}"
+    assert not list(wrong_commands(text_of(page)))
+
+
+@pytest.mark.parametrize("form", ["Run `{}`.", "    {}", "```sh\n{}\n```"])
+@pytest.mark.parametrize("command", ["provision biuld", "provision build --frce"])
+def test_a_misspelt_command_is_found(form, command):
+    assert list(wrong_commands(form.format(command))) == [command]
 
 
 def test_the_readmes_commands_need_no_particular_shell():

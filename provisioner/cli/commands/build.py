@@ -22,7 +22,7 @@ from provisioner.cli.options import (
 
 Targets = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[TARGET]...", help="A folder, a requirement or a git URL.", show_default=False),
+    typer.Argument(metavar="[TARGET]...", help="A folder, a requirement or a git URL."),
 ]
 Port = Annotated[bool, Option("--port", help="Build a copy of old sources that is fitted to the stack.")]
 Force = Annotated[bool, Option("--force", help="Compile, even if it is current or stored.")]
@@ -57,7 +57,14 @@ def build_command(
     verbose: Verbose = False,
     offline: Offline = False,
 ) -> None:
-    """Build and install extensions, in a project or for a Python that you already have."""
+    """Build and install extensions, in a project or for any Python.
+
+    With no TARGET, build the project's recorded extensions, or else the current folder.
+
+    Examples:
+      provision build
+      provision build --python .venv causal-conv1d
+    """
     output.start(as_json, verbose)
     from provisioner.cli.terminal import Terminal
     from provisioner.workflows.build import BuildRequest, describe_targets, plan_build
@@ -104,7 +111,7 @@ def _show_plan(sources: list[str]) -> None:
 
 
 def wheel_command(
-    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder for the wheels.", show_default=False)],
+    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="The folder for the wheels.")],
     targets: Targets = None,
     python: PythonOption = None,
     gpus: GpuOption = None,
@@ -119,7 +126,14 @@ def wheel_command(
     verbose: Verbose = False,
     offline: Offline = False,
 ) -> None:
-    """Build wheels to hand to others. Each names the torch, CUDA and glibc that it needs."""
+    """Build wheels to hand to others.
+
+    Each names the torch, CUDA and glibc that it needs.
+
+    Examples:
+      provision wheel --out dist
+      provision wheel --out dist --python .venv --gpu 8.9 ./ops
+    """
     output.start(as_json, verbose)
     from provisioner.cli.terminal import Terminal
     from provisioner.workflows.build import BuildRequest, plan_build

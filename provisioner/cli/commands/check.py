@@ -19,7 +19,13 @@ if TYPE_CHECKING:
 
 
 def check_command(offline: Offline = False, as_json: Json = False, verbose: Verbose = False) -> None:
-    """Check, offline, that the manifest, the lock, the generated files and the rules agree."""
+    """Check that the project's files agree with each other.
+
+    It compares the manifest, the lock, the generated files and the rules, and needs no network.
+
+    Examples:
+      provision check
+    """
     from provisioner.findings import errors
     from provisioner.workflows.check import check
 
@@ -42,7 +48,12 @@ def verify_command(
     verbose: Verbose = False,
     offline: Offline = False,
 ) -> None:
-    """Verify that the environment builds CUDA extensions, and that they run."""
+    """Test that CUDA extensions build and run here.
+
+    Examples:
+      provision verify --full
+      provision verify --python .venv
+    """
     output.start(as_json, verbose)
     from provisioner.cli.terminal import Terminal
     from provisioner.workflows.install import verify
@@ -59,13 +70,20 @@ def doctor_command(
         bool, typer.Option("--markdown", help="A report to paste into a bug, without user names or secrets.")
     ] = False,
     timeout: Annotated[
-        int, typer.Option(metavar="SECONDS", min=1, max=3600, help="How long importing torch may take.")
+        int, typer.Option(metavar="SECONDS", min=1, max=3600, help="How long importing torch may take. Default: 60.")
     ] = 60,
     as_json: Json = False,
     verbose: Verbose = False,
     offline: Offline = False,
 ) -> None:
-    """Judge this machine, and the project here or else the active Python. Changes nothing."""
+    """Find what would stop a build on this machine.
+
+    It examines the project here, or else the active Python, and changes nothing.
+
+    Examples:
+      provision doctor
+      provision doctor --python .venv --markdown
+    """
     output.start(as_json, verbose)
     from provisioner.workflows.doctor import doctor
 
@@ -84,12 +102,13 @@ def _show(diagnosis: "Diagnosis") -> None:
     output.say()
     output.findings(found)
     failed = len(errors(found))
-    counts = [
-        f"{count or 'no'} {noun}{'s' * (count != 1)}"
-        for count, noun in ((failed, "error"), (len(found) - failed, "warning"))
-    ]
+    counts = [_count(failed, "error"), _count(len(found) - failed, "warning")]
     not_compiled = "" if failed else "; nothing was compiled: provision verify does that"
     output.say(("\n" if found else "") + ", ".join(counts) + not_compiled)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number or 'no'} {noun}s"
 
 
 def _publish(diagnosis: "Diagnosis") -> None:
@@ -115,7 +134,11 @@ def explain_command(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Name the cause of a failed build."""
+    """Name the cause of a failed build.
+
+    Examples:
+      provision explain build.log
+    """
     from provisioner.explain.causes import examine
 
     output.start(as_json, verbose)

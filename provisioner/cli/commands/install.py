@@ -7,6 +7,8 @@ import typer
 from provisioner.cli import output
 from provisioner.cli.options import InstallMsvc, Json, NoVerify, Offline, Verbose
 
+_EXPORTS = ["conda", "docker", "github"]
+
 
 def install_command(
     conda: Annotated[
@@ -19,7 +21,7 @@ def install_command(
         typer.Option(metavar="FOLDER", help="This machine's toolkit, for a project that uses an installed one."),
     ] = None,
     build: Annotated[
-        bool, typer.Option("--build/--no-build", help="Build the recorded extensions. Default: on.", show_default=False)
+        bool, typer.Option("--build/--no-build", help="Build the recorded extensions. Default: on.")
     ] = True,
     no_verify: NoVerify = False,
     install_msvc: InstallMsvc = False,
@@ -27,7 +29,14 @@ def install_command(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Check this machine, install exactly the lock, verify it, and build the recorded extensions."""
+    """Install exactly what the project's lock holds.
+
+    It checks this machine first, then verifies the environment and builds the recorded extensions.
+
+    Examples:
+      provision install
+      provision install --conda my-env
+    """
     from provisioner.cli.terminal import Terminal, ready_line
     from provisioner.project.project import find_project
     from provisioner.workflows.context import Context
@@ -41,12 +50,20 @@ def install_command(
 
 
 def export_command(
-    kind: Annotated[str, typer.Argument(metavar="KIND", help="conda, docker or github.", show_default=False)],
+    kind: Annotated[
+        str, typer.Argument(metavar="KIND", help="conda, docker or github.", autocompletion=lambda: _EXPORTS)
+    ],
     offline: Offline = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Write conda's files, a Dockerfile or a GitHub workflow from the lock, and keep them current from then on."""
+    """Write conda's files, a Dockerfile or a GitHub workflow.
+
+    They are made from the lock, and kept current from then on.
+
+    Examples:
+      provision export docker
+    """
     from provisioner.workflows.export import export
 
     # An export uses no network, so --offline has nothing to change.
@@ -59,11 +76,16 @@ def export_command(
 def clean_command(
     everything: Annotated[
         bool, typer.Option("--all", help="Remove it. Projects and your Pythons stay as they are.")
-    ] = (False),
+    ] = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Show what provision keeps outside projects, and its size."""
+    """Show or remove what provision keeps outside projects.
+
+    Examples:
+      provision clean
+      provision clean --all
+    """
     from provisioner.workflows.clean import kept, removable_size, remove
 
     output.start(as_json, verbose)

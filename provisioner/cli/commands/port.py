@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 
 def port_command(
-    path: Annotated[Path, typer.Argument(help="The folder of the sources.")] = Path("."),
+    path: Annotated[Path, typer.Argument(metavar="[DIR]", help="The sources. Default: the current folder.")] = Path(
+        "."
+    ),
     torch: Annotated[str | None, typer.Option(metavar="VERSION", help="Default: the project's, or any recent.")] = None,
     cuda: Annotated[str | None, typer.Option(metavar="VERSION", help="Default: the project's, or any recent.")] = None,
     platform: Annotated[
@@ -26,7 +28,14 @@ def port_command(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Print a diff that fits old C++ and CUDA sources and build scripts to a stack."""
+    """Fit old C++, CUDA and build scripts to a newer stack.
+
+    It prints a diff, and changes the files only with --write.
+
+    Examples:
+      provision port
+      provision port ./ops --torch 2.9 --cuda 12.9 --write
+    """
     from provisioner.findings import errors
     from provisioner.resolve.request import parse_cuda, parse_each, parse_platform, parse_torch
     from provisioner.workflows.port import port

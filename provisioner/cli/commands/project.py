@@ -37,7 +37,14 @@ def create_command(
     *,
     options: StackOptions,
 ) -> None:
-    """Pick a stack, write and lock it, install it, and verify it by compiling."""
+    """Choose a stack for this folder, then lock and install it.
+
+    It also locks the repository's requirements, and verifies the environment by compiling.
+
+    Examples:
+      provision create --build --port
+      provision create my-project --cuda 12.9 --gpu "RTX 4090"
+    """
     from provisioner.project.project import project_in
     from provisioner.workflows.change import create
 
@@ -48,10 +55,14 @@ def create_command(
 
 @with_stack_options
 def update_command(*, options: StackOptions) -> None:
-    """Resolve again, and show what moved.
+    """Choose the stack again, and show what moved.
 
     Options change the stored request: --with, --channel and --platform add to it, the others replace their part,
     and the value "any" frees a version.
+
+    Examples:
+      provision update --dry-run
+      provision update --cuda 12.9 --torch any
     """
     from provisioner.project.project import find_project
     from provisioner.workflows.change import update
@@ -61,9 +72,7 @@ def update_command(*, options: StackOptions) -> None:
 
 
 def add_command(
-    specs: Annotated[
-        list[str] | None, typer.Argument(metavar="[SPEC]...", help='Such as tqdm or "numpy<2".', show_default=False)
-    ] = None,
+    specs: Annotated[list[str] | None, typer.Argument(metavar="[SPEC]...", help='Such as tqdm or "numpy<2".')] = None,
     pypi: Pypi = False,
     conda: Conda = False,
     extension: Annotated[
@@ -83,9 +92,14 @@ def add_command(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Add packages or extensions, keeping the stack. By default a package comes from conda, or else from PyPI.
+    """Add packages or extensions, keeping the stack.
 
-    With no SPEC, take in what `pixi add` or an edit of the manifest has added.
+    By default a package comes from conda, or else from PyPI. With no SPEC, take in what `pixi add` or an edit of the
+    manifest has added.
+
+    Examples:
+      provision add tqdm "numpy<2"
+      provision add --extension ./ops
     """
     from dataclasses import replace
 
@@ -126,7 +140,11 @@ def remove_command(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Remove packages or extensions, keeping the stack."""
+    """Remove packages or extensions, keeping the stack.
+
+    Examples:
+      provision remove tqdm
+    """
     from provisioner.project.project import find_project
     from provisioner.workflows.dependencies import remove
 
@@ -143,7 +161,12 @@ def list_command(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Show the stacks on offer, and which suit this machine."""
+    """Show the stacks on offer, and which suit this machine.
+
+    Examples:
+      provision list
+      provision list --platform win-64
+    """
     from pathlib import Path
 
     from provisioner.resolve.request import parse_each, parse_platform

@@ -34,7 +34,14 @@ def run_command(
     offline: Offline = False,
     verbose: Verbose = False,
 ) -> None:
-    """Run a command in the project's environment, or with a toolchain for --python."""
+    """Run a command in the project's environment.
+
+    With --python, run it with that Python and a toolchain for its torch.
+
+    Examples:
+      provision run python train.py
+      provision run --python .venv python app.py
+    """
     from provisioner.cli.exec import become
     from provisioner.workflows.run import launch, run
 
@@ -61,7 +68,14 @@ def shell_command(
     offline: Offline = False,
     verbose: Verbose = False,
 ) -> None:
-    """Start your shell in the project's environment, or with a toolchain for --python. `exit` leaves it."""
+    """Start your shell in the project's environment.
+
+    With --python, start it with that Python and a toolchain for its torch. `exit` leaves it.
+
+    Examples:
+      provision shell
+      provision shell --python .venv
+    """
     from provisioner.cli.exec import become
     from provisioner.workflows.shell import shell, shell_for
 
@@ -83,7 +97,7 @@ def chosen_environment(
     install_msvc: bool,
     offline: bool,
 ) -> "Environment | None":
-    """None stands for the project's."""
+    """Return the environment of --python or of the active Python, with its toolchain. Return None in a project."""
     if python is None and _in_project():
         if gpus or toolkit:
             raise BadInput(
@@ -98,7 +112,8 @@ def chosen_environment(
 
     def as_typed(*more: str) -> str:
         flags = _flags(python, gpus, "" if "--toolkit" in more else toolkit)
-        return f"provision {verb} {quote([*flags, *['--yes'] * (yes and '--yes' not in more), *more, *words])}"
+        consent = ["--yes"] if yes and "--yes" not in more else []
+        return f"provision {verb} {quote([*flags, *consent, *more, *words])}"
 
     context = Context(reporter=Terminal(), offline=offline, yes=yes, install_msvc=install_msvc)
     targets = parse_gpus(gpus)
