@@ -1,4 +1,4 @@
-"""Keeping credentials and terminal codes out of messages and files."""
+"""Keep credentials and terminal codes out of messages and files."""
 
 import re
 
@@ -58,7 +58,7 @@ def redact(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Text from anywhere, made safe to show: no credential, terminal code or control character but tab and newline."""
+    """Remove credentials, terminal codes, and control characters other than tab and newline."""
     return redact(_CONTROLS.sub("", _ESCAPES.sub("", text)))
 
 

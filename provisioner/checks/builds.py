@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from provisioner import process
-from provisioner.checks.phrases import assignment, broken, pip_install
+from provisioner.checks.phrases import broken_program, pip_install, set_variable
 from provisioner.findings import Finding, join_lines
 from provisioner.machine.survey import Machine
 from provisioner.portable.activation import CAUSE, PROBLEM
@@ -32,12 +32,16 @@ def activation_findings(variables: Mapping[str, str]) -> Iterator[Finding]:
 
 def check(machine: Machine, stack: Stack) -> Iterator[Finding]:
     yield from unusable_ninja(machine)
-    for part in (_edited_torch, _locks, _spaces, _memory, _flags, _variables):
-        yield from part(machine, stack)
+    yield from _check_ninja_command(machine)
+    yield from _check_jit_locks(machine, stack)
+    yield from _check_spaces_in_paths(machine)
+    yield from _check_memory(machine)
+    yield from _check_flags(machine, stack)
+    yield from _check_variables(machine)
 
 
 def unusable_ninja(machine: Machine) -> Iterator[Finding]:
-    """Only a warning: without it, torch's setuptools builds compile one file at a time."""
+    """Warn of a missing or broken ninja. Without it, torch's setuptools builds compile one file at a time."""
     ninja, idle = machine.tools.ninja, machine.tools.idle_ninja
     if not ninja.path:
         yield Finding(
@@ -52,11 +56,12 @@ def unusable_ninja(machine: Machine) -> Iterator[Finding]:
         )
     elif ninja.problem:
         yield replace(
-            broken(ninja, "ninja-missing", pip_install(machine, "--force-reinstall", "ninja")), severity="warning"
+            broken_program(ninja, "ninja-missing", pip_install(machine, "--force-reinstall", "ninja")),
+            severity="warning",
         )
 
 
-def _edited_torch(machine: Machine, stack: Stack) -> Iterator[Finding]:
+def _check_ninja_command(machine: Machine) -> Iterator[Finding]:
     if re.search(r"['\"]--?version['\"]|['\"]--v['\"]", machine.ninja_command) and machine.python.torch:
         yield Finding(
             cause="ninja-version-edit",
@@ -66,7 +71,7 @@ def _edited_torch(machine: Machine, stack: Stack) -> Iterator[Finding]:
         )
 
 
-def _locks(machine: Machine, stack: Stack) -> Iterator[Finding]:
+def _check_jit_locks(machine: Machine, stack: Stack) -> Iterator[Finding]:
     # From 2.14 the lock is the operating system's, and ends with its process.
     if stack.torch >= (2, 14):
         return
@@ -86,7 +91,7 @@ def _locks(machine: Machine, stack: Stack) -> Iterator[Finding]:
             )
 
 
-def _spaces(machine: Machine, stack: Stack) -> Iterator[Finding]:
+def _check_spaces_in_paths(machine: Machine) -> Iterator[Finding]:
     tools, torch = machine.tools, machine.python.torch
     places = [("torch", str(torch.folder) if torch else "", False), ("torch's JIT cache", machine.build_root, False)]
     if not machine.windows:
@@ -106,16 +111,16 @@ def _spaces(machine: Machine, stack: Stack) -> Iterator[Finding]:
             return
 
 
-def _memory(machine: Machine, stack: Stack) -> Iterator[Finding]:
+def _check_memory(machine: Machine) -> Iterator[Finding]:
     if room := machine.room:
         stated = machine.environ.get("MAX_JOBS", "")
         # Left alone, ninja runs two more jobs than there are cores.
         jobs = int(stated) if re.fullmatch("[0-9]{1,6}", stated) else room.cores + 2
         for warning in choose_jobs(room, max(jobs, 1), "")[1]:
-            yield replace(warning, fix=assignment(machine, "MAX_JOBS", str(choose_jobs(room, None, "")[0])))
+            yield replace(warning, fix=set_variable(machine, "MAX_JOBS", str(choose_jobs(room, None, "")[0])))
 
 
-def _flags(machine: Machine, stack: Stack) -> Iterator[Finding]:
+def _check_flags(machine: Machine, stack: Stack) -> Iterator[Finding]:
     needed, torch = floors(stack.torch).get("std", 0), machine.python.torch
     # These two come after torch's own flags, and so overrule them.
     for name in ("NVCC_APPEND_FLAGS", "_CL_"):
@@ -140,7 +145,7 @@ def _flags(machine: Machine, stack: Stack) -> Iterator[Finding]:
             )
 
 
-def _variables(machine: Machine, stack: Stack) -> Iterator[Finding]:
+def _check_variables(machine: Machine) -> Iterator[Finding]:
     environ = machine.environ
     for name, cause in _EMPTY.items():
         if environ.get(name) == "":

@@ -1,4 +1,4 @@
-"""Judging a surveyed machine.
+"""Run all of doctor's checks on a surveyed machine.
 
 An error stops CUDA extensions in general from building or running, by setuptools or by JIT. A warning stops only some
 projects, or rests on something that could not be confirmed.
@@ -19,14 +19,14 @@ from provisioner.rules.versions import Version, version
 
 
 def diagnose(machine: Machine) -> list[Finding]:
-    """The likeliest cause first: a fault in torch or the toolkit's root explains much of what follows."""
+    """Run every check. The likeliest cause is first: a fault in torch or the toolkit explains much of the rest."""
     stack = stack_of(machine)
     compiler = windows.check if machine.windows else gcc.check
     found = [
         *python.check(machine),
         *torch_findings(machine.python, stack.gpus, machine.driver, for_these=False),
         *toolkit.check(machine),
-        *_rules(machine, stack),
+        *_apply_rules(machine, stack),
         *compiler(machine, stack),
         *gpus.check(machine, stack),
         *headers.check(machine, stack),
@@ -36,19 +36,15 @@ def diagnose(machine: Machine) -> list[Finding]:
 
 
 def stack_of(machine: Machine) -> Stack:
-    tools, torch = machine.tools, machine.python.torch
+    torch = machine.python.torch
 
     def installed(name: str) -> Version:
         return version(machine.packages[name].release) if name in machine.packages else ()
 
     return replace(
-        machine.python.stack,
+        machine.tools.stack_with(machine.python),
         platform=machine.platform,
-        cuda=tools.cuda.used.version if tools.cuda.used else (),
-        nvcc_limits=tools.cuda.limits,
-        gcc=tools.host.version if tools.host.kind == "gcc" else (),
         msvc=windows.toolset(machine) if machine.windows else (),
-        glibc=tools.host.glibc,
         cudnn=machine.file("cudnn.h").numbers,
         setuptools=installed("setuptools"),
         # An MKL that lacks a symbol would have stopped the import.
@@ -59,8 +55,8 @@ def stack_of(machine: Machine) -> Stack:
     )
 
 
-def _rules(machine: Machine, stack: Stack) -> Iterator[Finding]:
-    """The shared rules, less those about torch alone, gcc and architectures, which other checks weigh."""
+def _apply_rules(machine: Machine, stack: Stack) -> Iterator[Finding]:
+    """Apply the shared rules, but for those about torch alone, gcc and architectures, which other checks apply."""
     elsewhere = {*toolchain_targets_gpus(stack), *torch_has_cuda(stack), *torch_runs_on_gpus(stack)}
     seen = {finding.cause for finding in python.import_failures(machine.python)}
     for finding in judge(replace(stack, gcc=())):
@@ -68,6 +64,6 @@ def _rules(machine: Machine, stack: Stack) -> Iterator[Finding]:
             continue
         if finding.cause == "cuda-torch-version-mismatch":
             seen.add(finding.cause)
-            yield toolkit.with_whereabouts(machine, finding)
+            yield toolkit.with_nvcc_origin(machine, finding)
         else:
             yield finding

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from provisioner.checks.phrases import broken
+from provisioner.checks.phrases import broken_program
 from provisioner.findings import Finding, join_lines
 from provisioner.machine.compilers import HostCompiler
 from provisioner.machine.survey import Machine
@@ -18,13 +18,13 @@ def check(machine: Machine, stack: Stack) -> Iterator[Finding]:
     cxx, host = machine.tools.cxx, machine.tools.host
     yield from unusable(machine)
     for_nvcc = list(gcc_within_limits(replace(stack, torch=())))
-    for finding in (*for_nvcc, *gcc_within_limits(replace(stack, cuda=())), *_bad_pairs(stack)):
-        yield _naming(host, "nvcc", replace(finding, fix=_at_hand(machine, stack) or finding.fix))
+    for finding in (*for_nvcc, *gcc_within_limits(replace(stack, cuda=())), *_check_bad_pairs(stack)):
+        yield _name_compiler(host, "nvcc", replace(finding, fix=_switch_gcc_command(machine, stack) or finding.fix))
     if cxx.kind == "gcc":
         said = {finding.cause for finding in for_nvcc if finding.severity == "error"}
-        for finding in _torch_limits(machine, replace(stack, gcc=cxx.version)):
+        for finding in _check_torch_limits(machine, replace(stack, gcc=cxx.version)):
             if finding.cause not in said:
-                yield _naming(cxx, "torch", finding)
+                yield _name_compiler(cxx, "torch", finding)
 
     linked, loaded = machine.glibcxx
     if loaded and linked > loaded and machine.python.torch:
@@ -42,12 +42,12 @@ def check(machine: Machine, stack: Stack) -> Iterator[Finding]:
 
 def unusable(machine: Machine) -> Iterator[Finding]:
     cxx, host = machine.tools.cxx, machine.tools.host
-    yield from _faults(cxx, "torch")
+    yield from _check_compiler_runs(cxx, "torch")
     if host.source != "PATH" or cxx.path:
-        yield from _faults(host, "nvcc")
+        yield from _check_compiler_runs(host, "nvcc")
 
 
-def _faults(compiler: HostCompiler, user: str) -> Iterator[Finding]:
+def _check_compiler_runs(compiler: HostCompiler, user: str) -> Iterator[Finding]:
     variable = compiler.source not in ("PATH", "nvcc's folder")
     if user == "nvcc" and compiler.source == "CC" and " " in compiler.name:
         yield Finding(
@@ -66,7 +66,7 @@ def _faults(compiler: HostCompiler, user: str) -> Iterator[Finding]:
             fix=f"correct or unset {compiler.source}" if variable else _INSTALL,
         )
     elif compiler.problem:
-        yield broken(compiler, "gxx-missing", _INSTALL)
+        yield broken_program(compiler, "gxx-missing", _INSTALL)
     elif compiler.lacks:
         yield Finding(
             cause="gxx-missing",
@@ -76,8 +76,8 @@ def _faults(compiler: HostCompiler, user: str) -> Iterator[Finding]:
         )
 
 
-def _torch_limits(machine: Machine, stack: Stack) -> Iterator[Finding]:
-    """What torch asks of its C++ compiler, which need not be the one that nvcc runs."""
+def _check_torch_limits(machine: Machine, stack: Stack) -> Iterator[Finding]:
+    """Check torch's C++ compiler, which need not be the one that nvcc runs."""
     floor = list(gcc_within_limits(replace(stack, cuda=())))
     nvccs = list(gcc_within_limits(replace(stack, torch=())))
     if stack.gcc != machine.tools.host.version:
@@ -100,22 +100,22 @@ def _torch_limits(machine: Machine, stack: Stack) -> Iterator[Finding]:
         yield from (replace(found, severity="warning", evidence=join_lines(found.evidence, note)) for found in nvccs)
 
 
-def _at_hand(machine: Machine, stack: Stack) -> str:
-    """The command that switches to an installed gcc that passes every rule."""
+def _switch_gcc_command(machine: Machine, stack: Stack) -> str:
+    """Return the command that switches to an installed gcc that passes every rule, if there is one."""
     for major in machine.tools.gccs:
         other = replace(stack, gcc=(major,))
-        if not any(gcc_within_limits(other)) and not _bad_pairs(other):
+        if not any(gcc_within_limits(other)) and not _check_bad_pairs(other):
             return f"export CC=gcc-{major} CXX=g++-{major}"
     return ""
 
 
-def _bad_pairs(stack: Stack) -> list[Finding]:
-    """Those in which gcc has a part."""
+def _check_bad_pairs(stack: Stack) -> list[Finding]:
+    """Return the known bad combinations in which gcc has a part."""
     others = set(known_bad_pairs(replace(stack, gcc=())))
     return [finding for finding in known_bad_pairs(stack) if finding not in others]
 
 
-def _naming(compiler: HostCompiler, user: str, finding: Finding) -> Finding:
+def _name_compiler(compiler: HostCompiler, user: str, finding: Finding) -> Finding:
     return replace(
         finding, evidence=join_lines(f"{user} runs {compiler.path}, from {compiler.source}", finding.evidence)
     )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from provisioner.checks.phrases import assignment
+from provisioner.checks.phrases import set_variable
 from provisioner.findings import Finding, join_lines
 from provisioner.machine.survey import Machine
 from provisioner.rules import architectures as rules
@@ -29,12 +29,12 @@ class ArchitectureList:
 
 
 def check(machine: Machine, stack: Stack) -> Iterator[Finding]:
-    yield from _driver(machine, stack)
+    yield from _check_driver(machine, stack)
     text = machine.environ.get(_LIST, "")
     if text and not (text == "native" and (stack.torch >= (2, 8) or not stack.torch)):
-        yield from _listed(machine, stack, text)
-    elif not _no_gpu(machine):
-        yield from _detected(stack)
+        yield from _check_list(machine, stack, text)
+    elif not _sees_no_gpu(machine):
+        yield from _check_detected_gpus(stack)
     elif not (machine.python.torch and (stack.torch_cpu_only or machine.python.torch.rocm)):
         yield from rules.toolchain_targets_gpus(stack)
         yield Finding(
@@ -42,15 +42,15 @@ def check(machine: Machine, stack: Stack) -> Iterator[Finding]:
             severity="warning",
             summary=f"no GPU is visible, and {_LIST} names none",
             evidence="a build that leaves the architectures to torch stops with: IndexError: list index out of range",
-            fix=assignment(machine, _LIST, _suggestion(stack)),
+            fix=set_variable(machine, _LIST, _suggest_list(stack)),
         )
-    if stack.torch_cuda and _no_gpu(machine) and machine.environ.get("FORCE_CUDA") != "1":
+    if stack.torch_cuda and _sees_no_gpu(machine) and machine.environ.get("FORCE_CUDA") != "1":
         yield Finding(
             cause="built-without-cuda",
             severity="warning",
             summary="no GPU is visible, and FORCE_CUDA is not 1",
             evidence="many setup.py files then leave out their CUDA code, and still report success",
-            fix=assignment(machine, "FORCE_CUDA", "1"),
+            fix=set_variable(machine, "FORCE_CUDA", "1"),
         )
 
 
@@ -64,7 +64,7 @@ def parse_list(text: str) -> ArchitectureList:
         return ArchitectureList(refused=str(error))
 
 
-def _as_torch_reads(machine: Machine, stack: Stack, text: str) -> ArchitectureList:
+def _read_list_as_torch(machine: Machine, stack: Stack, text: str) -> ArchitectureList:
     builder = machine.python.torch.builder if machine.python.torch else None
     if builder and builder.architecture_error:
         return ArchitectureList(refused=builder.architecture_error)
@@ -78,8 +78,8 @@ def _as_torch_reads(machine: Machine, stack: Stack, text: str) -> ArchitectureLi
     return ArchitectureList(refused=f"Unknown CUDA arch ({unknown[0]}) or GPU not supported") if unknown else listed
 
 
-def _listed(machine: Machine, stack: Stack, text: str) -> Iterator[Finding]:
-    targets, fix = _as_torch_reads(machine, stack, text), assignment(machine, _LIST, _suggestion(stack))
+def _check_list(machine: Machine, stack: Stack, text: str) -> Iterator[Finding]:
+    targets, fix = _read_list_as_torch(machine, stack, text), set_variable(machine, _LIST, _suggest_list(stack))
     if targets.refused:
         yield Finding(
             cause="torch-too-old-for-gpu",
@@ -106,8 +106,8 @@ def _listed(machine: Machine, stack: Stack, text: str) -> Iterator[Finding]:
         )
 
 
-def _detected(stack: Stack) -> Iterator[Finding]:
-    """With no list, torch asks nvcc for each GPU's own capability, or for the last that torch was built for."""
+def _check_detected_gpus(stack: Stack) -> Iterator[Finding]:
+    """Check what torch asks of nvcc when no list is set: each GPU's capability, or the last that torch has."""
     for gpu in stack.gpus:
         asked = min(gpu.capability, max(stack.torch_architectures, default=gpu.capability))
         fails = not (rules.nvcc_accepts(stack, asked) and rules.torch_accepts(stack, asked))
@@ -115,7 +115,7 @@ def _detected(stack: Stack) -> Iterator[Finding]:
             yield replace(finding, severity="error") if fails else finding
 
 
-def _driver(machine: Machine, stack: Stack) -> Iterator[Finding]:
+def _check_driver(machine: Machine, stack: Stack) -> Iterator[Finding]:
     torch, driver = machine.python.torch, machine.driver
     if driver.problem:
         yield Finding(
@@ -138,16 +138,16 @@ def _driver(machine: Machine, stack: Stack) -> Iterator[Finding]:
         )
 
 
-def _no_gpu(machine: Machine) -> bool:
-    """Whether builds are known to see none."""
+def _sees_no_gpu(machine: Machine) -> bool:
+    """Return whether builds are known to see no GPU."""
     sees = machine.python.torch.sees_gpu if machine.python.torch else None
     hidden = machine.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     unknown = sees is None and (machine.driver.problem or machine.driver.version)
     return not sees and (hidden or not (machine.driver.gpus or unknown))
 
 
-def _suggestion(stack: Stack) -> str:
-    """This machine's GPUs, or with none, common ones that nvcc and torch both take."""
+def _suggest_list(stack: Stack) -> str:
+    """Return a list for this machine's GPUs, or without any, for common ones that nvcc and torch both take."""
     return ";".join(
         rules.architecture_entries(stack) or rules.architecture_entries(replace(stack, gpus=rules.default_gpus(stack)))
     )

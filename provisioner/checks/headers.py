@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from provisioner.checks.phrases import add_to, assignment
+from provisioner.checks.phrases import prepend_to_variable, set_variable
 from provisioner.findings import Finding, join_lines
 from provisioner.machine.headers import CUDART, Located
 from provisioner.machine.survey import Machine
@@ -19,33 +19,33 @@ _PACKAGES = {
 
 def check(machine: Machine, stack: Stack) -> Iterator[Finding]:
     if machine.python.version:
-        yield from _python(machine)
+        yield from _check_python_files(machine)
     nvcc = machine.tools.cuda.at_root
     if nvcc and nvcc.version and not nvcc.stray_link:
-        runtime = max(machine.file("cuda_runtime_api.h"), machine.file("cuda_runtime.h"), key=_reach)
+        runtime = max(machine.file("cuda_runtime_api.h"), machine.file("cuda_runtime.h"), key=_rank_visibility)
         if not runtime.searched:
-            yield _runtime_headers(machine, stack, runtime)
+            yield _missing_runtime_headers(machine, stack, runtime)
         if runtime.searched or runtime.by_flags:
-            yield from _library_headers(machine, stack, runtime)
-            yield from _link_libraries(machine)
-            yield from _cudnn_header(machine)
-        yield from _cub(machine, stack)
-    yield from _cudnn_variables(machine)
+            yield from _check_library_headers(machine, stack, runtime)
+            yield from _check_link_libraries(machine)
+            yield from _check_cudnn_header(machine)
+        yield from _check_cub(machine, stack)
+    yield from _check_cudnn_variables(machine)
 
 
-def _reach(file: Located) -> tuple[bool, bool, bool]:
+def _rank_visibility(file: Located) -> tuple[bool, bool, bool]:
     return file.searched, file.by_flags, bool(file.folder)
 
 
-def _include_path(machine: Machine, folder: str) -> str:
-    return add_to(machine, "INCLUDE" if machine.windows else "CPATH", folder)
+def _add_to_include_path(machine: Machine, folder: str) -> str:
+    return prepend_to_variable(machine, "INCLUDE" if machine.windows else "CPATH", folder)
 
 
-def _link_path(machine: Machine, folder: str) -> str:
-    return add_to(machine, "LIB" if machine.windows else "LIBRARY_PATH", folder)
+def _add_to_link_path(machine: Machine, folder: str) -> str:
+    return prepend_to_variable(machine, "LIB" if machine.windows else "LIBRARY_PATH", folder)
 
 
-def _python(machine: Machine) -> Iterator[Finding]:
+def _check_python_files(machine: Machine) -> Iterator[Finding]:
     python, library = machine.python, machine.file(machine.python.library_name)
     release = dotted(python.version[:2])
     full = f"use a full Python, or copy the include and libs folders of a full Python {release} into this one"
@@ -63,7 +63,7 @@ def _python(machine: Machine) -> Iterator[Finding]:
             evidence=f"it is in {library.folder}, where this torch does not look"
             if library.folder
             else f"it is not in {python.base_prefix}\\libs",
-            fix=_link_path(machine, library.folder) if library.folder else full,
+            fix=_add_to_link_path(machine, library.folder) if library.folder else full,
         )
     crypt = machine.file("crypt.h")
     if machine.needs_crypt_h and machine.tools.cxx.includes and not crypt.searched:
@@ -74,12 +74,12 @@ def _python(machine: Machine) -> Iterator[Finding]:
             evidence=f"{machine.tools.cxx.path} has no crypt.h on its include path",
             fix=join_lines(
                 "" if crypt.folder else "install libxcrypt (Debian and Ubuntu: libcrypt-dev), then with conda:",
-                _include_path(machine, crypt.folder or f"{python.prefix}/include"),
+                _add_to_include_path(machine, crypt.folder or f"{python.prefix}/include"),
             ),
         )
 
 
-def _runtime_headers(machine: Machine, stack: Stack, runtime: Located) -> Finding:
+def _missing_runtime_headers(machine: Machine, stack: Stack, runtime: Located) -> Finding:
     cuda = machine.tools.cuda
     toolkit = cuda.at_root.toolkit if cuda.at_root else None
     if not (toolkit and toolkit.include):
@@ -98,17 +98,17 @@ def _runtime_headers(machine: Machine, stack: Stack, runtime: Located) -> Findin
             cause="cuda-home-wrong",
             summary=f"torch takes {cuda.root.path} for the toolkit, but only a script that starts nvcc is there",
             evidence=f"the headers and libraries are in {toolkit.root}",
-            fix=assignment(machine, "CUDA_HOME", toolkit.root),
+            fix=set_variable(machine, "CUDA_HOME", toolkit.root),
         )
     return Finding(
         cause="conda-cuda-targets-layout" if "targets" in toolkit.include else "cuda-dev-headers-missing",
         summary="the C++ compiler will not find CUDA's headers" + (" in JIT builds" if runtime.by_flags else ""),
         evidence=f"they are in {toolkit.include}, where this torch does not look",
-        fix=_include_path(machine, toolkit.include),
+        fix=_add_to_include_path(machine, toolkit.include),
     )
 
 
-def _library_headers(machine: Machine, stack: Stack, runtime: Located) -> Iterator[Finding]:
+def _check_library_headers(machine: Machine, stack: Stack, runtime: Located) -> Iterator[Finding]:
     def found(name: str) -> bool:
         file = machine.file(name)
         # nvcc knows the Thrust of its own toolkit.
@@ -124,7 +124,7 @@ def _library_headers(machine: Machine, stack: Stack, runtime: Located) -> Iterat
         severity="error" if needed else "warning",
         summary=f"the toolkit lacks {', '.join(missing)}",
         evidence=f"looked in {runtime.folder}; an extension that includes ATen/cuda/CUDAContext.h needs them",
-        fix=join_lines(*(_include_path(machine, folder) for folder in at_hand))
+        fix=join_lines(*(_add_to_include_path(machine, folder) for folder in at_hand))
         if all(at_hand)
         else _install_headers(stack, [_PACKAGES[name] for name in missing]),
     )
@@ -136,7 +136,7 @@ def _install_headers(stack: Stack, packages: list[str]) -> str:
     return join_lines(f"install the whole CUDA {cuda} toolkit" + (", or with conda:" if conda else ""), conda)
 
 
-def _link_libraries(machine: Machine) -> Iterator[Finding]:
+def _check_link_libraries(machine: Machine) -> Iterator[Finding]:
     cudart, stub, nvcc = machine.file(CUDART), machine.file("libcuda.so"), machine.tools.cuda.at_root
     if not cudart.searched:
         # A script that could not be traced to a toolkit may bring its own library path.
@@ -148,7 +148,7 @@ def _link_libraries(machine: Machine) -> Iterator[Finding]:
             evidence=f"it is in {cudart.folder}, where this torch does not look"
             if cudart.folder
             else f"it is not below {machine.tools.cuda.root.path}",
-            fix=_link_path(machine, cudart.folder) if cudart.folder else "install the toolkit's cuda-cudart-dev",
+            fix=_add_to_link_path(machine, cudart.folder) if cudart.folder else "install the toolkit's cuda-cudart-dev",
         )
     if not machine.windows and not stub.searched:
         yield Finding(
@@ -156,11 +156,11 @@ def _link_libraries(machine: Machine) -> Iterator[Finding]:
             severity="warning",
             summary="the linker will not find libcuda.so",
             evidence="only an extension that links -lcuda, such as tiny-cuda-nn, needs it",
-            fix=_link_path(machine, stub.folder) if stub.folder else "install the toolkit's cuda-driver-dev",
+            fix=_add_to_link_path(machine, stub.folder) if stub.folder else "install the toolkit's cuda-driver-dev",
         )
 
 
-def _cub(machine: Machine, stack: Stack) -> Iterator[Finding]:
+def _check_cub(machine: Machine, stack: Stack) -> Iterator[Finding]:
     cub, thrust = machine.file("cub/version.cuh"), machine.file("thrust/version.h")
     clash = cub.numbers and thrust.numbers and cub.numbers != thrust.numbers
     if stack.cuda >= (11,) and (clash or machine.cub_home not in ("", thrust.folder, cub.folder)):
@@ -175,7 +175,7 @@ def _cub(machine: Machine, stack: Stack) -> Iterator[Finding]:
         )
 
 
-def _cudnn_variables(machine: Machine) -> Iterator[Finding]:
+def _check_cudnn_variables(machine: Machine) -> Iterator[Finding]:
     # torch reads the first of the two that is set.
     for place, (name, kind) in enumerate(machine.kinds.items()):
         if kind != "folder":
@@ -188,7 +188,7 @@ def _cudnn_variables(machine: Machine) -> Iterator[Finding]:
             )
 
 
-def _cudnn_header(machine: Machine) -> Iterator[Finding]:
+def _check_cudnn_header(machine: Machine) -> Iterator[Finding]:
     header = machine.file("cudnn.h")
     if not header.searched:
         yield Finding(
@@ -196,5 +196,7 @@ def _cudnn_header(machine: Machine) -> Iterator[Finding]:
             severity="warning",
             summary="cudnn.h is not on the include path" + (" of JIT builds" if header.by_flags else ""),
             evidence="only an extension that calls cuDNN needs it",
-            fix=_include_path(machine, header.folder) if header.folder else "install cuDNN, and set CUDNN_HOME to it",
+            fix=_add_to_include_path(machine, header.folder)
+            if header.folder
+            else "install cuDNN, and set CUDNN_HOME to it",
         )

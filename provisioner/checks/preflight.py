@@ -1,4 +1,4 @@
-"""Checking this machine against a project, before anything is downloaded."""
+"""Check this machine against a project, before anything is downloaded."""
 
 import os
 import re
@@ -25,18 +25,23 @@ from provisioner.state import read_note
 def check_machine(
     stack: Stack, plan: Plan, request: Request, packages: Mapping[str, Package], root: Path
 ) -> list[Finding]:
-    """The warnings. Errors are raised. A missing MSVC is named only beside another error, since it can be installed."""
-    found = [*_gpus(stack, plan, request), *_glibc(packages), *_toolkit(plan, root)]
+    """Return the warnings, and raise the errors. A missing MSVC can be installed, so it never raises by itself."""
+    found = [*_check_gpus(stack, plan, request), *_check_glibc(packages), *_check_toolkit(plan, root)]
     if errors(found):
-        raise MachineLacks.of(errors_first([*found, *_msvc(stack)]))
+        raise MachineLacks.of(errors_first([*found, *_check_msvc(stack)]))
     return found
 
 
 def machine_findings(
     stack: Stack, plan: Plan, request: Request, packages: Mapping[str, Package], root: Path | None
 ) -> list[Finding]:
-    """All of it as findings. Without `root`, the toolkit that the project's folder names is not run."""
-    return [*_gpus(stack, plan, request), *_glibc(packages), *_toolkit(plan, root), *_msvc(stack)]
+    """Return errors and warnings alike. Without `root`, the toolkit that the project's folder names is not run."""
+    return [
+        *_check_gpus(stack, plan, request),
+        *_check_glibc(packages),
+        *_check_toolkit(plan, root),
+        *_check_msvc(stack),
+    ]
 
 
 def driver_errors(stack: Stack) -> list[Finding]:
@@ -45,18 +50,18 @@ def driver_errors(stack: Stack) -> list[Finding]:
     return errors(driver_runs_cuda(replace(stack, driver=driver.version, driver_cuda=driver.cuda)))
 
 
-def _msvc(stack: Stack) -> list[Finding]:
+def _check_msvc(stack: Stack) -> list[Finding]:
     return msvc_findings(stack, os.environ) if stack.windows else []
 
 
-def _gpus(stack: Stack, plan: Plan, request: Request) -> Iterator[Finding]:
+def _check_gpus(stack: Stack, plan: Plan, request: Request) -> Iterator[Finding]:
     driver = probe_driver()
     # conda's way to say "install as if there were this driver": here, to compile for other machines.
     forced = bool(os.environ.get("CONDA_OVERRIDE_CUDA"))
     here = replace(stack, driver=driver.version, driver_cuda=driver.cuda)
     found = list(driver_runs_cuda(here))
     listed = request.gpus or stack.gpus
-    usable = {gpu: not _refusals(stack, gpu) for gpu in driver.gpus}
+    usable = {gpu: not _errors_for_gpu(stack, gpu) for gpu in driver.gpus}
     outside = [gpu for gpu in usable if not architectures.covered(gpu, architectures.architecture_list(stack))]
     # Where the stack cannot serve a GPU, the versions that the request holds it to have to go as well.
     pinned = {"--cuda": request.cuda, "--torch": request.torch}
@@ -71,25 +76,25 @@ def _gpus(stack: Stack, plan: Plan, request: Request) -> Iterator[Finding]:
                 cause="binary-missing-gpu-arch",
                 severity="warning" if any(usable.values()) else "error",
                 summary=f"{gpu} ({dotted(gpu.capability)}) is not among this project's GPUs",
-                evidence="\n".join([built, *(refusal.evidence for refusal in _refusals(stack, gpu)[:1])]),
+                evidence="\n".join([built, *(refusal.evidence for refusal in _errors_for_gpu(stack, gpu)[:1])]),
                 fix=Request(gpus=(*listed, *added)).command("update", *freed),
             )
         )
     for finding in found:
         if finding.severity == "error":
-            hint = "or: set CONDA_OVERRIDE_CUDA=" + str(stack.cuda[0]) + " to install anyway, and only compile here"
+            hint = f"or: set CONDA_OVERRIDE_CUDA={stack.cuda[0]} to install anyway, and only compile here"
             yield replace(finding, severity="warning") if forced else replace(finding, fix=f"{finding.fix}\n{hint}")
         else:
             yield finding
 
 
-def _refusals(stack: Stack, gpu: Gpu) -> list[Finding]:
+def _errors_for_gpu(stack: Stack, gpu: Gpu) -> list[Finding]:
     one = replace(stack, gpus=(gpu,))
     rules = (architectures.toolchain_targets_gpus, architectures.torch_runs_on_gpus, cudnn_runs_on_gpus)
     return errors(finding for rule in rules for finding in rule(one))
 
 
-def _glibc(packages: Mapping[str, Package]) -> Iterator[Finding]:
+def _check_glibc(packages: Mapping[str, Package]) -> Iterator[Finding]:
     if not host_platform().startswith("linux"):
         return
     import platform
@@ -108,7 +113,7 @@ def _glibc(packages: Mapping[str, Package]) -> Iterator[Finding]:
                 return
 
 
-def _toolkit(plan: Plan, root: Path | None) -> Iterator[Finding]:
+def _check_toolkit(plan: Plan, root: Path | None) -> Iterator[Finding]:
     if plan.toolkit != "system":
         return
     choice = os.environ.get("PROVISION_TOOLKIT") or (root and read_note(toolkit_choice_file(str(root))))
@@ -120,7 +125,7 @@ def _toolkit(plan: Plan, root: Path | None) -> Iterator[Finding]:
         if toolkits.choose_toolkit(found, plan.cuda):
             return
         evidence = "\n".join(
-            f"found CUDA {toolkit.version} at {toolkit.root}" + " with no headers" * (not toolkit.include)
+            f"found CUDA {toolkit.version} at {toolkit.root}" + ("" if toolkit.include else " with no headers")
             for toolkit in found
         )
     except Problem as problem:
@@ -135,11 +140,11 @@ def _toolkit(plan: Plan, root: Path | None) -> Iterator[Finding]:
 
 
 def suitability(stack: Stack) -> tuple[bool, str]:
-    """Whether this machine could build and run a stack, and in a few words why."""
+    """Return whether this machine could build and run a stack, and in a few words why."""
     driver = probe_driver()
     found = driver_errors(stack)
-    found += [finding for gpu in driver.gpus for finding in _refusals(replace(stack, cudnn=()), gpu)]
-    found += errors(_msvc(stack))
+    found += [finding for gpu in driver.gpus for finding in _errors_for_gpu(replace(stack, cudnn=()), gpu)]
+    found += errors(_check_msvc(stack))
     if found:
         return False, f"no: {found[0].summary}"
     return True, "yes" if driver.gpus else "compiles; no GPU to run on"

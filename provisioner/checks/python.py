@@ -28,7 +28,7 @@ _OLDEST_TOOLCHAIN = (11, 6)
 def torch_findings(python: Python, gpus: Sequence[Gpu], driver: Driver, *, for_these: bool = True) -> list[Finding]:
     """Return the faults that no toolchain can mend. With `for_these`, torch must also compile for the GPUs."""
     stack = replace(python.stack, gpus=tuple(gpus), driver=driver.version, driver_cuda=driver.cuda)
-    found = [*_not_for_cuda(python), *architectures.torch_runs_on_gpus(stack)]
+    found = [*_check_torch_has_cuda(python), *architectures.torch_runs_on_gpus(stack)]
     if for_these and not errors(found):
         found += errors(architectures.toolchain_targets_gpus(stack))
     repair = torch_to_install(python, replace(stack, gpus=stack.gpus or driver.gpus)) if errors(found) else None
@@ -39,7 +39,7 @@ def torch_findings(python: Python, gpus: Sequence[Gpu], driver: Driver, *, for_t
     return errors_first(found)
 
 
-def _not_for_cuda(python: Python) -> Iterator[Finding]:
+def _check_torch_has_cuda(python: Python) -> Iterator[Finding]:
     if python.version and not python.torch:
         yield Finding(
             cause="torch-missing",
@@ -81,12 +81,12 @@ def check(machine: Machine) -> Iterator[Finding]:
     if torch and torch.version:
         for name, package in sorted(machine.packages.items()):
             if name != "torch":
-                yield from _built_for_another(machine, torch, name, package)
+                yield from _check_wheel_fits_torch(machine, torch, name, package)
 
 
 def import_failures(python: Python) -> Iterator[Finding]:
     if python.stopped:
-        yield _stopped(python)
+        yield _crash_finding(python)
     torch = python.torch
     failures = {"torch": torch.error, "torch.utils.cpp_extension": torch.builder.error} if torch else {}
     for module, error in failures.items():
@@ -98,7 +98,7 @@ def import_failures(python: Python) -> Iterator[Finding]:
             yield Finding(cause=cause, summary=f"{module} does not import", evidence=error[:2000], fix=fix)
 
 
-def _stopped(python: Python) -> Finding:
+def _crash_finding(python: Python) -> Finding:
     wait = "if this machine is only slow, give doctor a longer --timeout" if python.timed_out else ""
     fix = "see whether nvidia-smi answers" if python.stopped_in_driver else "" if python.timed_out else _REINSTALL
     return Finding(
@@ -109,7 +109,7 @@ def _stopped(python: Python) -> Finding:
     )
 
 
-def _built_for_another(machine: Machine, torch: Torch, name: str, package: InstalledPackage) -> Iterator[Finding]:
+def _check_wheel_fits_torch(machine: Machine, torch: Torch, name: str, package: InstalledPackage) -> Iterator[Finding]:
     """Warn of a wheel whose version names another torch: 2.1.2+pt21cu118, or 2.5.8+cu122torch2.3cxx11abiFALSE."""
     tag = package.release.partition("+")[2].lower()
     spelled, squeezed = (
@@ -144,11 +144,11 @@ def with_toolchain_offer(found: Sequence[Finding], python: Python, gpus: Sequenc
     if not torch or errors([*import_failures(python), *torch_findings(python, gpus, Driver())]):
         return list(found)
     if torch.cuda < _OLDEST_TOOLCHAIN:
-        return _offered(found, errors(mended), "provision create    # a new environment, whose torch and tools agree")
+        return _add_offer(found, errors(mended), "provision create    # a new environment, whose torch and tools agree")
     run = f"provision run --python {program} COMMAND    # for JIT builds, or an application's installer"
     build = f"provision build --python {program} PACKAGE    # or a folder or a git URL; brings what this torch needs"
     may_install = python.writable and not python.externally_managed
-    return _offered(found, mended, f"{build}\nor: {run}" if may_install else run)
+    return _add_offer(found, mended, f"{build}\nor: {run}" if may_install else run)
 
 
 def with_repair_offer(found: Sequence[Finding]) -> list[Finding]:
@@ -165,7 +165,7 @@ def _mended_by(finding: Finding) -> str:
     return causes()[finding.cause].mended_by if finding.cause in causes() else ""
 
 
-def _offered(found: Sequence[Finding], mended: Sequence[Finding], offer: str) -> list[Finding]:
+def _add_offer(found: Sequence[Finding], mended: Sequence[Finding], offer: str) -> list[Finding]:
     """Put the offer before the fix of the first finding that it mends."""
     return [
         finding.with_fix(join_lines(offer, finding.fix and f"or by hand: {finding.fix}"))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from provisioner import __version__
-from provisioner.checks.toolkit import reason
+from provisioner.checks.toolkit import why_chosen
 from provisioner.findings import Finding, label_fix
 from provisioner.machine.compilers import HostCompiler
 from provisioner.machine.headers import Located
@@ -34,7 +34,7 @@ _VARIABLES = (
 
 
 def own_names() -> list[str]:
-    """This machine's name and the account's."""
+    """Return this machine's name and the account's."""
     names = [platform.node()]
     # A container's user may have no name.
     with suppress(KeyError, OSError, ImportError):
@@ -42,8 +42,8 @@ def own_names() -> list[str]:
     return names
 
 
-def anonymous(text: str, environ: Mapping[str, str], names: Iterable[str] = ()) -> str:
-    """`names` are further words to remove, such as the account's and the machine's."""
+def anonymise(text: str, environ: Mapping[str, str], names: Iterable[str] = ()) -> str:
+    """Remove secrets, home folders and user names from a text, and also the words in `names`."""
     text = _SECRET_FLAG.sub(r"\1***", printable(text))
     secrets = [value for name, value in environ.items() if _SECRET_NAME.search(name) and len(value) >= 6]
     for secret in sorted(secrets, key=len, reverse=True):
@@ -63,26 +63,26 @@ def anonymous(text: str, environ: Mapping[str, str], names: Iterable[str] = ()) 
 
 
 def table(machine: Machine, project: Path | None) -> list[Row]:
-    """Each part, what it is, and where or why."""
+    """Return a row for each part: its name, what was found, and where or why."""
     python, tools = machine.python, machine.tools
     kind = f" ({python.kind})" if python.kind else ""
     if project and not (python.version or python.stopped):
-        return [("project", project.name, f"{project}; its environment was not examined"), *_gpus(machine)]
+        return [("project", project.name, f"{project}; its environment was not examined"), *_gpu_rows(machine)]
     return [
         *([("project", project.name, str(project))] if project else []),
-        *_gpus(machine),
+        *_gpu_rows(machine),
         ("Python", f"{dotted(python.version) or 'unknown'}{kind}", str(python.executable)),
-        _torch(machine),
-        *_nvccs(machine),
-        *_compilers(machine),
-        ("ninja", _state(tools.ninja), tools.ninja.path),
-        ("cuDNN", *_header(machine.file("cudnn.h"))),
-        ("Python.h", *(_header(machine.file("Python.h")) if python.version else ("unknown", ""))),
+        _torch_row(machine),
+        *_nvcc_rows(machine),
+        *_compiler_rows(machine),
+        ("ninja", _describe_program(tools.ninja), tools.ninja.path),
+        ("cuDNN", *_describe_header(machine.file("cudnn.h"))),
+        ("Python.h", *(_describe_header(machine.file("Python.h")) if python.version else ("unknown", ""))),
     ]
 
 
 def facts(machine: Machine) -> dict[str, Any]:
-    """For --json. What is unknown or absent is null."""
+    """Return the facts for --json. What is unknown or absent is null."""
     python, torch, tools, driver = machine.python, machine.python.torch, machine.tools, machine.driver
 
     def program(tool: Program) -> dict[str, Any]:
@@ -110,7 +110,7 @@ def facts(machine: Machine) -> dict[str, Any]:
         "nvcc": [
             program(nvcc)
             | {"found_by": nvcc.found_by, "used": nvcc is tools.cuda.used}
-            | ({"why": reason(tools.cuda)} if nvcc is tools.cuda.used else {})
+            | ({"why": why_chosen(tools.cuda)} if nvcc is tools.cuda.used else {})
             for nvcc in tools.cuda.found
         ],
         "host_compiler": program(tools.host) | {"kind": tools.host.kind or None},
@@ -122,7 +122,7 @@ def facts(machine: Machine) -> dict[str, Any]:
 
 
 def markdown(rows: Sequence[Row], machine: Machine, findings: Sequence[Finding], clear: Callable[[str], str]) -> str:
-    """`clear` takes what is private out of the machine's facts. The findings are shown as they are given."""
+    """Render the report. `clear` removes what is private from the facts; the findings are shown as given."""
     from provisioner.rendering import render
 
     return render(
@@ -130,26 +130,26 @@ def markdown(rows: Sequence[Row], machine: Machine, findings: Sequence[Finding],
         version=__version__,
         platform=machine.platform,
         rows=[(part, clear(found), clear(where)) for part, found, where in rows],
-        variables=clear(_variables(machine.environ)),
+        variables=clear(_list_variables(machine.environ)),
         findings=findings,
         label_fix=label_fix,
-        cell=_cell,
-        block=_block,
+        cell=_code_span,
+        block=_code_block,
     )
 
 
-def _variables(environ: Mapping[str, str]) -> str:
+def _list_variables(environ: Mapping[str, str]) -> str:
     return "\n".join(f"{name}={environ[name]}" for name in _VARIABLES if name in environ)
 
 
-def _cell(text: str) -> str:
-    """A code span, in which nothing is markup."""
+def _code_span(text: str) -> str:
+    """Return a table cell in which nothing is read as markup."""
     text = " ".join(printable(text).split()).replace("|", "\\|")
     ticks = _ticks(text, 1)
     return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`" if text else ""
 
 
-def _block(text: str) -> str:
+def _code_block(text: str) -> str:
     text = printable(text)
     return f"{_ticks(text, 3)}text\n{text}\n{_ticks(text, 3)}"
 
@@ -158,7 +158,7 @@ def _ticks(text: str, least: int) -> str:
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
-def _gpus(machine: Machine) -> Iterator[Row]:
+def _gpu_rows(machine: Machine) -> Iterator[Row]:
     driver = machine.driver
     if driver.version:
         yield "driver", driver.release, f"runs CUDA up to {dotted(driver.cuda)}" if driver.cuda else ""
@@ -170,7 +170,7 @@ def _gpus(machine: Machine) -> Iterator[Row]:
         yield "GPU", "unknown" if driver.problem else "not found", ""
 
 
-def _torch(machine: Machine) -> Row:
+def _torch_row(machine: Machine) -> Row:
     torch = machine.python.torch
     if not torch:
         return "torch", "not installed" if machine.python.version else "unknown", ""
@@ -179,22 +179,26 @@ def _torch(machine: Machine) -> Row:
     return "torch", f"{torch.release or 'unknown'}, {cuda}", f"{torch.folder}{state}"
 
 
-def _nvccs(machine: Machine) -> Iterator[Row]:
+def _nvcc_rows(machine: Machine) -> Iterator[Row]:
     cuda, torch = machine.tools.cuda, machine.python.torch
     verb = "uses" if torch and torch.cuda else "built with CUDA would use"
     if not (cuda.used and cuda.used.path):
         yield "nvcc", "not found", f"torch looks in {cuda.root.path}" if cuda.root.path else ""
     for nvcc in cuda.found:
         if nvcc is cuda.used:
-            yield "nvcc", _state(nvcc), f"{nvcc.path}\ntorch {verb} this one: {reason(cuda)}"
+            yield "nvcc", _describe_program(nvcc), f"{nvcc.path}\ntorch {verb} this one: {why_chosen(cuda)}"
         else:
-            yield "other nvcc", _state(nvcc), f"{nvcc.path} (from {nvcc.found_by})"
+            yield "other nvcc", _describe_program(nvcc), f"{nvcc.path} (from {nvcc.found_by})"
 
 
-def _compilers(machine: Machine) -> Iterator[Row]:
+def _compiler_rows(machine: Machine) -> Iterator[Row]:
     def row(title: str, compiler: HostCompiler) -> Row:
         kind = {"msvc": "MSVC"}.get(compiler.kind, compiler.kind) if compiler.version else ""
-        return title, f"{kind} {_state(compiler)}".strip(), f"{compiler.path or compiler.name} (from {compiler.source})"
+        return (
+            title,
+            f"{kind} {_describe_program(compiler)}".strip(),
+            f"{compiler.path or compiler.name} (from {compiler.source})",
+        )
 
     tools = machine.tools
     yield row("host compiler", tools.host)
@@ -206,11 +210,11 @@ def _compilers(machine: Machine) -> Iterator[Row]:
         yield "Windows SDK", ", ".join(sdk.version for sdk in tools.sdks) or "not found", ""
 
 
-def _state(program: Program) -> str:
+def _describe_program(program: Program) -> str:
     return dotted(program.version) or ("unknown" if program.path else "not found")
 
 
-def _header(file: Located) -> tuple[str, str]:
+def _describe_header(file: Located) -> tuple[str, str]:
     if not file.folder:
         return "not found", ""
     return dotted(file.numbers) or "found", file.folder + ("" if file.searched else " (not on the include path)")

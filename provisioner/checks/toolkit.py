@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from provisioner.checks.phrases import assignment, broken
+from provisioner.checks.phrases import broken_program, set_variable
 from provisioner.findings import Finding, join_lines
 from provisioner.machine.cuda import Cuda, Nvcc, identity
 from provisioner.machine.survey import Machine
@@ -20,9 +20,9 @@ _REASONS = {
 }
 
 
-def reason(cuda: Cuda) -> str:
-    """Why torch takes the nvcc that it does."""
-    return _REASONS["PYTORCH_NVCC" if _overridden(cuda) else cuda.root.source]
+def why_chosen(cuda: Cuda) -> str:
+    """Say which variable or search leads torch to its nvcc."""
+    return _REASONS["PYTORCH_NVCC" if _is_overridden(cuda) else cuda.root.source]
 
 
 def check(machine: Machine) -> Iterator[Finding]:
@@ -32,7 +32,7 @@ def check(machine: Machine) -> Iterator[Finding]:
             cause="cuda-toolkit-not-found",
             summary="torch finds no CUDA toolkit",
             evidence="CUDA_HOME and CUDA_PATH are not set, and no nvcc is on PATH; torch's packages do not include one",
-            fix=repoint(machine),
+            fix=toolkit_advice(machine),
         )
     elif not cuda.at_root:
         yield _without_nvcc(machine)
@@ -45,44 +45,47 @@ def check(machine: Machine) -> Iterator[Finding]:
         )
     for nvcc in filter(None, dict.fromkeys((cuda.at_root, cuda.used))):
         if nvcc.problem:
-            yield broken(nvcc, "cuda-home-wrong", repoint(machine))
+            yield broken_program(nvcc, "cuda-home-wrong", toolkit_advice(machine))
     for nvcc in cuda.found:
         if nvcc.timed_out and nvcc not in (cuda.at_root, cuda.used):
-            yield replace(broken(nvcc, "", "torch does not use it; repair or remove it"), severity="warning")
+            yield replace(broken_program(nvcc, "", "torch does not use it; repair or remove it"), severity="warning")
     if cuda.used and cuda.used.stray_link:
         yield Finding(
             cause="cuda-home-wrong",
             summary=f"{cuda.used.path} is only a link to nvcc",
-            evidence=f"torch takes it because {reason(cuda)}\nthrough a link, nvcc finds neither cicc nor its headers",
-            fix=assignment(machine, "CUDA_HOME", cuda.used.home) if cuda.used is cuda.at_root else "unset PYTORCH_NVCC",
+            evidence=f"torch takes it because {why_chosen(cuda)}\n"
+            "through a link, nvcc finds neither cicc nor its headers",
+            fix=set_variable(machine, "CUDA_HOME", cuda.used.home)
+            if cuda.used is cuda.at_root
+            else "unset PYTORCH_NVCC",
         )
-    yield from _mixed(machine)
+    yield from _check_mixed_toolkits(machine)
 
 
-def with_whereabouts(machine: Machine, mismatch: Finding) -> Finding:
-    """A version mismatch, with where the wrong nvcc came from and whether the right one is at hand."""
+def with_nvcc_origin(machine: Machine, mismatch: Finding) -> Finding:
+    """Add to a version mismatch where the wrong nvcc came from, and how to switch to an installed one."""
     cuda = machine.tools.cuda
-    where = f"torch takes {cuda.used.path} because {reason(cuda)}" if cuda.used else ""
-    better = _best(machine)
-    if better and cuda.used and _fit(better.version, machine) > _fit(cuda.used.version, machine):
+    where = f"torch takes {cuda.used.path} because {why_chosen(cuda)}" if cuda.used else ""
+    better = _best_nvcc(machine)
+    if better and cuda.used and _rate_nvcc(better.version, machine) > _rate_nvcc(cuda.used.version, machine):
         named = "unset PYTORCH_NVCC" if cuda.used is not cuda.at_root else ""
-        fix = join_lines(named, "" if better is cuda.at_root else repoint(machine))
+        fix = join_lines(named, "" if better is cuda.at_root else toolkit_advice(machine))
     else:
         fix = mismatch.fix
     return replace(mismatch, evidence=join_lines(where, mismatch.evidence), fix=fix)
 
 
-def repoint(machine: Machine) -> str:
-    """The way to a toolkit that suits torch: one that is here already, if there is any."""
-    best = _best(machine)
+def toolkit_advice(machine: Machine) -> str:
+    """Say how to get a toolkit that suits torch: an installed one, if there is any."""
+    best = _best_nvcc(machine)
     if best:
-        return assignment(machine, "CUDA_HOME", best.home)
+        return set_variable(machine, "CUDA_HOME", best.home)
     wanted = " ".join(filter(None, ["CUDA", dotted(_torch_cuda(machine)), "toolkit"]))
     return f"install a {wanted} and set CUDA_HOME to its folder"
 
 
-def _overridden(cuda: Cuda) -> bool:
-    """Whether PYTORCH_NVCC leads to another toolkit than the root's."""
+def _is_overridden(cuda: Cuda) -> bool:
+    """Return whether PYTORCH_NVCC leads to another toolkit than the root's."""
     return bool(cuda.used) and not (cuda.used and cuda.at_root and identity(cuda.used) == identity(cuda.at_root))
 
 
@@ -90,7 +93,7 @@ def _without_nvcc(machine: Machine) -> Finding:
     root = machine.tools.cuda.root
     name = root.source if root.source.startswith("CUDA_") else "torch's CUDA root"
     shown = f"{name}={root.path}" if name == root.source else root.path
-    flaw = "" if root.exists else _flaw(root.path, windows=machine.windows)
+    flaw = "" if root.exists else _find_flaw_in_path(root.path, windows=machine.windows)
     if flaw:
         cause, summary = "cuda-home-malformed", f"{name} {flaw}"
     elif not root.exists:
@@ -102,10 +105,10 @@ def _without_nvcc(machine: Machine) -> Finding:
         cause = "cuda-home-wrong" if anywhere or name == root.source else "cuda-toolkit-not-found"
         summary = f"{name} has no nvcc in it"
     why = "torch runs bin/nvcc below that path, and looks no further"
-    return Finding(cause=cause, summary=summary, evidence=join_lines(shown, why), fix=repoint(machine))
+    return Finding(cause=cause, summary=summary, evidence=join_lines(shown, why), fix=toolkit_advice(machine))
 
 
-def _flaw(path: str, *, windows: bool) -> str:
+def _find_flaw_in_path(path: str, *, windows: bool) -> str:
     if not path:
         return "is set but empty, and torch takes that for a folder"
     if ";" in path or ":" in (path[2:] if windows else path):
@@ -117,8 +120,8 @@ def _flaw(path: str, *, windows: bool) -> str:
     return "holds text that the shell did not expand" if re.search(r"^~|\$[\w{]|%\w+%", path) else ""
 
 
-def _mixed(machine: Machine) -> Iterator[Finding]:
-    """Parts of two toolkits that meet in one build."""
+def _check_mixed_toolkits(machine: Machine) -> Iterator[Finding]:
+    """Find parts of two toolkits that meet in one build."""
     cuda, built = machine.tools.cuda, _torch_cuda(machine)
     used, checked, first = cuda.used, cuda.at_root, cuda.on_path
     if not (used and used.version and checked and checked.version):
@@ -132,7 +135,7 @@ def _mixed(machine: Machine) -> Iterator[Finding]:
             severity="error" if checked.version[0] != used.version[0] else "warning",
             summary=f"PYTORCH_NVCC is CUDA {_minor(used)}, and torch's toolkit is CUDA {_minor(checked)}",
             evidence=f"torch compiles with {used.path}, but checks and links {cuda.root.path}",
-            fix=join_lines("unset PYTORCH_NVCC", repoint(machine) if refused else ""),
+            fix=join_lines("unset PYTORCH_NVCC", toolkit_advice(machine) if refused else ""),
         )
     elif declared and headers.searched and declared != used.version[:2]:
         yield Finding(
@@ -147,24 +150,25 @@ def _mixed(machine: Machine) -> Iterator[Finding]:
             cause="cuda-home-wrong",
             severity="warning",
             summary=f"torch takes CUDA {_minor(used)}, and the nvcc on PATH is CUDA {_minor(first)}",
-            evidence=f"torch takes {used.path} because {reason(cuda)}\nCMake and some setup.py files run {first.path}",
+            evidence=f"torch takes {used.path} because {why_chosen(cuda)}\n"
+            f"CMake and some setup.py files run {first.path}",
             fix="point CUDA_HOME and PATH at the same toolkit",
         )
 
 
-def _best(machine: Machine) -> Nvcc | None:
+def _best_nvcc(machine: Machine) -> Nvcc | None:
     cuda = machine.tools.cuda
-    fitting = [nvcc for nvcc in cuda.found if nvcc.toolkit and _fit(nvcc.version, machine)]
+    fitting = [nvcc for nvcc in cuda.found if nvcc.toolkit and _rate_nvcc(nvcc.version, machine)]
 
     def rank(nvcc: Nvcc) -> tuple[bool, int, bool]:
         assert nvcc.toolkit
-        return bool(nvcc.toolkit.include), _fit(nvcc.version, machine), nvcc.home == cuda.root.meant
+        return bool(nvcc.toolkit.include), _rate_nvcc(nvcc.version, machine), nvcc.home == cuda.root.meant
 
     return max(fitting, key=rank, default=None)
 
 
-def _fit(nvcc: Version, machine: Machine) -> int:
-    """2 for torch's own CUDA, 1 for its major version or where that is unknown, else 0."""
+def _rate_nvcc(nvcc: Version, machine: Machine) -> int:
+    """Return 2 for torch's own CUDA, 1 for its major version or where that is unknown, and else 0."""
     built = _torch_cuda(machine)
     return 1 if not built else (nvcc[:1] == built[:1]) + (nvcc[:2] == built)
 

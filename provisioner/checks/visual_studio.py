@@ -1,4 +1,4 @@
-"""Whether this Windows machine can build a stack, and what to install if not."""
+"""Check that this Windows machine can build a stack, and say what to install if not."""
 
 import os
 import sys
@@ -40,9 +40,9 @@ class _Installed:
 
 
 def chosen_toolset(stack: Stack, environ: Mapping[str, str]) -> Version:
-    """The toolset that activation will use on this machine, or () if none fits."""
+    """Return the toolset that activation will use on this machine, or () if none fits."""
     try:
-        choices = _installed(stack, environ).choices
+        choices = _find_installed(stack, environ).choices
     except Problem:
         return ()
     return version(choices[0][1].version) if choices else ()
@@ -51,17 +51,19 @@ def chosen_toolset(stack: Stack, environ: Mapping[str, str]) -> Version:
 def msvc_findings(
     stack: Stack, environ: Mapping[str, str], *, alternatives: Callable[[Version], str] | None = None
 ) -> list[Finding]:
-    """What keeps this machine from compiling for the stack. On Windows that includes one run of vcvarsall.bat.
+    """Find what keeps this machine from compiling for the stack. On Windows this runs vcvarsall.bat once.
 
     `alternatives` gives the command for a stack that suits an installed toolset, or "" if there is none.
     """
     try:
-        survey = _installed(stack, environ)
+        survey = _find_installed(stack, environ)
     except Problem as problem:
         return [Finding(cause="bad-input", summary=str(problem), fix=f"correct or remove {vcvars.CHOICE}")]
     sdks = find_sdks(environ)
     sdk = vcvars.best_sdk(sdks)
-    found = list(_doubts(survey)) if survey.choices else [_no_toolset(survey, alternatives, with_sdk=not sdk)]
+    found = (
+        list(_check_chosen_toolset(survey)) if survey.choices else [_no_toolset(survey, alternatives, with_sdk=not sdk)]
+    )
     # With no Visual Studio at all, the one command installs the SDK too.
     if (survey.instances and not sdk) or (sdk and sdk.hollow):
         found.append(_no_sdk(survey, sdks))
@@ -70,16 +72,16 @@ def msvc_findings(
         if failure:
             summary, fix = (
                 "Visual Studio cannot set up its own compiler",
-                _advice(survey, _repair(survey.choices[0][0])),
+                _describe_installation(survey, _repair(survey.choices[0][0])),
             )
             found.append(Finding(cause="msvc-env-not-activated", summary=summary, evidence=failure, fix=fix))
     return errors_first(found)
 
 
 def needed_installation(stack: Stack, environ: Mapping[str, str]) -> Installation | None:
-    """The one run of Microsoft's installer that brings the toolset and the SDK that this machine lacks."""
+    """Return the one run of Microsoft's installer that brings the toolset and the SDK that this machine lacks."""
     try:
-        survey = _installed(stack, environ)
+        survey = _find_installed(stack, environ)
     except Problem:
         return None
     with_sdk = not vcvars.best_sdk(find_sdks(environ))
@@ -88,7 +90,7 @@ def needed_installation(stack: Stack, environ: Mapping[str, str]) -> Installatio
     return _toolset_installation(survey, with_sdk=with_sdk)
 
 
-def _installed(stack: Stack, environ: Mapping[str, str]) -> _Installed:
+def _find_installed(stack: Stack, environ: Mapping[str, str]) -> _Installed:
     wanted = version(vcvars.wanted_toolset(environ))
     allowed = Span(wanted, wanted) if wanted else toolset_range(stack)
     instances = find_instances(environ)
@@ -102,7 +104,7 @@ def _installed(stack: Stack, environ: Mapping[str, str]) -> _Installed:
 def _vcvars_failure(
     choices: tuple[tuple[Instance, Toolset], ...], sdks: tuple[Sdk, ...], variables: tuple[tuple[str, str], ...]
 ) -> str:
-    """Remembered, since a run takes seconds and `provision list` asks for every stack."""
+    """Return why vcvarsall.bat fails. A run takes seconds, and `provision list` asks for every stack."""
     try:
         vcvars.first_working(list(choices), list(sdks), {name.upper(): value for name, value in variables})
     except Problem as problem:
@@ -110,7 +112,7 @@ def _vcvars_failure(
     return ""
 
 
-def _doubts(survey: _Installed) -> Iterator[Finding]:
+def _check_chosen_toolset(survey: _Installed) -> Iterator[Finding]:
     instance, toolset = survey.choices[0]
     if survey.named:
         for finding in _objections(survey.stack, toolset):
@@ -121,7 +123,7 @@ def _doubts(survey: _Installed) -> Iterator[Finding]:
             severity="warning",
             summary=f"MSVC {toolset.version} seems to have no headers",
             evidence=f"{os.path.join(toolset.path, 'include')} is empty",
-            fix=_advice(survey, _repair(instance)),
+            fix=_describe_installation(survey, _repair(instance)),
         )
 
 
@@ -138,13 +140,13 @@ def _objections(stack: Stack, toolset: Toolset) -> list[Finding]:
 def _no_toolset(survey: _Installed, alternatives: Callable[[Version], str] | None, *, with_sdk: bool) -> Finding:
     stack, allowed = survey.stack, survey.allowed
     whole = [toolset for _, toolset in vcvars.usable(survey.instances, "", "")]
-    unsuited = [] if _damaged(survey) or survey.named else whole
+    unsuited = [] if _find_damaged_instance(survey) or survey.named else whole
     objections = [finding for toolset in unsuited for finding in _objections(stack, toolset)]
-    fixes = [_advice(survey, _toolset_installation(survey, with_sdk=with_sdk))]
+    fixes = [_describe_installation(survey, _toolset_installation(survey, with_sdk=with_sdk))]
     if survey.named:
         fixes.append(f"or remove {vcvars.CHOICE}")
     else:
-        fixes += _other_stack(stack, whole, alternatives)
+        fixes += _suggest_other_stack(stack, whole, alternatives)
         fixes += [
             f"or, as the limit is not confirmed, try what is installed: set {vcvars.CHOICE}={toolset.version}"
             for toolset in whole
@@ -152,7 +154,10 @@ def _no_toolset(survey: _Installed, alternatives: Callable[[Version], str] | Non
         ][:1]
     lines = [f"{vcvars.CHOICE} asks for {allowed}" if survey.named else f"this stack needs a toolset from {allowed}"]
     for instance in survey.instances:
-        lines += [f"{instance.name} at {instance.path}", *(f"  {line}" for line in _verdicts(survey, instance))]
+        lines += [
+            f"{instance.name} at {instance.path}",
+            *(f"  {line}" for line in _describe_toolsets(survey, instance)),
+        ]
     return Finding(
         cause=objections[0].cause if objections else "msvc-missing",
         summary=f"no installed MSVC toolset can build for CUDA {dotted(stack.cuda[:2])}"
@@ -163,7 +168,7 @@ def _no_toolset(survey: _Installed, alternatives: Callable[[Version], str] | Non
     )
 
 
-def _verdicts(survey: _Installed, instance: Instance) -> Iterator[str]:
+def _describe_toolsets(survey: _Installed, instance: Instance) -> Iterator[str]:
     if not instance.toolsets:
         yield "has no C++ tools"
     elif not os.path.isfile(instance.vcvarsall):
@@ -176,7 +181,9 @@ def _verdicts(survey: _Installed, instance: Instance) -> Iterator[str]:
             yield f"{toolset.version}: {reason}"
 
 
-def _other_stack(stack: Stack, whole: list[Toolset], alternatives: Callable[[Version], str] | None) -> list[str]:
+def _suggest_other_stack(
+    stack: Stack, whole: list[Toolset], alternatives: Callable[[Version], str] | None
+) -> list[str]:
     for number in dict.fromkeys(version(toolset.version)[:2] for toolset in whole):
         command = alternatives(number) if alternatives else _command_by_rules(stack, number)
         if command:
@@ -186,7 +193,7 @@ def _other_stack(stack: Stack, whole: list[Toolset], alternatives: Callable[[Ver
 
 
 def _command_by_rules(stack: Stack, toolset: Version) -> str:
-    """The nearest CUDA that takes the toolset, the GPUs and the driver. torch is left free to follow it."""
+    """Return the command for the nearest CUDA that takes the toolset, the GPUs and the driver."""
     machine = Stack(platform=stack.platform, gpus=stack.gpus, driver=stack.driver, driver_cuda=stack.driver_cuda)
     if toolset in toolset_range(replace(machine, cuda=stack.cuda)):
         return ""  # It is torch that refuses it.
@@ -210,12 +217,12 @@ def _no_sdk(survey: _Installed, sdks: list[Sdk]) -> Finding:
         severity="warning" if vcvars.best_sdk(sdks) else "error",
         summary=f"no {'whole ' if sdks else ''}Windows SDK is installed",
         evidence="\n".join(lines) or "the compiler takes corecrt.h and the system's libraries from it",
-        fix=_advice(survey, instance and _sdk_for(instance)),
+        fix=_describe_installation(survey, instance and _sdk_for(instance)),
     )
 
 
-def _damaged(survey: _Installed) -> Instance | None:
-    """Where no toolset is usable, the instance that has a fitting one all the same."""
+def _find_damaged_instance(survey: _Installed) -> Instance | None:
+    """Return the instance that has a fitting toolset, for when no toolset is usable."""
     holding = (
         instance
         for instance in survey.instances
@@ -226,7 +233,7 @@ def _damaged(survey: _Installed) -> Instance | None:
 
 def _toolset_installation(survey: _Installed, *, with_sdk: bool) -> Installation | None:
     """Repair a fitting toolset, or add one to an instance that offers it, or else install new Build Tools."""
-    if damaged := _damaged(survey):
+    if damaged := _find_damaged_instance(survey):
         return _repair(damaged)
     for instance in survey.instances:
         if component := component_for(survey.allowed, instance.year):
@@ -246,8 +253,8 @@ def _repair(instance: Instance) -> Installation:
     return Installation(verb="repair", product=instance.name, folder=instance.path, channel=instance.channel)
 
 
-def _advice(survey: _Installed, installation: Installation | None) -> str:
-    """How to do it by hand."""
+def _describe_installation(survey: _Installed, installation: Installation | None) -> str:
+    """Say how to make an installation by hand."""
     if not installation or installation.verb == "install":
         return install_build_tools(survey.allowed)
     words = " ".join(f'"{word}"' if word == installation.folder else word for word in installation.arguments)

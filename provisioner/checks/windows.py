@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from provisioner.checks.phrases import assignment, broken
+from provisioner.checks.phrases import broken_program, set_variable
 from provisioner.findings import Finding, join_lines
 from provisioner.machine.survey import Machine
 from provisioner.portable.visual_studio import Instance
@@ -13,7 +13,7 @@ from provisioner.rules.versions import Span, Version, dotted, version
 
 
 def toolset(machine: Machine) -> Version:
-    """The toolset of the cl on PATH; without one, the toolset that setuptools would activate."""
+    """Return the toolset of the cl on PATH, or without one, the toolset that setuptools would activate."""
     if machine.tools.host.path:
         return machine.tools.host.version or version(machine.environ.get("VCTOOLSVERSION", ""))[:2]
     return next((version(studio.toolsets[0].version)[:2] for studio in machine.tools.studios if studio.toolsets), ())
@@ -22,9 +22,9 @@ def toolset(machine: Machine) -> Version:
 def check(machine: Machine, stack: Stack) -> Iterator[Finding]:
     yield from unusable(machine, stack)
     if machine.tools.host.path:
-        yield from _shell(machine, stack)
-    yield from _sdk(machine, stack)
-    yield from _flags(machine, stack)
+        yield from _check_shell(machine, stack)
+    yield from _check_sdk(machine, stack)
+    yield from _check_flags(machine, stack)
     yield from project_findings(machine.folder)
     yield from scratch_findings("TEMP", machine.environ.get("TEMP", ""))
     yield from scratch_findings("TORCH_EXTENSIONS_DIR", machine.build_root)
@@ -35,24 +35,24 @@ def unusable(machine: Machine, stack: Stack) -> Iterator[Finding]:
     if not cl.path:
         yield from _no_compiler(machine, stack)
     elif cl.problem:
-        yield broken(cl, "msvc-missing", "repair Visual Studio with its installer")
+        yield broken_program(cl, "msvc-missing", "repair Visual Studio with its installer")
     elif "x86" in (prompt.lower(), cl.target):
         yield Finding(
             cause="msvc-x86-shell",
             summary="this shell compiles for 32-bit Windows",
             evidence=f"VSCMD_ARG_TGT_ARCH={prompt}" if prompt.lower() == "x86" else f"{cl.path} compiles for x86",
-            fix=_activate(machine, stack),
+            fix=_vcvars_advice(machine, stack),
         )
 
 
 def _no_compiler(machine: Machine, stack: Stack) -> Iterator[Finding]:
     studios = machine.tools.studios
-    if usable := _with_cl(machine):
+    if usable := _studios_with_cl(machine):
         yield Finding(
             cause="cl-not-on-path",
             summary="cl is not on PATH",
             evidence=f"{usable[0].name} has it, but this is not its developer prompt; JIT builds run `where cl`",
-            fix=_activate(machine, stack),
+            fix=_vcvars_advice(machine, stack),
         )
     else:
         yield Finding(
@@ -65,15 +65,15 @@ def _no_compiler(machine: Machine, stack: Stack) -> Iterator[Finding]:
             ),
             fix='add "Desktop development with C++" in the Visual Studio Installer'
             if studios
-            else install_build_tools(_allowed(stack)),
+            else install_build_tools(_allowed_toolsets(stack)),
         )
 
 
-def _shell(machine: Machine, stack: Stack) -> Iterator[Finding]:
+def _check_shell(machine: Machine, stack: Stack) -> Iterator[Finding]:
     cl, environ = machine.tools.host, machine.environ
     prompt = environ.get("VSCMD_ARG_TGT_ARCH", "")
     if not (machine.file("cstddef").searched or (prompt and environ.get("INCLUDE"))):
-        rescued = _with_cl(machine) and not prompt and "DISTUTILS_USE_SDK" not in environ
+        rescued = _studios_with_cl(machine) and not prompt and "DISTUTILS_USE_SDK" not in environ
         yield Finding(
             cause="msvc-env-not-activated",
             severity="warning" if rescued else "error",
@@ -82,14 +82,14 @@ def _shell(machine: Machine, stack: Stack) -> Iterator[Finding]:
                 f"INCLUDE does not lead to the standard headers of {cl.path}",
                 "torch runs vcvars itself, for the newest Visual Studio; CMake does not" if rescued else "",
             ),
-            fix=_activate(machine, stack),
+            fix=_vcvars_advice(machine, stack),
         )
     if prompt and "DISTUTILS_USE_SDK" not in environ:
         yield Finding(
             cause="distutils-use-sdk",
             summary="this is a developer prompt, and DISTUTILS_USE_SDK is not set",
             evidence="torch's setuptools builds refuse to start without it",
-            fix=assignment(machine, "DISTUTILS_USE_SDK", "1"),
+            fix=set_variable(machine, "DISTUTILS_USE_SDK", "1"),
         )
     if cl.translated:
         yield Finding(
@@ -98,27 +98,27 @@ def _shell(machine: Machine, stack: Stack) -> Iterator[Finding]:
             summary="cl prints translated messages",
             evidence="torch can fail to decode them, which hides the compiler's real error",
             fix=join_lines(
-                "add the English language pack to Visual Studio, then:", assignment(machine, "VSLANG", "1033")
+                "add the English language pack to Visual Studio, then:", set_variable(machine, "VSLANG", "1033")
             ),
         )
 
 
-def _sdk(machine: Machine, stack: Stack) -> Iterator[Finding]:
+def _check_sdk(machine: Machine, stack: Stack) -> Iterator[Finding]:
     installed = [sdk for sdk in machine.tools.sdks if not sdk.missing]
     include = machine.environ.get("INCLUDE", "")
     activated = machine.file("cstddef").searched or (machine.environ.get("VSCMD_ARG_TGT_ARCH") and include)
     if machine.file("corecrt.h").searched or (installed and "ucrt" in include.lower()):
         return
-    if activated or (_with_cl(machine) and not installed):
+    if activated or (_studios_with_cl(machine) and not installed):
         yield Finding(
             cause="windows-sdk-missing",
             summary="the Windows SDK is not on INCLUDE" if installed else "the Windows SDK is not installed",
             evidence="corecrt.h was not found, and every C++ file needs it",
-            fix=_activate(machine, stack) if installed else "add a Windows SDK in the Visual Studio Installer",
+            fix=_vcvars_advice(machine, stack) if installed else "add a Windows SDK in the Visual Studio Installer",
         )
 
 
-def _flags(machine: Machine, stack: Stack) -> Iterator[Finding]:
+def _check_flags(machine: Machine, stack: Stack) -> Iterator[Finding]:
     given = " ".join(
         machine.environ.get(name, "") for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CL", "_CL_")
     )
@@ -130,24 +130,24 @@ def _flags(machine: Machine, stack: Stack) -> Iterator[Finding]:
                 severity="warning",
                 summary=f"on Windows, {flag.needed_by} needs {flag.nvcc} for many .cu files",
                 evidence="torch does not pass it, and no variable here does",
-                fix=assignment(machine, "NVCC_APPEND_FLAGS", value),
+                fix=set_variable(machine, "NVCC_APPEND_FLAGS", value),
             )
 
 
-def _with_cl(machine: Machine) -> list[Instance]:
+def _studios_with_cl(machine: Machine) -> list[Instance]:
     return [studio for studio in machine.tools.studios if any(not toolset.missing for toolset in studio.toolsets)]
 
 
-def _allowed(stack: Stack) -> Span:
+def _allowed_toolsets(stack: Stack) -> Span:
     return toolset_range(stack) if stack.cuda else Span()
 
 
-def _activate(machine: Machine, stack: Stack) -> str:
-    """vcvars, for an installed toolset that this nvcc and torch accept."""
-    allowed = _allowed(stack)
+def _vcvars_advice(machine: Machine, stack: Stack) -> str:
+    """Say how to run vcvars, for an installed toolset that this nvcc and torch accept."""
+    allowed = _allowed_toolsets(stack)
     choices = [
         (studio, version(installed.version)[:2])
-        for studio in _with_cl(machine)
+        for studio in _studios_with_cl(machine)
         for installed in studio.toolsets
         if not installed.missing
     ]

@@ -10,7 +10,7 @@ from provisioner.redact import printable
 from provisioner.workflows.run import Launch
 
 
-def become(launch: Launch) -> int:
+def replace_process(launch: Launch) -> int:
     command, variables = launch
     for problem in filter(None, map(variables.get, ("PROVISION_PROBLEM", "PROVISION_WARNING"))):
         print(f"warning: {printable(problem)}", file=sys.stderr)

@@ -53,7 +53,7 @@ def _interrupt(number: int, frame: object) -> NoReturn:
 
 
 def _dispatch(arguments: list[str]) -> int:
-    code = _run_at_once(arguments[1:]) if arguments[:1] == ["run"] else None
+    code = _run_without_typer(arguments[1:]) if arguments[:1] == ["run"] else None
     if code is not None:
         return code
     from provisioner.cli.app import invoke
@@ -61,8 +61,8 @@ def _dispatch(arguments: list[str]) -> int:
     return invoke(arguments)
 
 
-def _run_at_once(words: list[str]) -> int | None:
-    """`run` goes before every build command, so its plain forms skip typer. None leaves it to typer, failures too."""
+def _run_without_typer(words: list[str]) -> int | None:
+    """Run the plain forms of `run` at once. Return None to leave the command, or its failure, to typer."""
     python = None
     if words[:1] == ["--python"] and len(words) > 1:
         python, words = words[1], words[2:]
@@ -72,11 +72,11 @@ def _run_at_once(words: list[str]) -> int | None:
         words = words[1:]
     if not words or words[0].startswith("-"):
         return None
-    from provisioner.cli.exec import become
+    from provisioner.cli.exec import replace_process
     from provisioner.errors import ProvisionError
     from provisioner.workflows.run import run, run_as_before
 
     with suppress(ProvisionError, OSError):
         if launch := run(words) if python is None else run_as_before(python, words):
-            return become(launch)
+            return replace_process(launch)
     return None

@@ -121,7 +121,7 @@ def size(count: float) -> str:
 
 
 def _answer_stream() -> TextIO:
-    """With --json, standard output holds nothing but the JSON object."""
+    """Return where answers go. With --json, standard output holds nothing but the JSON object."""
     return sys.stderr if settings.json else sys.stdout
 
 

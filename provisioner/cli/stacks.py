@@ -1,4 +1,4 @@
-"""Showing a resolved stack, and what an update moved."""
+"""Show a resolved stack, and what an update moved."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -39,7 +39,7 @@ def show_stack(planned: ChosenStack, resolution: Resolution, sizes: Mapping[str,
             f"{size.packages} packages: {least}{output.size(size.download)} to download, "
             f"{about}{output.size(size.disk)} on disk\n"
         )
-        platforms[platform] = _summary(choice) | {
+        platforms[platform] = _stack_entry(choice) | {
             "toolkit": resolution.toolkit,
             "torch_from": resolution.torch_from,
             "download_bytes": size.download,
@@ -81,7 +81,7 @@ def show_moves(moves: Sequence[Move]) -> None:
         output.say(f"\n{changed} changed, so rebuild your extensions, if you have any: provision build")
 
 
-def _summary(choice: Choice) -> dict[str, Any]:
+def _stack_entry(choice: Choice) -> dict[str, Any]:
     stack = choice.stack
     compiler: Mapping[str, str] = {
         "kind": "gcc",

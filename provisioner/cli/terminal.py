@@ -104,7 +104,7 @@ class Terminal:
             shown = [0]
 
             def show(done: float) -> None:
-                """A log gets a line for each fifth."""
+                """Print a line for each fifth, since a log cannot show a bar."""
                 if total and (fifths := int(5 * done / total)) > shown[0]:
                     shown[0] = fifths
                     output.note(f"downloaded {20 * fifths}% of {output.size(total)}")
@@ -166,7 +166,7 @@ def _show_built(built: "Built") -> None:
     origin = ", from the store" if built.status == "stored" else ""
     output.say(f"installed {package}{editable}{origin}")
     for binary in built.binaries:
-        output.say(f"  {binary.module}: {_LOADING[binary.loading]}; {_device_code(binary)}")
+        output.say(f"  {binary.module}: {_LOADING[binary.loading]}; {_describe_device_code(binary)}")
 
 
 def _show_wheel(wheel: "LabelledWheel", source: str) -> None:
@@ -203,7 +203,7 @@ def _built_entry(built: "Built") -> dict[str, Any]:
     }
 
 
-def _device_code(binary: "Binary") -> str:
+def _describe_device_code(binary: "Binary") -> str:
     if binary.architectures is None:
         return "has device code, which no cuobjdump could list"
     return f"device code for {', '.join(binary.architectures)}" if binary.architectures else "no device code"

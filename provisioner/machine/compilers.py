@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from provisioner.machine.cuda import Nvcc
-from provisioner.machine.programs import Program, ask, failure, locate, words
+from provisioner.machine.programs import Program, ask, describe_failure, locate, split_words
 from provisioner.rules.versions import Version, version
 
 
@@ -32,7 +32,7 @@ class HostCompiler(Program):
 
 
 def probe_cl(environ: Mapping[str, str]) -> HostCompiler:
-    """nvcc and torch's JIT builds take cl from PATH, whatever CXX says."""
+    """Describe the cl on PATH, which nvcc and torch's JIT builds take whatever CXX says."""
     path = locate("cl", environ)
     if not path:
         return HostCompiler(name="cl")
@@ -47,19 +47,19 @@ def probe_cl(environ: Mapping[str, str]) -> HostCompiler:
         version=(14, int(banner[1])) if banner else version(folder[1]) if folder else (),
         target=(target[1] if target else folder[2] if folder else "").lower(),
         translated=bool(banner) and not result.output.isascii(),
-        problem="" if banner else failure(result),
+        problem="" if banner else describe_failure(result),
         timed_out=result.timed_out and not banner,
     )
 
 
 def probe_cxx(environ: Mapping[str, str]) -> HostCompiler:
     text = environ.get("CXX", "").strip()
-    command = [text] if os.path.isfile(text) else words(text)
-    return _probe(command or ["c++"], "CXX" if command else "PATH", environ)
+    command = [text] if os.path.isfile(text) else split_words(text)
+    return _probe_compiler(command or ["c++"], "CXX" if command else "PATH", environ)
 
 
 def probe_host(nvcc: Nvcc | None, environ: Mapping[str, str]) -> HostCompiler:
-    """The last -ccbin wins. torch passes CC as one, between nvcc's two variables of flags."""
+    """Describe nvcc's compiler. The last -ccbin wins; torch passes CC as one, between nvcc's two variables."""
     choices = {
         "NVCC_APPEND_FLAGS": _ccbin(environ.get("NVCC_APPEND_FLAGS", "")),
         "CC": environ.get("CC", "").strip(),
@@ -69,16 +69,18 @@ def probe_host(nvcc: Nvcc | None, environ: Mapping[str, str]) -> HostCompiler:
     for source, name in choices.items():
         if name:
             program = os.path.join(name, "gcc") if os.path.isdir(name) else name
-            return _probe([program] if os.path.isfile(program) else words(program) or [program], source, environ)
+            return _probe_compiler(
+                [program] if os.path.isfile(program) else split_words(program) or [program], source, environ
+            )
     # nvcc puts its own folder first on PATH. Debian keeps a gcc there, and many users link one.
     beside = os.path.join(os.path.dirname(nvcc.toolkit.nvcc), "gcc") if nvcc and nvcc.toolkit else ""
     if nvcc and nvcc.has_profile and os.path.isfile(beside):
-        return _probe([beside], "nvcc's folder", environ)
-    return _probe(["gcc"], "PATH", environ)
+        return _probe_compiler([beside], "nvcc's folder", environ)
+    return _probe_compiler(["gcc"], "PATH", environ)
 
 
 def numbered_gccs(environ: Mapping[str, str]) -> tuple[int, ...]:
-    """Each N for which gcc-N and g++-N are on PATH, newest first."""
+    """Return each N for which gcc-N and g++-N are on PATH, newest first."""
     names = {name for folder in os.get_exec_path(environ) for name in glob.glob("g++-[0-9]*", root_dir=folder)}
     numbers = {int(match[1]) for name in names if (match := re.fullmatch(r"g\+\+-([0-9]+)", name))}
     return tuple(number for number in sorted(numbers, reverse=True) if locate(f"gcc-{number}", environ))
@@ -89,18 +91,18 @@ def _ccbin(flags: str) -> str:
     return named[-1].strip('"') if named else ""
 
 
-def _probe(command: list[str], source: str, environ: Mapping[str, str]) -> HostCompiler:
+def _probe_compiler(command: list[str], source: str, environ: Mapping[str, str]) -> HostCompiler:
     compiler = HostCompiler(name=" ".join(command), source=source, path=locate(command[0], environ))
     if not compiler.path:
         return compiler
     command = [compiler.path, *command[1:]]
     banner = ask([*command, "--version"], environ)
     if banner.timed_out:
-        return replace(compiler, problem=failure(banner), timed_out=True)
+        return replace(compiler, problem=describe_failure(banner), timed_out=True)
     dumped = ask([*command, "-dumpfullversion", "-dumpversion"], environ)
-    number = _version(dumped.output if dumped.ok else "", banner.output if banner.ok else "")
+    number = _parse_version(dumped.output if dumped.ok else "", banner.output if banner.ok else "")
     if not (number or banner.ok):
-        return replace(compiler, problem=failure(banner))
+        return replace(compiler, problem=describe_failure(banner))
     # Preprocessing nothing shows where it searches, and that it has C++ at all.
     trial = ask([*command, "-x", "c++", "-E", "-dM", "-v", "-include", "features.h", os.devnull], environ).output
     listed = re.search(r"<\.\.\.> search starts here:\n(.*?)^End of search list", trial, re.S | re.M)
@@ -121,7 +123,7 @@ def _probe(command: list[str], source: str, environ: Mapping[str, str]) -> HostC
     )
 
 
-def _version(dumped: str, banner: str) -> Version:
-    """The fuller of the two answers. A banner's brackets hold the distribution's own numbers."""
+def _parse_version(dumped: str, banner: str) -> Version:
+    """Return the fuller of the two versions. A banner's brackets hold the distribution's own numbers."""
     shown = re.search(r"(?:^|\s)([0-9]+\.[0-9.]+)", re.sub(r"\([^()]*\)", "", banner))
     return max(version(dumped.strip()), version(shown[1]) if shown else (), key=len)

@@ -10,14 +10,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from provisioner import process
-from provisioner.machine.programs import Program, locate, probe_program, words
+from provisioner.machine.programs import TIMEOUT, Program, locate, probe_program, split_words, text_of
 from provisioner.machine.python import Python
 from provisioner.portable.plan import WINDOWS, Problem
 from provisioner.portable.toolkits import NVCC, Toolkit, candidates, inspect, layout
 from provisioner.rules.stack import NvccLimits
 from provisioner.rules.versions import Span, Version, dotted, undotted
 
-_TIMEOUT = 10
 VARIABLES = ("CUDNN_HOME", "CUDNN_PATH")
 """torch reads the first of these that is set."""
 _DEFAULT = "C:/Program Files/NVIDIA GPU Computing Toolkit/CUDA/v*.*" if WINDOWS else "/usr/local/cuda"
@@ -25,12 +24,9 @@ _VERSION = r"release ([0-9]+\.[0-9]+)(?:, V([0-9]+(?:\.[0-9]+)+))?"
 
 
 def read_limits(nvcc: str, include: str) -> NvccLimits:
-    """`include` is the toolkit's header folder, or empty. A limit that cannot be read stays unknown."""
-    try:
-        header = Path(include, "crt", "host_config.h").read_text(encoding="latin-1") if include else ""
-    except OSError:
-        header = ""
-    listing = process.run([nvcc, "--list-gpu-arch"], timeout=_TIMEOUT)
+    """Read the compilers and GPUs that an nvcc accepts. `include` is the toolkit's header folder, or empty."""
+    header = text_of(Path(include, "crt", "host_config.h")) if include else ""
+    listing = process.run([nvcc, "--list-gpu-arch"], timeout=TIMEOUT)
     return parse_limits(header, listing.output if listing.ok else "")
 
 
@@ -65,7 +61,7 @@ class Cudnn:
 
 
 def find_cudnn(python: Python, toolkit: str) -> Cudnn | None:
-    """The first whole cuDNN, or else the first headers. `toolkit` is CUDA's folder, or empty."""
+    """Return the first whole cuDNN, or else the first headers. `toolkit` is CUDA's folder, or empty."""
     # NVIDIA's wheels have libcudnn.so.9 and no libcudnn.so.
     pattern = "cudnn.lib" if sys.platform == "win32" else "libcudnn.so*"
     found = [
@@ -74,13 +70,13 @@ def find_cudnn(python: Python, toolkit: str) -> Cudnn | None:
             library=next((file for folder in folders for file in sorted(folder.glob(pattern))), None),
             from_wheel=include.parent in python.nvidia_wheels,
         )
-        for include, folders in _places(python, toolkit)
+        for include, folders in _cudnn_places(python, toolkit)
         if os.path.isfile(include / "cudnn.h")
     ]
     return min(found, key=lambda cudnn: not cudnn.library, default=None)
 
 
-def _places(python: Python, toolkit: str) -> Iterator[tuple[Path, list[Path]]]:
+def _cudnn_places(python: Python, toolkit: str) -> Iterator[tuple[Path, list[Path]]]:
     named = [python.environ.get(name, "") for name in VARIABLES]
     own = [python.prefix, os.path.join(python.prefix, "Library")] if python.prefix else []
     # The wheel's is first, since torch has loaded that one by the time that an extension asks for any.
@@ -131,7 +127,7 @@ class Cuda:
 
 
 def choose_root(environ: Mapping[str, str]) -> Root:
-    """The search of torch.utils.cpp_extension, for when torch cannot be asked or has not answered yet."""
+    """Search for the toolkit as torch does, for when torch cannot be asked or has not answered yet."""
     for name in ("CUDA_HOME", "CUDA_PATH"):
         if environ.get(name):
             return root_at(environ[name], name)
@@ -149,9 +145,9 @@ def root_at(path: str, source: str) -> Root:
 
 
 def probe_cuda(root: Root, prefix: str, environ: Mapping[str, str], *, overridable: bool = True) -> Cuda:
-    """`overridable`: whether this torch reads PYTORCH_NVCC."""
+    """Find and describe every nvcc. `overridable` says whether this torch reads PYTORCH_NVCC."""
     own = _nvcc_in(root.path, environ) if root.path else ""
-    named = _override(environ) if overridable else ""
+    named = _read_pytorch_nvcc(environ) if overridable else ""
     override, first = locate(named, environ) if named else "", locate("nvcc", environ)
     places = [(own, root.source), (override, "PYTORCH_NVCC"), (first, "PATH")]
     places += [
@@ -162,7 +158,9 @@ def probe_cuda(root: Root, prefix: str, environ: Mapping[str, str], *, overridab
     sources = {_key(path): (path, by) for path, by in reversed(places) if os.path.basename(path)}
     with ThreadPoolExecutor(8) as pool:
         asked = dict(
-            zip(sources, pool.map(lambda place: _probe(place[0], place[1], environ), sources.values()), strict=True)
+            zip(
+                sources, pool.map(lambda place: _probe_nvcc(place[0], place[1], environ), sources.values()), strict=True
+            )
         )
 
     at_root = asked[_key(own)] if own else None
@@ -184,7 +182,7 @@ def probe_cuda(root: Root, prefix: str, environ: Mapping[str, str], *, overridab
 
 
 def identity(nvcc: Nvcc) -> str:
-    """The same for every link to one nvcc, and every wrapper of it."""
+    """Return a key that is the same for every link to one nvcc, and every wrapper of it."""
     return _key(os.path.realpath(nvcc.toolkit.nvcc if nvcc.toolkit else nvcc.path))
 
 
@@ -198,18 +196,18 @@ def _nvcc_in(root: str, environ: Mapping[str, str]) -> str:
     return path if os.path.isfile(path) else locate("nvcc", {"PATH": folder}) if os.path.isdir(folder) else ""
 
 
-def _override(environ: Mapping[str, str]) -> str:
-    """The nvcc in PYTORCH_NVCC, which may stand behind a launcher such as ccache."""
+def _read_pytorch_nvcc(environ: Mapping[str, str]) -> str:
+    """Return the nvcc in PYTORCH_NVCC, which may stand behind a launcher such as ccache."""
     text = environ.get("PYTORCH_NVCC", "").strip()
     if not text or os.path.isfile(text):
         return text
-    command = words(text)
+    command = split_words(text)
     if len(command) > 1 and locate(command[0], environ):
         return next((word for word in command if os.path.basename(word).lower().startswith("nvcc")), command[0])
     return command[0]
 
 
-def _probe(path: str, found_by: str, environ: Mapping[str, str]) -> Nvcc:
+def _probe_nvcc(path: str, found_by: str, environ: Mapping[str, str]) -> Nvcc:
     program = probe_program(path, environ, _VERSION)
     if not program.path:
         program = replace(program, path=path, problem="is not executable")

@@ -30,7 +30,7 @@ class Environment:
 
 
 def foreign(python: Path, environ: Mapping[str, str]) -> Environment:
-    """An environment that provision did not make, as it is. Only its own programs, such as ninja, join the PATH."""
+    """Describe an environment that provision did not make. Only its own programs, such as ninja, join the PATH."""
     folders = [folder for folder in environ.get("PATH", "").split(os.pathsep) if folder]
     own = [str(folder) for folder in (python.parent, python.parent / "Scripts") if folder.is_dir()]
     path = [*(folder for folder in own if folder not in folders), *folders]
@@ -85,7 +85,7 @@ class RunLog:
             self.write_error = error
 
     def numbered(self, output: str) -> str:
-        """A command's output, after as many empty lines as give its own lines their numbers in the log."""
+        """Pad a command's output with empty lines, so that its line numbers are those of the log."""
         lines = output.lstrip("\n").splitlines(keepends=True)
         with self._lock:
             logged = self.path.read_text(encoding="utf-8")

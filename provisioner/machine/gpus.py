@@ -52,7 +52,7 @@ def _within_timeout(question: Callable[[], Driver | None]) -> Driver | None:
 
 
 def _with_forward_compatibility(driver: Driver) -> Driver | None:
-    """A newer libcuda, such as a container's cuda-compat, runs a newer CUDA on an old driver, if it starts."""
+    """Raise the driver's CUDA version if a newer libcuda, such as a container's cuda-compat, starts on it."""
     import ctypes
 
     with suppress(OSError, AttributeError):
@@ -83,7 +83,7 @@ def _ask_nvml() -> Driver | None:
 
 
 def _ask_nvidia_smi() -> Driver:
-    """WSL and some containers have the program where the library cannot be loaded."""
+    """Ask nvidia-smi, which WSL and some containers have where the driver's library cannot be loaded."""
     program = on_path("nvidia-smi")
     if not program:
         return Driver()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from provisioner.machine.compilers import HostCompiler
 from provisioner.machine.cuda import VARIABLES, Cuda, find_cudnn
-from provisioner.machine.programs import words
+from provisioner.machine.programs import split_words, text_of
 from provisioner.machine.python import Python
 from provisioner.portable.plan import WINDOWS
 from provisioner.rules.versions import Version
@@ -44,17 +44,20 @@ def locate_files(python: Python, cuda: Cuda, compiler: HostCompiler) -> dict[str
     own = os.path.join(python.prefix, "Library") if WINDOWS else python.prefix
     near = [os.path.join(own, "include"), *map(str, python.wheel_includes)]
     # setuptools adds the include folder of a conda environment or a venv.
-    flagged = [*_flagged(environ, ("-isystem", "-I"), "CFLAGS", "CPPFLAGS", "CXXFLAGS"), f"{python.prefix}/include"]
+    flagged = [
+        *_folders_in_flags(environ, ("-isystem", "-I"), "CFLAGS", "CPPFLAGS", "CXXFLAGS"),
+        f"{python.prefix}/include",
+    ]
     inside = [
         f"{toolkit.include}{sub}" for toolkit in toolkits for sub in ("", "/cccl", "/targets/x64") if toolkit.include
     ]
     inside += [f"{toolkit.include}/targets/x64/cccl" for toolkit in toolkits if toolkit.include]
-    includes = _includes(python, cuda, compiler)
+    includes = _include_folders(python, cuda, compiler)
     found = {name: _locate(name, includes, flagged, [*inside, *near]) for name in _HEADERS}
     cudnn = find_cudnn(python, cuda.root.path)
     found["cudnn.h"] = _locate("cudnn.h", includes, flagged, [str(cudnn.include)] if cudnn else [])
 
-    libraries, flagged = _libraries(python, cuda, compiler), _flagged(environ, ("-L",), "LDFLAGS")
+    libraries, flagged = _library_folders(python, cuda, compiler), _folders_in_flags(environ, ("-L",), "LDFLAGS")
     flagged += [f"{python.prefix}/lib"] if python.kind == "conda" and not WINDOWS else []
     inside = [f"{toolkit.lib}{sub}" for toolkit in toolkits for sub in ("", "/stubs") if toolkit.lib]
     names = (CUDART, python.library_name if WINDOWS else "libcuda.so")
@@ -62,47 +65,44 @@ def locate_files(python: Python, cuda: Cuda, compiler: HostCompiler) -> dict[str
     return found | {name: _locate(name, libraries, flagged, [*inside, *near]) for name in names}
 
 
-def text_of(path: str | Path) -> str:
-    try:
-        return Path(path).read_text(encoding="latin-1")
-    except OSError:
-        return ""
-
-
 def newest_glibcxx(library: str) -> Version:
-    """The last GLIBCXX_3.4.N symbol version that a libstdc++ defines."""
+    """Return the last GLIBCXX_3.4.N symbol version that a libstdc++ defines."""
     numbers = re.findall(r"GLIBCXX_3\.4\.([0-9]{1,3})\0", text_of(library))
     return (3, 4, max(map(int, numbers))) if numbers else ()
 
 
-def _includes(python: Python, cuda: Cuda, compiler: HostCompiler) -> list[str]:
+def _include_folders(python: Python, cuda: Cuda, compiler: HostCompiler) -> list[str]:
     environ, torch = python.environ, python.torch
     answered = torch.builder.include_paths if torch else None
     folders = [*(answered or ()), python.include]
     # conda-forge patches torch to look elsewhere than below CUDA_HOME.
     if not (answered and torch and torch.origin == "conda-forge"):
         folders += [os.path.join(home, "include") for home in (cuda.root.path, _cudnn_home(environ)) if home]
-        folders += _listed(environ, "CUDA_INC_PATH") if torch and torch.version >= (2, 4) else []
+        folders += _folders_in_variables(environ, "CUDA_INC_PATH") if torch and torch.version >= (2, 4) else []
     if WINDOWS:
-        return folders + _listed(environ, "INCLUDE")
-    usual = [*_listed(environ, "CPATH", "CPLUS_INCLUDE_PATH"), "/usr/local/include", "/usr/include"]
+        return folders + _folders_in_variables(environ, "INCLUDE")
+    usual = [*_folders_in_variables(environ, "CPATH", "CPLUS_INCLUDE_PATH"), "/usr/local/include", "/usr/include"]
     return [*folders, *(compiler.includes or usual)]
 
 
-def _libraries(python: Python, cuda: Cuda, compiler: HostCompiler) -> list[str]:
+def _library_folders(python: Python, cuda: Cuda, compiler: HostCompiler) -> list[str]:
     environ, torch, root = python.environ, python.torch, cuda.root.path
     folders = [str(torch.folder / "lib")] if torch else []
     if WINDOWS:
         folders += [os.path.join(root, "lib", "x64")] if root else []
         folders += [os.path.join(python.prefix, "Library", "lib")] if torch and torch.origin == "conda-forge" else []
         # Before 2.3, a JIT build looks for Python's library beside python.exe, which in a venv is the wrong place.
-        old = torch and () < torch.version < (2, 3)
-        home = str(python.executable.parent) if old else python.base_prefix
-        return [*folders, os.path.join(home, "libs"), *_listed(environ, "LIB")]
+        home = str(python.executable.parent) if python.torch_older_than((2, 3)) else python.base_prefix
+        return [*folders, os.path.join(home, "libs"), *_folders_in_variables(environ, "LIB")]
     if root:
-        only_lib64 = os.path.exists(f"{root}/lib64") or (torch and () < torch.version < (2, 1))
+        only_lib64 = os.path.exists(f"{root}/lib64") or python.torch_older_than((2, 1))
         folders.append(f"{root}/lib64" if only_lib64 else f"{root}/lib")
-    usual = [*_listed(environ, "LIBRARY_PATH"), f"/usr/lib/{os.uname().machine}-linux-gnu", "/usr/lib64", "/usr/lib"]
+    usual = [
+        *_folders_in_variables(environ, "LIBRARY_PATH"),
+        f"/usr/lib/{os.uname().machine}-linux-gnu",
+        "/usr/lib64",
+        "/usr/lib",
+    ]
     # The system's linker adds folders that gcc does not list; conda's keeps to its sysroot.
     linker = (
         [] if any("/sysroot/" in folder for folder in compiler.libraries) else ["/usr/local/lib64", "/usr/local/lib"]
@@ -114,12 +114,12 @@ def _cudnn_home(environ: Mapping[str, str]) -> str:
     return next(filter(None, map(environ.get, VARIABLES)), "")
 
 
-def _listed(environ: Mapping[str, str], *names: str) -> list[str]:
+def _folders_in_variables(environ: Mapping[str, str], *names: str) -> list[str]:
     return [entry.strip('"') for name in names for entry in environ.get(name, "").split(os.pathsep) if entry]
 
 
-def _flagged(environ: Mapping[str, str], options: Sequence[str], *names: str) -> list[str]:
-    flags = words(" ".join(environ.get(name, "") for name in names))
+def _folders_in_flags(environ: Mapping[str, str], options: Sequence[str], *names: str) -> list[str]:
+    flags = split_words(" ".join(environ.get(name, "") for name in names))
     return [
         flag.removeprefix(option) or following
         for flag, following in zip(flags, [*flags[1:], ""], strict=False)
@@ -135,12 +135,12 @@ def _locate(name: str, searched: Sequence[str], flagged: Sequence[str], others: 
                 folder=os.path.realpath(folder) if ".." in folder else os.path.normpath(folder),
                 searched=folder in searched,
                 by_flags=folder in flagged,
-                numbers=_macros(folder, *_VERSIONS[name]) if name in _VERSIONS else (),
+                numbers=_read_macros(folder, *_VERSIONS[name]) if name in _VERSIONS else (),
             )
     return Located()
 
 
-def _macros(folder: str, pattern: str, names: Sequence[str]) -> Version:
+def _read_macros(folder: str, pattern: str, names: Sequence[str]) -> Version:
     for path in sorted(Path(folder).glob(pattern), key=lambda header: "version" not in header.name):
         text = text_of(path)
         values = [re.search(rf"#define +{name} +([0-9]{{1,9}})\b", text) for name in names]

@@ -1,4 +1,4 @@
-"""Running Microsoft's installer, and waiting for it."""
+"""Run Microsoft's installer, and wait for it."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _UNATTENDED = ["--source", "winget", "--accept-source-agreements", "--accept-pac
 
 
 def installer_command(installation: Installation, environ: Mapping[str, str]) -> list[str]:
-    """Empty where this machine has no program that can do it."""
+    """Return the command for an installation, or nothing if this machine has no program that can make it."""
     if installation.verb != "install":
         setup = os.path.join(installer_folder(environ), "setup.exe")
         return [setup, *installation.arguments] if os.path.isfile(setup) else []
@@ -39,7 +39,7 @@ def run_installer(installation: Installation, command: Sequence[str]) -> process
 
 
 def run_as_administrator(command: Sequence[str]) -> int:
-    """The program's exit code, or Windows' error if it does not start. Windows prompts unless we are elevated."""
+    """Run a program elevated, and return its exit code or Windows' error. Windows may ask the user first."""
     if sys.platform != "win32":
         raise NotImplementedError
     import _winapi

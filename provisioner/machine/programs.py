@@ -1,4 +1,4 @@
-"""Asking a program a question, as a build would start it."""
+"""Find a program as a build would, ask it for its version, and read its files."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import shutil
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from provisioner import process
 from provisioner.rules.versions import Version, version
@@ -39,8 +40,8 @@ def locate(name: str, environ: Mapping[str, str]) -> str:
     return next(filter(os.path.isfile, (os.path.join(folder, name + end) for folder in folders for end in endings)), "")
 
 
-def words(command: str) -> list[str]:
-    """A variable that holds a command or flags, split. Backslashes are kept, since they may be a Windows path's."""
+def split_words(command: str) -> list[str]:
+    """Split a variable that holds a command or flags. Backslashes are kept, since they may be a Windows path's."""
     return [word.replace('"', "") for word in re.findall(r'(?:"[^"]*"|\S)+', command)]
 
 
@@ -49,7 +50,7 @@ def ask(command: list[str], environ: Mapping[str, str]) -> process.Result:
     return process.run(command, env={**environ, "CCACHE_DISABLE": "1", "LC_ALL": "C"}, timeout=TIMEOUT)
 
 
-def failure(result: process.Result) -> str:
+def describe_failure(result: process.Result) -> str:
     if result.timed_out:
         return f"did not answer in {TIMEOUT} s"
     said = result.output.strip().partition("\n")[0][:300]
@@ -64,4 +65,12 @@ def probe_program(name: str, environ: Mapping[str, str], pattern: str = r"([0-9]
     result = ask([path, "--version"], environ)
     match = re.search(pattern, result.output) if result.ok else None
     number = version(match[match.lastindex or 0]) if match else ()
-    return Program(name=name, path=path, version=number, problem=failure(result), timed_out=result.timed_out)
+    return Program(name=name, path=path, version=number, problem=describe_failure(result), timed_out=result.timed_out)
+
+
+def text_of(path: str | Path) -> str:
+    """Return a file's bytes as text to search in, or nothing if it cannot be read."""
+    try:
+        return Path(path).read_text(encoding="latin-1")
+    except OSError:
+        return ""

@@ -126,6 +126,10 @@ class Python:
             torch_architectures=torch.architectures,
         )
 
+    def torch_older_than(self, release: Version) -> bool:
+        """Return whether torch is installed, and known to be older than a release."""
+        return self.torch is not None and () < self.torch.version < release
+
     @property
     def nvidia_wheels(self) -> list[Path]:
         """The folders of NVIDIA's wheels, each with its include/ and lib/: one to a library, or nvidia/cu13."""
@@ -190,7 +194,7 @@ def probe_python(
     timeout: float = TIMEOUT,
     on_start: Callable[[Python], None] | None = None,
 ) -> Python:
-    """What `read_python` gives, and what torch says once imported. `on_start` gets the first while the import runs."""
+    """Describe a Python and import its torch. `on_start` gets what `read_python` gives, while the import runs."""
     return _describe(python, environ, ["--torch"], timeout, on_start)
 
 
@@ -213,7 +217,7 @@ def _describe(
 
 
 def find_python(text: str | None) -> Path:
-    """A Python by its name, its path or its environment's folder; for None, the one that the user would run.
+    """Find a Python by its name, its path or its environment's folder; for None, the one that the user would run.
 
     Links stay as they are: a venv's python is a link, and its target knows nothing of the venv.
     """
@@ -272,7 +276,7 @@ class InstalledPackage:
 
 
 def installed_packages(python: Python) -> dict[str, InstalledPackage]:
-    """By lower-case name, with dashes. Of two copies, the one that Python imports."""
+    """Return the packages by lower-case name, with dashes. Of two copies, the one that Python imports counts."""
     found: dict[str, InstalledPackage] = {}
     for name, package in _records(python):
         found.setdefault(name, package)

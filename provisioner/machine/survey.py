@@ -13,14 +13,14 @@ from provisioner.machine import compilers, cuda
 from provisioner.machine.compilers import HostCompiler
 from provisioner.machine.cuda import Cuda, Root, choose_root, probe_cuda, root_at
 from provisioner.machine.gpus import Driver, probe_driver
-from provisioner.machine.headers import Located, locate_files, newest_glibcxx, text_of
-from provisioner.machine.programs import Program, locate, probe_program
+from provisioner.machine.headers import Located, locate_files, newest_glibcxx
+from provisioner.machine.programs import Program, locate, probe_program, text_of
 from provisioner.machine.python import TIMEOUT, InstalledPackage, Python, installed_packages, probe_python
 from provisioner.portable import visual_studio
 from provisioner.portable.plan import WINDOWS, host_platform
 from provisioner.process import without_clone
 from provisioner.rules.jobs import Room
-from provisioner.rules.stack import Gpu
+from provisioner.rules.stack import Gpu, Stack
 from provisioner.rules.versions import Version
 
 
@@ -45,20 +45,20 @@ def build_root(python: Python) -> Path:
 
 
 def find_locks(root: Path) -> list[JitLock]:
-    """The default cache has one more level than TORCH_EXTENSIONS_DIR: a folder for each Python and CUDA."""
+    """Find torch's JIT locks. The default cache is one level deeper than TORCH_EXTENSIONS_DIR."""
     ages = {}
     for pattern in ("*/lock", "py*/*/lock"):
         with suppress(OSError):
             ages.update({path: time.time() - path.stat().st_mtime for path in root.glob(pattern) if path.is_file()})
-    busy = _in_use() if ages else set()
+    busy = _paths_in_use() if ages else set()
     return [
         JitLock(path=path, seconds=age, held=bool({os.path.realpath(path), os.path.realpath(path.parent)} & busy))
         for path, age in sorted(ages.items())
     ]
 
 
-def _in_use() -> set[str]:
-    """torch keeps the lock open while it builds, and ninja works in the lock's folder."""
+def _paths_in_use() -> set[str]:
+    """Return the paths that processes use. torch keeps its lock open, and ninja works in the lock's folder."""
     import psutil
 
     paths: set[str] = set()
@@ -86,6 +86,17 @@ class BuildTools:
     """The environment's own ninja, where PATH leads to none."""
     studios: tuple[visual_studio.Instance, ...] = ()
     sdks: tuple[visual_studio.Sdk, ...] = ()
+
+    def stack_with(self, python: Python) -> Stack:
+        """Return the parts of a stack that these tools, a Python and its torch fix."""
+        return replace(
+            python.stack,
+            cuda=self.cuda.used.version if self.cuda.used else (),
+            nvcc_limits=self.cuda.limits,
+            gcc=self.host.version if self.host.kind == "gcc" else (),
+            msvc=self.host.version if self.host.kind == "msvc" else (),
+            glibc=self.host.glibc,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,8 +154,8 @@ def survey(executable: Path, environ: Mapping[str, str], *, timeout: float = TIM
         if not early:
             start(python)
         tools, packages = early[0].result()
-    root, torch = _root(python, tools.cuda.root), python.torch
-    if root != tools.cuda.root or (torch and () < torch.version < (2, 1) and python.environ.get("PYTORCH_NVCC")):
+    root, torch = _confirm_root(python, tools.cuda.root), python.torch
+    if root != tools.cuda.root or (python.torch_older_than((2, 1)) and python.environ.get("PYTORCH_NVCC")):
         tools = probe_tools(python, root)
 
     builder = text_of(torch.folder / "utils" / "cpp_extension.py") if torch else ""
@@ -180,11 +191,11 @@ def _room() -> Room:
 
 
 def probe_tools(python: Python, root: Root) -> BuildTools:
-    environ, torch = python.environ, python.torch
+    environ = python.environ
     with ThreadPoolExecutor(2) as pool:
         ninja = pool.submit(probe_program, "ninja", environ)
         cxx = pool.submit(compilers.probe_cl if WINDOWS else compilers.probe_cxx, environ)
-        cuda = probe_cuda(root, python.prefix, environ, overridable=not (torch and () < torch.version < (2, 1)))
+        cuda = probe_cuda(root, python.prefix, environ, overridable=not python.torch_older_than((2, 1)))
         host = cxx.result() if WINDOWS else compilers.probe_host(cuda.used, environ)
     tools = BuildTools(cuda=cuda, cxx=cxx.result(), host=host, ninja=ninja.result())
     if python.prefix and not tools.ninja.path:
@@ -196,8 +207,8 @@ def probe_tools(python: Python, root: Root) -> BuildTools:
     return replace(tools, gccs=compilers.numbered_gccs(environ))
 
 
-def _root(python: Python, expected: Root) -> Root:
-    """torch's own answer outranks our copy of its search."""
+def _confirm_root(python: Python, expected: Root) -> Root:
+    """Return the toolkit's folder. torch's own answer outranks our copy of its search."""
     answer = python.torch.builder.cuda_home if python.torch else None
     if answer == "" and python.environ.get("CUDA_PATH") == "":
         return Root(source="CUDA_PATH")

@@ -69,7 +69,7 @@ def describe_torch(
 ) -> Torch:
     """Describe a torch from its files and from the probe's answers, which outrank them."""
     imported, builder = imports.get("torch"), imports.get(_BUILDER, ImportResult())
-    facts = {**_version_file(folder), **answers}
+    facts = {**_read_version_file(folder), **answers}
     release = str(facts.get("__version__", ""))
     kernels = " ".join(map(str, facts.get("built_for") or facts.get("arch_list", ()))) or _built_for(folder)
     bounds, includes = facts.get("gcc_bounds"), facts.get("include_paths")
@@ -79,7 +79,7 @@ def describe_torch(
         cuda=version(str(facts.get("cuda"))),
         cpu_only="cuda" in facts and not facts["cuda"] and not facts.get("hip"),
         rocm=str(facts.get("hip") or ""),
-        origin=_origin(folder, release, prefix),
+        origin=_find_origin(folder, release, prefix),
         cxx11_abi=facts["cxx11_abi"] if "cxx11_abi" in facts else _cxx11_abi(folder),
         architectures=tuple(sorted(set(map(undotted, re.findall(r"sm_([0-9]{2,3})", kernels))))),
         imported=bool(imported and not imported.error),
@@ -99,8 +99,8 @@ def describe_torch(
     )
 
 
-def _version_file(folder: Path) -> dict[str, object]:
-    """The constants of version.py. Only it names the CUDA: a wheel's metadata says 2.11.0 for 2.11.0+cu130."""
+def _read_version_file(folder: Path) -> dict[str, object]:
+    """Read version.py, which alone names the CUDA: a wheel's metadata says 2.11.0 for 2.11.0+cu130."""
     values: dict[str, object] = {}
     with suppress(OSError, SyntaxError, ValueError):
         for statement in ast.parse((folder / "version.py").read_bytes()).body:
@@ -142,8 +142,8 @@ def _bounds(table: Mapping[str, Any], torch: Version) -> dict[str, tuple[Version
     }
 
 
-def _origin(folder: Path, release: str, prefix: Path) -> TorchOrigin | None:
-    """Who built torch. A conda package's build string tells, and the record's name holds it."""
+def _find_origin(folder: Path, release: str, prefix: Path) -> TorchOrigin | None:
+    """Return who built torch. A conda package's build string tells, and its record's name holds that."""
     if folder.is_relative_to(prefix) and "+" not in release:
         for record in prefix.glob(f"conda-meta/pytorch-{dotted(version(release))}-*.json"):
             build = record.stem.rpartition("-")[2]

@@ -1,4 +1,4 @@
-"""The folder in which the stages work, their log, and how a stage ends."""
+"""The stages' working folder (the bench), their log, and their results."""
 
 import re
 import shutil
@@ -43,7 +43,7 @@ class Stage:
 
 
 def passed(detail: str, findings: Iterable[Finding] = ()) -> StageResult:
-    """A pass with its warnings, unless there is an error among the findings."""
+    """Return a pass with its warnings, or raise if there is an error among the findings."""
     return StageResult(status="passed", detail=detail, findings=raise_on_errors(findings))
 
 
@@ -94,7 +94,7 @@ class Bench(RunLog):
         variables: Mapping[str, str] | None = None,
         timeout: float | None = None,
     ) -> str:
-        """The output of a command that has to succeed. `what` says what it means if it does not."""
+        """Run a command that has to succeed, and return its output. `what` is the summary of a failure."""
         result = self.attempt(command, variables=variables, timeout=timeout)
         if not result.ok:
             raise failure(what, command, result)

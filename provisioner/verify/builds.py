@@ -8,7 +8,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from provisioner.errors import CheckFailed
-from provisioner.findings import Finding
+from provisioner.findings import Finding, join_lines
 from provisioner.machine.cuda import Cudnn, find_cudnn
 from provisioner.machine.environment import Environment
 from provisioner.machine.gpus import Driver, probe_driver
@@ -38,7 +38,7 @@ _STUB_LIBRARY, _NO_DEVICE, _INVALID_DEVICE = 34, 100, 101
 
 
 def kernel(bench: Bench, tools: CheckedTools) -> StageResult:
-    """For every architecture of the list, which costs little here."""
+    """Compile a bare kernel for every architecture of the list, which costs little."""
     ours = bench.environment.toolchain is not None
     flags = [flag for entry in tools.targets.listed for flag in entry.nvcc_flags]
     if not ours and tools.host.source == "CC":
@@ -50,7 +50,7 @@ def kernel(bench: Bench, tools: CheckedTools) -> StageResult:
         # As a JIT build links, with no LDFLAGS. It is not loaded, which would take a driver.
         what = "CUDA's libraries cannot be linked by name"
         bench.require(what, [bench.variables["CXX"], "-shared", "-lcudart", "-lcuda", "-o", "libraries.so"])
-    return _stamped(bench, tools, PROGRAM, ["kernel.cu"], f"built for {tools.targets}")
+    return _check_stamps(bench, tools, PROGRAM, ["kernel.cu"], f"built for {tools.targets}")
 
 
 def extension(bench: Bench, tools: CheckedTools) -> StageResult:
@@ -62,11 +62,11 @@ def extension(bench: Bench, tools: CheckedTools) -> StageResult:
         variables=_one_architecture(tools) if tools.targets.supplied else {},
     )
     done = "built and loaded" if options else "built and loaded; cuDNN skipped, since its headers are not installed"
-    return _stamped(bench, tools, f"extension/verify_extension*.{_MODULE}", ["scan.cu", "module.cpp"], done)
+    return _check_stamps(bench, tools, f"extension/verify_extension*.{_MODULE}", ["scan.cu", "module.cpp"], done)
 
 
 def cudnn_options(environment: Environment, cudnn: Cudnn | None) -> dict[str, list[str]] | None:
-    """Arguments of setuptools' Extension. Where our activation provides cuDNN, its name has to be enough."""
+    """Return the arguments that link an Extension to cuDNN. Where our activation provides it, its name must do."""
     by_name = {"libraries": ["cudnn"]}
     locked = environment.prefix and environment.expected and environment.expected.cudnn
     if locked or (environment.toolchain and cudnn and cudnn.from_wheel and not _WINDOWS):
@@ -97,12 +97,12 @@ def cmake(bench: Bench, tools: CheckedTools) -> StageResult:
     command: Command = [bench.environment.python, "with_ctypes.py", bench.folder / library, *_device(tools)]
     result = bench.attempt(command, timeout=5 * ANSWER_SECONDS)
     if result.ok:
-        done = _ran(result.output, tools, "the CMake library")
+        done = _check_output(result.output, tools, "the CMake library")
     elif tools.python.devices.status is None and "libcuda.so.1" in result.output:
         done = "linked, not loaded: torch's CMake files link the driver, and this machine has none"
     else:
         raise failure("the library that CMake built does not load and run", command, result)
-    return _stamped(bench, tools, library, ["scan.cu", "library.cpp"], done)
+    return _check_stamps(bench, tools, library, ["scan.cu", "library.cpp"], done)
 
 
 def jit(bench: Bench, tools: CheckedTools) -> StageResult:
@@ -111,7 +111,9 @@ def jit(bench: Bench, tools: CheckedTools) -> StageResult:
         [bench.environment.python, "with_jit.py", *_device(tools)],
         variables=_one_architecture(tools),
     )
-    return _stamped(bench, tools, f"jit/verify_jit.{_MODULE}", ["jit.cu"], _ran(output, tools, "the JIT extension"))
+    return _check_stamps(
+        bench, tools, f"jit/verify_jit.{_MODULE}", ["jit.cu"], _check_output(output, tools, "the JIT extension")
+    )
 
 
 def _one_architecture(tools: CheckedTools) -> dict[str, str]:
@@ -122,7 +124,7 @@ def _device(tools: CheckedTools) -> list[str]:
     return [] if tools.targets.device is None else [str(tools.targets.device)]
 
 
-def _ran(output: str, tools: CheckedTools, what: str) -> str:
+def _check_output(output: str, tools: CheckedTools, what: str) -> str:
     if tools.targets.device is None:
         return f"loaded; {_NOT_RUN}"
     gpu = tools.python.devices.gpus[tools.targets.device]
@@ -130,8 +132,8 @@ def _ran(output: str, tools: CheckedTools, what: str) -> str:
     return f"right result on {gpu}"
 
 
-def _stamped(bench: Bench, tools: CheckedTools, pattern: str, sources: list[str], done: str) -> StageResult:
-    """A pass, if the binary holds these sources and the stack compiled them."""
+def _check_stamps(bench: Bench, tools: CheckedTools, pattern: str, sources: list[str], done: str) -> StageResult:
+    """Return a pass if the binary holds these sources, and the stack's own tools compiled them."""
     binary = next(bench.folder.glob(pattern), None)
     found = read_stamps(binary.read_bytes()) if binary else {}
     for source in sources:
@@ -156,7 +158,7 @@ def run_on_gpus(bench: Bench, tools: CheckedTools) -> StageResult:
         [
             *driver_runs_cuda(replace(tools.stack, driver_cuda=devices.cuda)),
             *(
-                _left_out(gpu, str(targets), fatal=not served, locked=locked)
+                _gpu_not_in_list(gpu, str(targets), fatal=not served, locked=locked)
                 for gpu in gpus
                 if gpu not in served.values()
             ),
@@ -174,7 +176,7 @@ def run_on_gpus(bench: Bench, tools: CheckedTools) -> StageResult:
 
 
 def without_gpu(status: int | None, visible: str | None, driver: Driver) -> StageResult:
-    """`status` is CUDA's answer and `visible` is CUDA_VISIBLE_DEVICES. `driver` is what the machine really has."""
+    """Skip or fail the stage. `status` is CUDA's answer, and `visible` the value of CUDA_VISIBLE_DEVICES."""
     if visible is not None and status in (0, _NO_DEVICE, _INVALID_DEVICE):
         return skipped(f"{_NOT_RUN}: CUDA_VISIBLE_DEVICES hides every GPU")
     if status is None:
@@ -192,7 +194,7 @@ def without_gpu(status: int | None, visible: str | None, driver: Driver) -> Stag
         cause="gpu-unusable",
         severity="warning",
         summary="the NVIDIA driver does not start",
-        evidence="\n".join(filter(None, [answer, driver.problem])),
+        evidence=join_lines(answer, driver.problem),
         fix="restart the machine if the driver was just updated",
     )
     return skipped(f"{_NOT_RUN}: {broken.summary}", [broken])
@@ -219,7 +221,7 @@ def _run_and_check(bench: Bench, what: str, gpu: Gpu, *command: str | Path) -> N
     check_sums(bench.require(f"{what} does not run on {gpu}", command, timeout=5 * ANSWER_SECONDS), what, gpu)
 
 
-def _left_out(gpu: Gpu, listed: str, *, fatal: bool, locked: bool) -> Finding:
+def _gpu_not_in_list(gpu: Gpu, listed: str, *, fatal: bool, locked: bool) -> Finding:
     capability = dotted(gpu.capability)
     change = (
         f"provision update --gpu {capability} (repeat --gpu for each one to keep), or set PROVISION_ARCHS={capability}"

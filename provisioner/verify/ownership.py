@@ -36,7 +36,7 @@ class Stamp:
 
 
 def read_stamps(binary: bytes) -> dict[str, Stamp]:
-    """By source file."""
+    """Return the versions that each source file recorded in a binary."""
     stamps = {}
     for match in _STAMP.finditer(binary):
         source = match[1].decode()
@@ -55,7 +55,7 @@ def read_stamps(binary: bytes) -> dict[str, Stamp]:
 
 
 def mismatches(stamp: Stamp, stack: Stack, *, strict: bool) -> Iterator[Finding]:
-    """Where a binary was not built by the stack.
+    """Find the parts of the stack that a binary was not built with.
 
     Without `strict`, which is for a toolchain of ours, a difference that usually builds and runs is only a warning.
     """
@@ -80,7 +80,7 @@ def mismatches(stamp: Stamp, stack: Stack, *, strict: bool) -> Iterator[Finding]
 
 
 def differs(found: Version, wanted: Version) -> bool:
-    """Whether two versions differ in a part that both have."""
+    """Return whether two versions differ in a part that both have."""
     return found[: len(wanted)] != wanted[: len(found)]
 
 
@@ -95,15 +95,15 @@ def describe(stamps: list[Stamp]) -> str:
     return ", ".join(dict.fromkeys(said))
 
 
-def other_tools(bench: Bench, torch: Torch, cuda: Cuda) -> Iterator[Finding]:
-    """Each name by which some kind of build reaches a tool has to lead to the same one, and that one to be ours."""
+def check_own_tools(bench: Bench, torch: Torch, cuda: Cuda) -> Iterator[Finding]:
+    """Check that every name by which a build can reach a tool leads to the stack's own."""
     environment = bench.environment
     assert cuda.at_root
-    yield from _other_nvccs(bench, cuda, cuda.at_root)
+    yield from _check_nvccs(bench, cuda, cuda.at_root)
     if environment.prefix:
-        yield from _other_python(bench, torch, environment.prefix)
+        yield from _check_python(bench, torch, environment.prefix)
     if environment.toolchain:
-        yield from _other_compilers(bench, Path(identity(cuda.at_root)), environment.toolchain)
+        yield from _check_compilers(bench, Path(identity(cuda.at_root)), environment.toolchain)
     elif (toolkit := cuda.at_root.toolkit) and toolkit.include and not layout(cuda.root.path)[0]:
         yield Finding(
             cause="cuda-home-malformed",
@@ -114,37 +114,37 @@ def other_tools(bench: Bench, torch: Torch, cuda: Cuda) -> Iterator[Finding]:
         )
 
 
-def _other_python(bench: Bench, torch: Torch, prefix: Path) -> Iterator[Finding]:
-    if not _inside(python := bench.which("python"), prefix):
+def _check_python(bench: Bench, torch: Torch, prefix: Path) -> Iterator[Finding]:
+    if not _is_inside(python := bench.which("python"), prefix):
         yield _not_ours("python", python, "wrong-tool", prefix)
-    if not _inside(torch.folder, prefix):
+    if not _is_inside(torch.folder, prefix):
         fix = "take it out of PYTHONPATH, or uninstall it from your user site-packages"
         yield _not_ours("torch", torch.folder, "wrong-tool", prefix, fix)
 
 
-def _other_compilers(bench: Bench, nvcc: Path, toolchain: Path) -> Iterator[Finding]:
+def _check_compilers(bench: Bench, nvcc: Path, toolchain: Path) -> Iterator[Finding]:
     # A Python that we did not make may bring its own ninja.
     places = {"ninja": bench.which("ninja")} if bench.environment.prefix else {}
     if sys.platform != "win32":
         places |= {name: bench.which(name) for name in ("gcc", "g++", "c++")}
         places |= {name: bench.which(bench.variables.get(name, "")) for name in ("CC", "CXX", "CUDAHOSTCXX")}
     for name, place in places.items():
-        if not _inside(place, toolchain):
+        if not _is_inside(place, toolchain):
             yield _not_ours(name, place, "ninja-missing" if name == "ninja" and not place else "wrong-tool", toolchain)
-    if not (bench.environment.system_toolkit or _inside(nvcc, toolchain)):
+    if not (bench.environment.system_toolkit or _is_inside(nvcc, toolchain)):
         yield _not_ours("the nvcc of CUDA_HOME", nvcc, "cuda-home-wrong", toolchain)
 
 
-def other_compiler(bench: Bench, host: HostCompiler) -> Iterator[Finding]:
-    """On Windows the stack's compiler is the toolset that activation chose."""
+def check_own_compiler(bench: Bench, host: HostCompiler) -> Iterator[Finding]:
+    """Check that nvcc's host compiler is the stack's: on Windows, the toolset that activation chose."""
     home, toolset = bench.environment.toolchain, bench.variables.get("VCTOOLSINSTALLDIR")
     if home and host.kind == "msvc":
         home = Path(toolset) if toolset else None
-    if home and not _inside(Path(host.path), home):
+    if home and not _is_inside(Path(host.path), home):
         yield _not_ours(f"the host compiler that {host.source} gives nvcc", Path(host.path), "wrong-tool", home)
 
 
-def unlike_lock(found: Stack, locked: Stack) -> Iterator[Finding]:
+def compare_with_lock(found: Stack, locked: Stack) -> Iterator[Finding]:
     pairs = (
         ("nvcc", found.cuda, locked.cuda[:2], "cuda-home-wrong"),
         ("torch", found.torch, locked.torch, "wrong-tool"),
@@ -158,7 +158,7 @@ def unlike_lock(found: Stack, locked: Stack) -> Iterator[Finding]:
             yield Finding(cause=cause, summary=summary, fix=REPAIR_PROJECT)
 
 
-def _other_nvccs(bench: Bench, cuda: Cuda, own: Nvcc) -> Iterator[Finding]:
+def _check_nvccs(bench: Bench, cuda: Cuda, own: Nvcc) -> Iterator[Finding]:
     ours = bench.environment.toolchain is not None
     reached = {
         "nvcc on PATH": cuda.on_path.path if cuda.on_path else "",
@@ -187,7 +187,7 @@ def _other_nvccs(bench: Bench, cuda: Cuda, own: Nvcc) -> Iterator[Finding]:
         )
 
 
-def _inside(place: Path | None, prefix: Path) -> bool:
+def _is_inside(place: Path | None, prefix: Path) -> bool:
     return place is not None and place.resolve().is_relative_to(prefix.resolve())
 
 

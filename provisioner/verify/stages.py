@@ -30,7 +30,7 @@ def verify_environment(environment: Environment, names: list[str], report: Calla
     """Report each stage as it ends. A failure skips the rest, keeps the folder and raises CheckFailed."""
     bench = Bench(environment)
     try:
-        ended = _run(bench, names, report)
+        ended = _run_stages(bench, names, report)
     except BaseException:
         bench.discard()
         raise
@@ -41,14 +41,14 @@ def verify_environment(environment: Environment, names: list[str], report: Calla
     for name in names[len(ended) :]:
         report(Stage(name=name, outcome=skipped(f"the {last.name} stage failed")))
     bench.write("\n".join(f"\n{found.severity}: {found.summary}\n{found.evidence}" for found in last.outcome.findings))
-    findings = _with_files(last, bench)
+    findings = _failure_findings(last, bench)
     if bench.python and not environment.toolchain:
         findings = with_toolchain_offer(findings, bench.python, bench.python.devices.gpus)
     raise CheckFailed.of(findings)
 
 
-def _with_files(stage: Stage, bench: Bench) -> list[Finding]:
-    """The causes, and last of all what failed and where its files are."""
+def _failure_findings(stage: Stage, bench: Bench) -> list[Finding]:
+    """Return the causes, and last of all what failed and where its files are."""
     causes = [finding for finding in stage.outcome.findings if finding.cause != UNEXPLAINED]
     commands = (finding for finding in stage.outcome.findings if finding.cause == UNEXPLAINED)
     last = next(commands, Finding(cause=UNEXPLAINED, summary=f"the {stage.name} stage failed"))
@@ -56,8 +56,8 @@ def _with_files(stage: Stage, bench: Bench) -> list[Finding]:
     return [*causes, replace(last, evidence="\n".join([*quoted, f"folder: {bench.folder}", f"log: {bench.path}"]))]
 
 
-def _run(bench: Bench, names: list[str], report: Callable[[Stage], None]) -> list[Stage]:
-    """The stages up to the first that fails."""
+def _run_stages(bench: Bench, names: list[str], report: Callable[[Stage], None]) -> list[Stage]:
+    """Run the stages up to the first that fails."""
     start = time.perf_counter()
     try:
         tools, outcome = check_tools(bench)
@@ -70,11 +70,11 @@ def _run(bench: Bench, names: list[str], report: Callable[[Stage], None]) -> lis
 
     others = set(psutil.Process().children())
     pool = ThreadPoolExecutor(1 if bench.variables.get("MAX_JOBS") == "1" else 2)
-    timed = partial(_timed, bench, tools)
+    timed = partial(_time_stage, bench, tools)
     building = {name: pool.submit(timed, name, _BUILDS[name]) for name in names if name in _BUILDS}
     try:
         for name in names[1:]:
-            ended.append(_result(building[name]) if name in building else timed(name, builds.run_on_gpus))
+            ended.append(_wait_for(building[name]) if name in building else timed(name, builds.run_on_gpus))
             report(ended[-1])
             if ended[-1].outcome.status == "failed":
                 break
@@ -88,14 +88,16 @@ def _run(bench: Bench, names: list[str], report: Callable[[Stage], None]) -> lis
     return ended
 
 
-def _result(future: Future[Stage]) -> Stage:
+def _wait_for(future: Future[Stage]) -> Stage:
     # On Windows, Ctrl-C does not interrupt a wait that has no timeout.
     while not future.done():
         wait([future], timeout=0.5)
     return future.result()
 
 
-def _timed(bench: Bench, tools: CheckedTools, name: str, stage: Callable[[Bench, CheckedTools], StageResult]) -> Stage:
+def _time_stage(
+    bench: Bench, tools: CheckedTools, name: str, stage: Callable[[Bench, CheckedTools], StageResult]
+) -> Stage:
     start = time.perf_counter()
     try:
         outcome = stage(bench, tools)
@@ -107,11 +109,11 @@ def _timed(bench: Bench, tools: CheckedTools, name: str, stage: Callable[[Bench,
 def _failed(bench: Bench, error: CheckFailed) -> StageResult:
     findings = error.findings
     if isinstance(error, CommandFailed):
-        findings = [*_explained(bench.numbered(error.detail)), *findings]
+        findings = [*_explain_log(bench.numbered(error.detail)), *findings]
     return StageResult(status="failed", detail=error.findings[0].summary, findings=tuple(findings))
 
 
-def _explained(log: str) -> list[Finding]:
+def _explain_log(log: str) -> list[Finding]:
     from provisioner.explain.causes import examine  # Loaded only after a failure.
 
     try:

@@ -45,8 +45,8 @@ class Targets:
         return ";".join(map(str, self.listed))
 
 
-def choose(text: str, stack: Stack, gpus: Sequence[Gpu]) -> Targets:
-    """`text` is the environment's TORCH_CUDA_ARCH_LIST."""
+def choose_targets(text: str, stack: Stack, gpus: Sequence[Gpu]) -> Targets:
+    """Choose the architectures to compile for. `text` is the environment's TORCH_CUDA_ARCH_LIST."""
     try:
         listed = tuple(map(Architecture.parse, parse_architectures(text)))
     except ValueError:
@@ -83,28 +83,20 @@ def check_tools(bench: Bench) -> tuple[CheckedTools, StageResult]:
     if environment.toolchain:
         raise_on_errors(activation_findings(bench.variables))
     python, torch = _python_and_torch(bench)
-    tools = probe_tools(python, root_at(str(_cuda_home(bench, torch)), "torch"))
-    nvcc, host = _nvcc(tools.cuda, python), tools.host
+    tools = probe_tools(python, root_at(str(_find_cuda_home(bench, torch)), "torch"))
+    nvcc, host = _find_nvcc(tools.cuda, python), tools.host
     # What concerns a GPU waits for the gpu stage, so that compiling is verified even where running fails.
-    stack = replace(
-        python.stack,
-        cudnn=environment.expected.cudnn if environment.expected else (),
-        cuda=nvcc.version,
-        nvcc_limits=tools.cuda.limits,
-        gcc=host.version if host.kind == "gcc" else (),
-        msvc=host.version if host.kind == "msvc" else (),
-        glibc=host.glibc,
-    )
+    stack = replace(tools.stack_with(python), cudnn=environment.expected.cudnn if environment.expected else ())
     machine = Machine(platform=stack.platform, python=python, tools=tools)
-    findings = list(raise_on_errors(ownership.other_tools(bench, torch, tools.cuda)))
+    findings = list(raise_on_errors(ownership.check_own_tools(bench, torch, tools.cuda)))
     findings += raise_on_errors(windows.unusable(machine, stack) if machine.windows else gcc.unusable(machine))
     findings += builds.unusable_ninja(machine)
-    findings += ownership.other_compiler(bench, host)
+    findings += ownership.check_own_compiler(bench, host)
     if environment.expected:
-        findings += ownership.unlike_lock(stack, environment.expected)
+        findings += ownership.compare_with_lock(stack, environment.expected)
     findings += judge(stack)
 
-    chosen = choose(bench.variables.get("TORCH_CUDA_ARCH_LIST", ""), stack, python.devices.gpus)
+    chosen = choose_targets(bench.variables.get("TORCH_CUDA_ARCH_LIST", ""), stack, python.devices.gpus)
     said = {"Python": stack.python, "torch": stack.torch, "nvcc": stack.cuda, "gcc": stack.gcc, "MSVC": stack.msvc}
     detail = ", ".join(f"{name} {dotted(value)}" for name, value in said.items() if value)
     if chosen.supplied:
@@ -135,8 +127,8 @@ def _python_and_torch(bench: Bench) -> tuple[Python, Torch]:
     return python, python.torch
 
 
-def _cuda_home(bench: Bench, torch: Torch) -> Path:
-    """The toolkit that torch will use."""
+def _find_cuda_home(bench: Bench, torch: Torch) -> Path:
+    """Return the toolkit that torch will use."""
     home = torch.builder.cuda_home if torch.imported else bench.variables["CUDA_HOME"]
     if not home:
         raise CheckFailed(
@@ -148,8 +140,8 @@ def _cuda_home(bench: Bench, torch: Torch) -> Path:
     return Path(home).absolute()
 
 
-def _nvcc(cuda: Cuda, python: Python) -> Nvcc:
-    """The nvcc that compiles."""
+def _find_nvcc(cuda: Cuda, python: Python) -> Nvcc:
+    """Return the nvcc that compiles."""
     at_root, used, root = cuda.at_root, cuda.used, Path(cuda.root.path)
     if not (at_root and at_root.version):
         raise CheckFailed(

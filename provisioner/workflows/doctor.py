@@ -27,10 +27,10 @@ class Diagnosis:
 
 
 def doctor(python: str | None, *, timeout: float) -> Diagnosis:
-    """The Python that is named, or else the project around this folder, or else the active Python."""
+    """Examine the Python that is named, or else the project around this folder, or else the active Python."""
     project = _project_here() if python is None else None
     if project:
-        return _of_project(project, timeout)
+        return _examine_project(project, timeout)
     machine = survey(find_python(python), os.environ, timeout=timeout)
 
     # The checks load after the survey, so that torch's import starts sooner.
@@ -51,7 +51,7 @@ def _project_here() -> Project | None:
         raise BadInput.of([fault.with_fix(fix)]) from None
 
 
-def _of_project(project: Project, timeout: float) -> Diagnosis:
+def _examine_project(project: Project, timeout: float) -> Diagnosis:
     from provisioner.checks.builds import activation_findings
     from provisioner.checks.diagnosis import diagnose
     from provisioner.checks.python import with_repair_offer
@@ -63,8 +63,8 @@ def _of_project(project: Project, timeout: float) -> Diagnosis:
     try:
         locked = Locked.read(project)
         trusted = _trusted_environment(project)
-        found = _lock_and_machine(locked, trusted=bool(trusted))
-        found += _strays(locked, trusted[0]) if trusted else [_not_examined(project)]
+        found = _check_lock_and_machine(locked, trusted=bool(trusted))
+        found += _check_for_changes(locked, trusted[0]) if trusted else [_not_examined(project)]
     except (BadInput, CheckFailed, MachineLacks) as error:
         # Here a damaged or uninstalled project is the answer, not a mistake in the question.
         found, trusted = [*found, *error.findings], None
@@ -79,7 +79,7 @@ def _of_project(project: Project, timeout: float) -> Diagnosis:
 
 
 def _trusted_environment(project: Project) -> tuple[Path, Mapping[str, str]] | None:
-    """The environment and its variables, unless it could have come with a clone."""
+    """Return the environment and its variables, unless it could have come with a clone."""
     from provisioner.install import installed
 
     own, active = installed.own_prefix(project), os.environ.get("PROVISION_PREFIX")
@@ -87,12 +87,12 @@ def _trusted_environment(project: Project) -> tuple[Path, Mapping[str, str]] | N
     if active and (Path(active).is_relative_to(project.root) or Path(active).resolve() == own):
         return Path(active), os.environ
     if conda := installed.active_conda_prefix(project):
-        return conda, _variables(conda, installed.conda_activation(conda))
-    return (own, _variables(own, project.root / ".provision")) if own else None
+        return conda, _activate_safely(conda, installed.conda_activation(conda))
+    return (own, _activate_safely(own, project.root / ".provision")) if own else None
 
 
-def _lock_and_machine(locked: "Locked", *, trusted: bool) -> list[Finding]:
-    """What `install` would say before it downloads anything."""
+def _check_lock_and_machine(locked: "Locked", *, trusted: bool) -> list[Finding]:
+    """Return what `install` would say before it downloads anything."""
     from provisioner.checks.preflight import machine_findings
     from provisioner.project.checking import drift, lock_findings
     from provisioner.project.locked import host_plan
@@ -105,7 +105,7 @@ def _lock_and_machine(locked: "Locked", *, trusted: bool) -> list[Finding]:
     return found
 
 
-def _strays(locked: "Locked", prefix: Path) -> list[Finding]:
+def _check_for_changes(locked: "Locked", prefix: Path) -> list[Finding]:
     from provisioner.install.installed import conda_marker
     from provisioner.install.repair import find_strays
     from provisioner.process import quote
@@ -124,7 +124,7 @@ def _strays(locked: "Locked", prefix: Path) -> list[Finding]:
 
 
 def _not_examined(project: Project) -> Finding:
-    """Raises MachineLacks where there is no environment at all."""
+    """Warn that the environment was not examined. Raises MachineLacks where there is none at all."""
     from provisioner.install.installed import installed_prefix
 
     return Finding(
@@ -136,8 +136,8 @@ def _not_examined(project: Project) -> Finding:
     )
 
 
-def _variables(prefix: Path, activation: Path) -> Mapping[str, str]:
-    """This release's activation, without the packages' scripts or the manifest's."""
+def _activate_safely(prefix: Path, activation: Path) -> Mapping[str, str]:
+    """Return the variables of this release's activation, without running the packages' scripts or the manifest's."""
     from provisioner.portable.activation import system, with_changes
 
     base = system.leave(os.environ)

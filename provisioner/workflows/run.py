@@ -17,7 +17,7 @@ class Launch(NamedTuple):
 
 
 def run(command: Sequence[str], *, offline: bool = False) -> Launch:
-    """A program with exactly these arguments, or one of the manifest's tasks."""
+    """Prepare to start a program with exactly these arguments, or one of the manifest's tasks."""
     from provisioner.install.installed import activate, active_conda_prefix, installed_prefix
     from provisioner.pixi.runner import get_pixi
     from provisioner.project.project import find_project
@@ -35,7 +35,7 @@ def run(command: Sequence[str], *, offline: bool = False) -> Launch:
 
 
 def run_as_before(python: str, command: Sequence[str]) -> Launch | None:
-    """With the toolchain that this Python last had, if nothing has changed since."""
+    """Prepare to start a program with the toolchain that this Python last had, if nothing has changed since."""
     from provisioner.toolchain.variables import recall, variables_for
 
     pairing = recall(python)

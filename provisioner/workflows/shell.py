@@ -1,4 +1,4 @@
-"""Starting an interactive shell that stays activated.
+"""Start an interactive shell that stays activated.
 
 A user's start-up file often exports the very CUDA_HOME that broke their builds, so activation runs again after it.
 """
@@ -35,7 +35,7 @@ def shell(*, offline: bool = False) -> Launch:
 
 
 def shell_for(environment: Environment) -> Launch:
-    """For a Python with a cached toolchain."""
+    """Prepare a shell for a Python with a cached toolchain."""
     # A project's Python has no pairing: its variables come from its own start-up hook.
     if PAIRING not in environment.variables:
         return Launch([users_shell()], dict(environment.variables))
@@ -46,7 +46,7 @@ def shell_for(environment: Environment) -> Launch:
 
 
 def users_shell() -> str:
-    """On Windows, the shell that started us; elsewhere, the user's own."""
+    """Return the user's own shell; on Windows, the one that started us."""
     if not WINDOWS:
         return shutil.which(os.environ.get("SHELL") or "bash") or "/bin/sh"
     import psutil
@@ -59,7 +59,7 @@ def users_shell() -> str:
 def shell_command(
     shell: str, scripts: Path, scratch: Path, environ: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
-    """The command, and the variables that it needs. Paths travel in variables, so that none has to be quoted."""
+    """Return the command and the variables that it needs. Paths travel in variables, so none has to be quoted."""
     name = Path(shell).stem.lower()
     variables = {"PROVISION_SCRIPTS": str(scripts)}
     if name == "bash":

@@ -76,12 +76,12 @@ def test_ptx_for_one_capability_alone_serves_no_other(rig, commands, listed, ser
     rig.gpu("RTX 5090", "12.0")
     by_doctor = [found.cause for found in commands(TORCH_CUDA_ARCH_LIST=listed)[0]]
     assert by_doctor == ([] if served else ["binary-missing-gpu-arch"])
-    assert (tools.choose(listed, Stack(), [Gpu(capability=(12, 0))]).device == 0) == served
+    assert (tools.choose_targets(listed, Stack(), [Gpu(capability=(12, 0))]).device == 0) == served
 
 
 def test_with_no_gpu_all_take_the_same_architectures(rig, commands):
     rig.no_gpu()
-    assert commands()[0][0].fix.endswith(f"TORCH_CUDA_ARCH_LIST='{tools.choose('', Stack(cuda=(12, 4)), [])}'")
+    assert commands()[0][0].fix.endswith(f"TORCH_CUDA_ARCH_LIST='{tools.choose_targets('', Stack(cuda=(12, 4)), [])}'")
 
 
 def test_the_jobs_that_doctor_advises_are_those_that_build_takes(commands, monkeypatch):

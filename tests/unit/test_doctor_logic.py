@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from provisioner.checks.gcc import check as check_gcc
 from provisioner.checks.gpus import parse_list
-from provisioner.checks.report import anonymous
+from provisioner.checks.report import anonymise
 from provisioner.checks.windows import check as check_windows
 from provisioner.machine.compilers import HostCompiler
 from provisioner.machine.cuda import parse_limits
@@ -122,10 +122,10 @@ def test_lists_that_torch_refuses(text):
 )
 def test_names_and_secrets_are_removed(text, expected):
     assert (
-        anonymous(text, {"HOME": "/data/ann/", "USER": "ann", "HF_TOKEN": "abcdef123"}, ["node17", "cuda"]) == expected
+        anonymise(text, {"HOME": "/data/ann/", "USER": "ann", "HF_TOKEN": "abcdef123"}, ["node17", "cuda"]) == expected
     )
 
 
 @given(st.text("abcxyzéł.", min_size=5, max_size=12), st.sampled_from(["/{}/", "\\{}\\", "-{}_", " {} "]))
 def test_an_accounts_name_never_survives(name, place):
-    assert name not in anonymous(place.format(name), {"LOGNAME": name})
+    assert name not in anonymise(place.format(name), {"LOGNAME": name})

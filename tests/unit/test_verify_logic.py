@@ -45,21 +45,21 @@ def test_windows_compiles_extension_h_by_default():
     ],
 )
 def test_the_costly_stages_get_one_architecture_that_a_gpu_runs(text, gpus, one, device):
-    chosen = tools.choose(text, STACK, [Gpu(capability=each) for each in gpus])
+    chosen = tools.choose_targets(text, STACK, [Gpu(capability=each) for each in gpus])
     assert (str(chosen.one or ""), chosen.device, chosen.supplied) == (one, device, False)
 
 
 def test_an_architecture_is_supplied_only_with_no_list_and_no_gpu():
-    chosen = tools.choose("", STACK, [])
+    chosen = tools.choose_targets("", STACK, [])
     assert (str(chosen), str(chosen.one), chosen.device, chosen.supplied) == ("7.5;8.0;9.0", "9.0", None, True)
-    assert str(tools.choose("", Stack(cuda=(10, 2), torch=(1, 12)), [])) == "7.5"
+    assert str(tools.choose_targets("", Stack(cuda=(10, 2), torch=(1, 12)), [])) == "7.5"
 
 
 @given(st.lists(st.tuples(capabilities, st.booleans()), min_size=1), st.lists(capabilities, max_size=4))
 def test_a_device_is_chosen_exactly_when_the_list_serves_one(entries, present):
     listed = [dotted(capability) + "+PTX" * ptx for capability, ptx in entries]
     gpus = [Gpu(capability=each) for each in present]
-    chosen = tools.choose(";".join(listed), STACK, gpus)
+    chosen = tools.choose_targets(";".join(listed), STACK, gpus)
     assert str(chosen.one) in listed
     if chosen.device is None:
         assert not any(entry.serves(gpu) for entry in chosen.listed for gpu in gpus)

@@ -59,7 +59,7 @@ def build_command(
 ) -> None:
     """Build and install extensions, in a project or for any Python.
 
-    With no TARGET, build the project's recorded extensions, or else the current folder.
+    With no TARGET, build the project's recorded extensions, or else the package in the current folder.
 
     Examples:
       provision build

@@ -88,12 +88,12 @@ def doctor_command(
     from provisioner.workflows.doctor import doctor
 
     diagnosis = doctor(python, timeout=timeout)
-    (_publish if markdown else _show)(diagnosis)
+    (_show_markdown_report if markdown else _show_diagnosis)(diagnosis)
     if errors(diagnosis.findings):
         raise typer.Exit(1)
 
 
-def _show(diagnosis: "Diagnosis") -> None:
+def _show_diagnosis(diagnosis: "Diagnosis") -> None:
     from provisioner.checks import report
 
     found = diagnosis.findings
@@ -111,14 +111,14 @@ def _count(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number or 'no'} {noun}s"
 
 
-def _publish(diagnosis: "Diagnosis") -> None:
+def _show_markdown_report(diagnosis: "Diagnosis") -> None:
     from provisioner.checks import report
-    from provisioner.checks.report import anonymous, own_names
+    from provisioner.checks.report import anonymise, own_names
 
     environ, names = {**os.environ, **diagnosis.machine.environ}, own_names()
 
     def clear(text: str) -> str:
-        return anonymous(text, environ, names)
+        return anonymise(text, environ, names)
 
     found = [
         replace(finding, summary=clear(finding.summary), evidence=clear(finding.evidence), fix=clear(finding.fix))
@@ -142,7 +142,7 @@ def explain_command(
     from provisioner.explain.causes import examine
 
     output.start(as_json, verbose)
-    explanation = examine(_read(log))
+    explanation = examine(_read_log(log))
     output.findings(explanation.findings)
     if explanation.clean_success:
         output.say("The log ends in a successful build.")
@@ -150,7 +150,7 @@ def explain_command(
         output.say("The log's error lines are known to be harmless, and the build went on after them.")
 
 
-def _read(name: str) -> bytes:
+def _read_log(name: str) -> bytes:
     from provisioner.explain.log import MAX_BYTES, check_size
 
     if name == "-":

@@ -52,7 +52,7 @@ def port_command(
     output.result["edits"] = [asdict(edit) for edit in plan.edits]
     if not as_json and not write:
         _print_diff(plan.diff())
-    target = "; ".join(map(_described, ported.stacks))
+    target = "; ".join(map(_describe_stack, ported.stacks))
     if not plan.files:
         output.note(f"no edits for {target}")
     elif write:
@@ -66,7 +66,7 @@ def port_command(
 
 
 def _print_diff(diff: bytes) -> None:
-    """A pipe or a file gets the sources' own bytes. A terminal gets text that cannot control it."""
+    """Give a pipe or a file the sources' own bytes, and a terminal text that cannot control it."""
     if sys.stdout.isatty():
         for line in diff.decode(errors="replace").splitlines():
             output.say(line)
@@ -75,7 +75,7 @@ def _print_diff(diff: bytes) -> None:
         sys.stdout.buffer.flush()
 
 
-def _described(stack: "Stack") -> str:
+def _describe_stack(stack: "Stack") -> str:
     from provisioner.rules.versions import dotted
 
     torch = f"torch {dotted(stack.torch[:2])}" if stack.torch else "a recent torch"

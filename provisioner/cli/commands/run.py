@@ -42,7 +42,7 @@ def run_command(
       provision run python train.py
       provision run --python .venv python app.py
     """
-    from provisioner.cli.exec import become
+    from provisioner.cli.exec import replace_process
     from provisioner.workflows.run import launch, run
 
     output.start(verbose=verbose)
@@ -56,7 +56,7 @@ def run_command(
         install_msvc=install_msvc,
         offline=offline,
     )
-    raise typer.Exit(become(launch(words, dict(chosen.variables)) if chosen else run(words, offline=offline)))
+    raise typer.Exit(replace_process(launch(words, dict(chosen.variables)) if chosen else run(words, offline=offline)))
 
 
 def shell_command(
@@ -76,14 +76,14 @@ def shell_command(
       provision shell
       provision shell --python .venv
     """
-    from provisioner.cli.exec import become
+    from provisioner.cli.exec import replace_process
     from provisioner.workflows.shell import shell, shell_for
 
     output.start(verbose=verbose)
     chosen = chosen_environment(
         "shell", (), python=python, gpus=gpu or (), toolkit=toolkit, yes=yes, install_msvc=install_msvc, offline=offline
     )
-    raise typer.Exit(become(shell_for(chosen) if chosen else shell(offline=offline)))
+    raise typer.Exit(replace_process(shell_for(chosen) if chosen else shell(offline=offline)))
 
 
 def chosen_environment(
