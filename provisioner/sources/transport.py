@@ -96,17 +96,13 @@ class Transport:
     def size(self, url: str) -> int:
         """Return a remote file's size without fetching it, or 0 where its server does not tell."""
         address = self.address(url)
-        if self._offline or not address.startswith("http"):
-            return 0
-        if not _sizes.get(address):
-            options: dict[str, Any] = {**self._options(address), "timeout": _SIZE_TIMEOUT, "stream": True}
-            with suppress(requests.RequestException, ValueError), self._session(HTTPAdapter()) as session:
-                # Some stores sign a link for GET alone. Its body is not read.
-                for method in ("HEAD", "GET"):
-                    with session.request(method, address, headers={"Accept-Encoding": "identity"}, **options) as answer:
-                        if answer.ok and (length := int(answer.headers.get("Content-Length", 0))):
-                            _sizes[address] = length
-                            break
+        if self._offline:
+            remembered = self._cache.get(f"size {address}") or b""
+            return int(remembered) if remembered.isdigit() else 0
+        if address not in _sizes and (size := self._ask_size(address)):
+            _sizes[address] = size
+            with suppress(OSError):
+                self._cache.set(f"size {address}", str(size).encode())
         return _sizes.get(address, 0)
 
     @contextmanager
@@ -167,6 +163,16 @@ class Transport:
             with suppress(requests.RequestException):
                 return fetch(address)
         return fetch(last)
+
+    def _ask_size(self, address: str) -> int:
+        options: dict[str, Any] = {**self._options(address), "timeout": _SIZE_TIMEOUT, "stream": True}
+        with suppress(requests.RequestException, ValueError), self._session(HTTPAdapter()) as session:
+            # Some stores sign a link for GET alone. Its body is not read.
+            for method in ("HEAD", "GET"):
+                with session.request(method, address, headers={"Accept-Encoding": "identity"}, **options) as answer:
+                    if answer.ok and (size := int(answer.headers.get("Content-Length", 0))):
+                        return size
+        return 0
 
     def _remote_metadata(self, url: str, has_file: bool) -> bytes | None:
         if has_file and (response := self.page(f"{url}.metadata", absent=(403, 404))):
