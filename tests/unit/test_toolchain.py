@@ -99,7 +99,7 @@ def test_a_gpu_that_torch_cannot_use_is_left_out_beside_one_that_it_can(tmp_path
     old, new = Gpu(capability=(3, 5), name="GT 710"), Gpu(capability=(8, 9), name="RTX 4090")
     monkeypatch.setattr(toolchain, "probe_driver", lambda: Driver(gpus=(old, new)))
     venv = make_venv(tmp_path / "venv", "2.9.1+cu128", "12.8")
-    assert toolchain._read(str(venv), (), changes_python=False)[1].gpus == (new,)
+    assert toolchain._read(str(venv), (), changes_python=False, dry_run=False)[1].gpus == (new,)
     assert "GT 710" in caplog.text
 
 
