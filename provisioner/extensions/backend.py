@@ -279,6 +279,8 @@ def _variables(session: Session, options: Options, jobs: int) -> dict[str, str]:
         "NINJA_STATUS": "[%f/%t] ",
         # For a setup.py that runs pip itself. A URI has no spaces, which would split the list.
         "PIP_CONSTRAINT": f"{activated.get('PIP_CONSTRAINT', '')} {held.as_uri()}".strip(),
+        # Cython goes by dates, and would keep the C file of an earlier build for a source that was moved into place.
+        "CYTHON_FORCE_REGEN": "1",
         "TORCH_EXTENSION_SKIP_NVCC_GEN_DEPENDENCIES": "0",
         **({"CCACHE_RECACHE": "1"} if options.force else {}),
         **session.bytecode_variables(),

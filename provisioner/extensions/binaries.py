@@ -1,5 +1,6 @@
 """Examine what a build made: whether it loads, and which GPUs it has code for."""
 
+import json
 import mmap
 import os
 import re
@@ -9,7 +10,9 @@ from pathlib import Path
 from provisioner.extensions.request import Binary, Loading
 from provisioner.extensions.session import Session
 from provisioner.findings import Finding
+from provisioner.machine.environment import RunLog
 from provisioner.portable.common import parse_architectures
+from provisioner.rendering import template_path
 from provisioner.rules.architectures import Architecture
 from provisioner.rules.stack import Gpu
 from provisioner.rules.versions import dotted, version
@@ -28,14 +31,19 @@ def examine(
     """
     named = [(path, module_name(path, modules)) for path in paths]
     inherited = os.environ.get("LD_LIBRARY_PATH", "")
-    variables = (
-        {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, [*map(str, libraries), inherited]))} if libraries else {}
+    search = {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, [*map(str, libraries), inherited]))} if libraries else {}
+    runner, plan = (
+        RunLog(session.log.path, session.python_variables() | search, session.scratch),
+        session.scratch / "load.json",
     )
     loads: list[tuple[Loading, str]] = []
     while pending := named[len(loads) :]:
         # One process loads as many as it can, since importing torch is the slow part. A failure counts only for
         # the first in its process: two modules that bind the same C++ type cannot share one.
-        answers, result = session.ask("load", variables, binaries=pending, folder=folder, stubs=driver_stubs(session))
+        details = {"binaries": pending, "folder": folder, "stubs": driver_stubs(session)}
+        plan.write_text(json.dumps(details, default=str), encoding="utf-8")
+        result = runner.run([session.environment.python, template_path("build/load.py"), plan], timeout=_TIMEOUT)
+        answers = re.findall(r"(?m)^provision-loading ([\w-]+)", result.output)
         ending = "did not end" if result.timed_out else f"ended with code {result.code}"
         loads += [(loading, "") for loading in answers]
         if not answers:

@@ -162,7 +162,8 @@ class _Build:
         if self.editable and not built.editable:
             log.warning("%s packages files that differ from its sources, so a copy is installed", record.name)
         wheel, source = self.wheels / record.wheel, self.extension.source
-        binaries, faults = install(self.session, record, wheel, source, self.options, edit=built.editable)
+        ours = list(self.note.installed.values()) if self.note else []
+        binaries, faults = install(self.session, record, wheel, source, self.options, edit=built.editable, ours=ours)
         return replace(built, binaries=binaries), faults
 
 

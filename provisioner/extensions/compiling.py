@@ -242,7 +242,8 @@ def _now(session: Session) -> int:
 
 
 def _verify(session: Session) -> str:
-    python = session.environment.python
-    return (
-        "provision verify" if session.environment.prefix else process.quote(["provision", "verify", "--python", python])
-    )
+    """Return the command that tests the toolchain which this build used."""
+    if session.environment.prefix:
+        return "provision verify"
+    python = ("--python", session.environment.python)
+    return process.quote(["provision", "run", *python, "provision", "verify", *python])

@@ -1,11 +1,12 @@
 """Install a wheel and import it. A version that does not import never replaces one that does."""
 
 import json
+import logging
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
@@ -24,6 +25,9 @@ from provisioner.machine.probe import ImportResult, probe_imports
 from provisioner.repairs import AddPackages, with_repair
 from provisioner.rules.known_packages import package_of
 from provisioner.sources.extension import Folder, Git
+from provisioner.state import file_digest
+
+log = logging.getLogger(__name__)
 
 _WANTS_GPU = re.compile(r"(?i)cuda|gpu|nvidia|driver|compute capability")
 
@@ -58,13 +62,27 @@ class _Backup:
 
 
 def install(
-    session: Session, record: WheelRecord, wheel: Path, source: Source, options: Options, *, edit: bool
+    session: Session,
+    record: WheelRecord,
+    wheel: Path,
+    source: Source,
+    options: Options,
+    *,
+    edit: bool,
+    ours: Collection[str],
 ) -> tuple[list[Binary], list[Finding]]:
-    """Return the binaries where they now are, and what is wrong with importing the package."""
+    """Install a wheel. Return the binaries where they now are, and what is wrong with importing the package.
+
+    `ours` are the digests of the files that the last build put in place.
+    """
     unpacked = session.scratch / "install" / "wheel"
     wheels.unpack(wheel, unpacked)
     folder = folder_of(source, options) if edit and isinstance(source, Folder) else None
-    replaced = editable.targets(unpacked, folder, record.layout).values() if folder and record.layout else ()
+    targets = editable.targets(unpacked, folder, record.layout) if folder and record.layout else {}
+    for member, file in targets.items():
+        if file.is_file() and not editable.is_same_file(unpacked / member, file):
+            _keep_unless_ours(file, ours, options.logs / "replaced")
+    replaced = targets.values()
     packages = [name for name in record.packages if (unpacked / name / "__init__.py").is_file()]
     old = _Backup(session, record.name, replaced)
     try:
@@ -85,6 +103,14 @@ def install(
             raise CheckFailed.of([replace(worse[0], severity="error", summary=summary)])
         new.restore()
     return binaries, [fault for module, fault in faults.items() if module in required][:1]
+
+
+def _keep_unless_ours(file: Path, ours: Collection[str], folder: Path) -> None:
+    """Copy a file that is about to be replaced, such as the result of the user's own `build_ext --inplace`."""
+    if (content := file_digest(file)[:32]) not in ours:
+        folder.mkdir(parents=True, exist_ok=True)
+        copy = shutil.copy2(file, folder / f"{content[:8]}-{file.name}")
+        log.warning("the build replaces %s; the old file is kept as %s", file, copy)
 
 
 def _install_unpacked(

@@ -1,6 +1,5 @@
 """The Python that is built for, and the log of one build."""
 
-import json
 import os
 import re
 import tempfile
@@ -9,20 +8,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from provisioner import process
 from provisioner.extensions.requirements import PROGRAMS, Installed
 from provisioner.folders import user_cache
 from provisioner.machine.environment import Environment, RunLog
 from provisioner.machine.python import Python
 from provisioner.portable.plan import WINDOWS, host_platform
-from provisioner.rendering import template_path
 from provisioner.rules.requirement_syntax import marker_environment
-
-_MARK = "provision-answer "
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,16 +30,6 @@ class Session:
     @property
     def site(self) -> Path:
         return Path(self.python.site)
-
-    def ask(self, question: str, variables: Mapping[str, str], **details: object) -> tuple[list[Any], process.Result]:
-        """Run templates/build/inside.py, and return its answers. The user's Python runs without a toolchain."""
-        plan = self.scratch / f"{question}.json"
-        plan.write_text(json.dumps(details, default=str), encoding="utf-8")
-        command: list[str | Path] = [self.environment.python, template_path("build/inside.py"), question, plan]
-        log = RunLog(self.log.path, {**self.python_variables(), **variables}, self.scratch)
-        result = log.run(command, timeout=600)
-        lines = (line.partition(_MARK)[2] for line in result.output.splitlines())
-        return [json.loads(line) for line in lines if line], result
 
     def python_variables(self) -> dict[str, str]:
         """Return the variables with which what was built will be used. A Python of the user's gets no toolchain."""

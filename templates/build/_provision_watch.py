@@ -40,7 +40,7 @@ def start(tools, own_folders):
     archives = [folder for folder in sys.path if folder.endswith(".zip")]
     standard = [os.path.dirname(os.__file__), *archives, *own_folders]
     folders.standard = tuple(os.path.join(folder, "") for folder in standard)
-    for owner, names in ((os, "lstat access readlink"), (os.path, "exists lexists isfile isdir islink")):
+    for owner, names in ((os, "lstat access readlink"), (os.path, "exists lexists isfile isdir islink realpath")):
         for name in names.split():
             watch_calls(owner, name, "probe")
     for name in ("exists", "is_file", "is_dir", "resolve"):
@@ -65,6 +65,11 @@ def finish(backend):
             add("read", os.path.abspath(file), "script")
     for name in sorted(searched_modules - set(sys.modules)):
         add("module", name, "script")
+    # A compiled library reads a file unseen, so one that the script names counts as read.
+    seen = {os.path.normpath(event[1]) for event in events if event[0] in ("read", "create", "write")}
+    for name in sorted(filter(os.path.isfile, mentioned)):
+        if os.path.abspath(name) not in seen and not name.endswith((".py", ".cu", ".cpp", ".c", ".h")):
+            add("read", os.path.abspath(name), "script")
     # pkg_resources lists the installed packages once, so a later question leaves no trace.
     if mentioned & {"get_distribution", "working_set"}:
         for name in sorted(filter(re.compile(r"[\w.-]+").fullmatch, mentioned)):
@@ -316,6 +321,7 @@ HANDLERS = {
     "os.symlink": lambda source, path, *rest: note_path("create", path),
     "os.link": lambda source, path, *rest: (note_path("read", source, "copy"), note_path("create", path)),
     "os.rename": lambda source, path, *rest: (note_path("read", source), note_path("create", path)),
+    "sqlite3.connect": lambda path: note_path("read", path),
     "exec": on_exec,
     "ctypes.dlopen": on_library_load,
     "socket.getaddrinfo": lambda host, *rest: host and on_unknown(f"its build contacted {host}"),

@@ -2,6 +2,8 @@
 
 import random
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -114,11 +116,44 @@ def test_a_file_that_the_build_made_and_the_user_edited_is_kept(lab, port):
     assert (second / "ops/settings.py").read_text() == "level = 1"
 
 
+def test_a_binary_that_the_user_built_in_place_is_kept_and_ours_is_not(lab, caplog):
+    source = write_tree(lab.folder / "ops", package())
+    binary = lab.build(source, root=source).binaries[0].path
+    write_tree(source, package(value="2"))
+    lab.build(source, root=source)
+    binary.write_bytes(b"the user's")
+    lab.build(source, root=source)
+    [kept] = (lab.folder / "logs/replaced").iterdir()
+    assert kept.read_bytes() == b"the user's"
+    assert str(kept) in caplog.text
+
+
+def test_a_thin_archive_cannot_be_keyed(lab):
+    source = write_tree(lab.folder / "ops", package(more="extra_objects=['libf.a']") | {"f.c": "int f;"})
+    subprocess.run("gcc -fPIC -c f.c && ar rcsT libf.a f.o", shell=True, cwd=source, check=True)
+    lab.build(source, root=source)
+    assert not is_current(lab, source, source, editable=True)
+
+
+@pytest.mark.slow
+def test_cython_translates_a_source_that_is_older_than_its_last_result(lab):
+    subprocess.run(
+        [sys.executable, "-m", "pip", "download", "-q", "--isolated", "cython", "-d", lab.wheels], check=True
+    )
+    script = "from Cython.Build import cythonize\nfrom setuptools import setup\n"
+    script += "setup(name='ops', packages=['ops'], ext_modules=cythonize('ops/_C.pyx'))"
+    source = write_tree(lab.folder / "ops", {"new.txt": "value = 2", "setup.py": script, "ops/__init__.py": ""})
+    lab.build(write_tree(source, {"ops/_C.pyx": "value = 1"}), Copy())
+    (source / "new.txt").rename(source / "ops/_C.pyx")
+    assert [lab.build(source, Copy()).status for _ in range(2)] == ["built", "current"]
+    assert lab.evaluate("ops._C.value") == "2"
+
+
 def test_nothing_that_another_release_built_is_reused(lab, monkeypatch):
     source = write_tree(lab.folder / "ops", package())
     with monkeypatch.context() as patch:
-        for module in ("key", "current"):
-            patch.setattr(f"provisioner.build.{module}.__version__", "0.2.0")
+        for module in ("key", "freshness"):
+            patch.setattr(f"provisioner.extensions.cache.{module}.__version__", "0.2.0")
         lab.build(source, root=source)
     assert not is_current(lab, source, source, editable=True)
     assert lab.build(source, root=source).status == "built"

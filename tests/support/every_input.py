@@ -1,13 +1,15 @@
 """A package whose result depends on every kind of input, and one change to each."""
 
 import os
+import sqlite3
 import subprocess
+from contextlib import closing
 
 from tests.support.building import MODULE, git, records, repository
 from tests.support.trees import write_tree
 
 SETUP = """
-import glob, importlib.metadata, importlib.util, os, pathlib, shutil, subprocess, zlib
+import glob, importlib.metadata, importlib.util, os, pathlib, shutil, sqlite3, subprocess, zlib
 from setuptools import Extension, find_packages, setup
 import helper, installed_helper
 
@@ -26,6 +28,8 @@ facts = [
     sorted(os.listdir("listed")),
     open("number.txt").read(),
     os.path.getsize("sized.bin"),
+    pathlib.Path("current/a").resolve().parent.name,
+    sqlite3.connect("facts" + ".db").execute("pragma user_version").fetchall(),
     bool(shutil.which("some-tool")),
     os.path.exists(OUTSIDE + "/flag"),
     pathlib.Path("switch").is_dir(),
@@ -76,12 +80,15 @@ class EveryInput:
             "template.h": "#define COPIED 1",
             "second/shadowed.h": "#define SHADOWED 1",
             "ops/__init__.py": "word = 'first'",
-            **dict.fromkeys(["ops/dist/__init__.py", "kernels/a.in", "deep/a/a.in", "listed/a", "sized.bin"], ""),
+            **dict.fromkeys(
+                ["ops/dist/__init__.py", "kernels/a.in", "deep/a/a.in", "listed/a", "sized.bin", "facts.db"], ""
+            ),
         }
         files = {f"ops/{name}": text for name, text in files.items()}
         self.top = lab.folder / "top"
         write_tree(self.top, {"shared/a.c": "", "ops": None})
         (self.top / "ops/linked").symlink_to("../shared")
+        (self.top / "ops/current").symlink_to("listed")
         repository(self.top, files | {"above.c": "int from_above(void) { return 1; }"})
         git(self.top, "tag", "v1.0")
         self.folder = self.top / "ops"
@@ -99,6 +106,14 @@ class EveryInput:
     def upgrade(self):
         (self.lab.site / "other_package-1.0.dist-info").rename(self.lab.site / "other_package-2.0.dist-info")
         write_tree(self.lab.site, records("other_package", "2.0"))
+
+    def retarget(self):
+        (self.folder / "current").unlink()
+        (self.folder / "current").symlink_to("deep")
+
+    def change_database(self):
+        with closing(sqlite3.connect(self.folder / "facts.db")) as database:
+            database.execute("pragma user_version = 2")
 
     def tag(self):
         git(self.top, "tag", "-d", "v1.0")
@@ -127,6 +142,8 @@ CHANGES = {
     "relative path": lambda it: it.write("switch", None),
     "module that is looked for": lambda it: write_tree(it.lab.site, {"optional_module.py": ""}),
     "version of a package": EveryInput.upgrade,
+    "target of a link": EveryInput.retarget,
+    "file that a C library reads": EveryInput.change_database,
     "tag": EveryInput.tag,
     "system header": lambda it: write_tree(it.outside, {"include/system.h": "#define SYSTEM 600"}),
     "header in an earlier folder": lambda it: it.write("first/shadowed.h", "#define SHADOWED 80"),

@@ -41,6 +41,14 @@ def output(root, *flags):
     return subprocess.run([root / "op"], capture_output=True, check=True).stdout
 
 
+@pytest.mark.parametrize("use", ["Py_STRINGIFY(uint)", "__stringify(uint)", "DIGRAPH(uint)"])
+def test_a_word_stays_in_a_librarys_stringifying_macro_and_after_a_digraph(tmp_path, use):
+    write_tree(tmp_path, {"op.cpp": f"#define DIGRAPH(x) %:x\nconst char* name = {use};\n"})
+    assert use.encode() not in b"".join(
+        line for line in plan_port(tmp_path, WINDOWS).diff().splitlines() if line[:1] == b"-"
+    )
+
+
 def test_windows_edits_keep_strings_and_pasted_names(tmp_path):
     statements = [
         "REG(uint); REG(ushort); REG(const ulong*); ALIAS(uint); LATE(uint); SECOND(uint, uint); ALL(int, uint, and)",

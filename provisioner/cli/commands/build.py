@@ -89,6 +89,7 @@ def build_command(
     if dry_run:
         _show_plan(describe_targets(plan))
         return
+    output.result.setdefault("findings", [])
     try:
         build_extensions(plan, context.reporter)
     finally:
@@ -155,4 +156,5 @@ def wheel_command(
     context = Context(reporter=Terminal(), offline=offline, yes=yes, install_msvc=install_msvc)
     plan = plan_build(request, context)
     output.result["wheels"] = []
+    output.result.setdefault("findings", [])
     build_extensions(plan, context.reporter)

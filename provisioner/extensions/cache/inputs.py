@@ -17,6 +17,7 @@ from provisioner.extensions.cache.snapshot import Kind, Snapshot, parse, questio
 _BUILD_SCRIPTS = ("setup.py", "setup.cfg", "pyproject.toml")
 _NATIVE_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu")
 _BINARIES = re.compile(r".*\.(?:so(?:\.[0-9]+)*|a|o|obj|lib)", re.IGNORECASE)
+_THIN_ARCHIVE = b"!<thin>\n"
 _DOCUMENT = re.compile(
     r"(?i)(?:.*/)?(?:(?:readme|licen[cs]e|copying|notice|authors)(?:\.md|\.rst|\.txt)?|MANIFEST\.in)"
 )
@@ -262,7 +263,10 @@ def _add_compilers(found: _Questions, observed: Observed) -> None:
     folders = {folder for command in observed.commands for folder in _search_folders(command)}
     libraries = {name for command in observed.commands for name in _library_names(command.words)}
     for path in sorted(filter(os.path.isfile, read)):
-        text = b"" if _BINARIES.fullmatch(path) else Path(path).read_bytes()
+        with open(path, "rb") as file:
+            text = file.read(len(_THIN_ARCHIVE) if _BINARIES.fullmatch(path) else -1)
+        if text == _THIN_ARCHIVE:
+            found.unknown.append(f"{os.path.basename(path)} is a thin archive, whose members the linker does not list")
         found.searched.update(os.fsdecode(name).replace("\\", "/") for name in _NAMED.findall(text))
         libraries.update(map(os.fsdecode, _ASSEMBLED_IN.findall(text) if b".incbin" in text else ()))
         folders.update(_implied_folders(found.places.original(path), found.places))

@@ -22,7 +22,7 @@ from provisioner.state import content_digest, digest, file_digest
 Kind = Literal["file", "type", "list", "search", "which", "run", "module", "gpus"]
 """
 file    the content of a file
-type    whether a path is absent, a folder, a file or a program
+type    whether a path is absent, a folder, a file or a program, and where it leads through links
 list    a folder's entries, as far as they match the patterns that follow
 search  which of the headers and libraries that the build named are in a folder
 which   where a program is on PATH
@@ -84,7 +84,7 @@ class Snapshot:
             case "file":
                 return self.content(subject)
             case "type":
-                return _file_type(self.path(subject))
+                return self._type(self.path(subject))
             case "list" | "search":
                 return digest(self.entries(text, inputs))
             case "which":
@@ -136,6 +136,13 @@ class Snapshot:
             self.known[path] = f"{times} {value}"
         return value
 
+    def _type(self, path: str) -> str:
+        kind = "folder" if os.path.isdir(path) else "program" if os.access(path, os.X_OK) else "file"
+        kind = kind if os.path.exists(path) else "broken link"
+        real = os.path.realpath(path)
+        target = f" at {self._portable(real)}" if real != os.path.abspath(path) else ""
+        return kind + target if os.path.lexists(path) else ABSENT
+
     def _read(self, name: str, path: str, size: int) -> str:
         """Digest a file, less the environment's path, which conda writes into its files."""
         root = self.roots.get(name.partition("/")[0])
@@ -170,12 +177,3 @@ def _matching(folder: str, names: set[str], pattern: str) -> list[str]:
     if not slash:
         return list(matches)
     return [name for name in matches if (os.path.isfile if inside else os.path.isdir)(f"{folder}/{name}/{inside}")]
-
-
-def _file_type(path: str) -> str:
-    link = "link to " if os.path.islink(path) else ""
-    if os.path.isdir(path):
-        return f"{link}folder"
-    if os.path.exists(path):
-        return link + ("program" if os.access(path, os.X_OK) else "file")
-    return link

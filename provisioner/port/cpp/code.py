@@ -17,7 +17,7 @@ from provisioner.scan.source import SourceFile
 WORD = re.compile(r"[A-Za-z_]\w*")
 _DEFINE = re.compile(r"#[ \t]{0,40}define[\s\\]+(\w+)")
 # By its name a macro, and not one of torch's, which spell only a message.
-_OTHERS_MACRO = re.compile(r"(?!AT_|TORCH_|C10_CUDA|TH)_*[A-Z][A-Z0-9_]*")
+_OTHERS_MACRO = re.compile(r"(?!AT_|TORCH_|C10_CUDA|TH)(?:_*|Py_)[A-Z][A-Z0-9_]*|(?i:\w*(?:stringi[fz]|paste)\w*)")
 _LONGEST_TYPE = 12
 _DEEPEST_EXPANSION = 60
 # After one of these, a name is used. After any other word, it is being declared.
@@ -121,7 +121,7 @@ class Macros:
 
     def _at_parameter(self, tokens: Tokens, index: int) -> Use:
         before, after = tokens.word(index - 1), tokens.word(index + 1)
-        if before == "#":
+        if before == "#" or tokens.word(index - 2) + before == "%:":
             return Use.STRING
         if after == "##" or (before == "##" and tokens.word(index - 2) != ","):
             return Use.PASTED

@@ -1,4 +1,4 @@
-"""Questions that `provision build` asks inside the environment. Each answer is one line of JSON."""
+"""Load the binaries that a JSON plan names, and print a line for each that loads."""
 
 import ctypes
 import importlib
@@ -11,16 +11,12 @@ WINDOWS = sys.platform == "win32"
 DRIVER = "nvcuda.dll" if WINDOWS else "libcuda.so.1"
 
 
-def answer(value):
-    print("\nprovision-answer " + json.dumps(value), flush=True)
-
-
 def load(binaries, folder, stubs):
     """Load binaries, given as path and module name, as far as the first that fails."""
     sys.path.insert(0, folder)
     for path, module in binaries:
         try:
-            answer(load_one(path, module, stubs))
+            print("\nprovision-loading", load_one(path, module, stubs), flush=True)
         except Exception as error:
             print(f"{type(error).__name__}: {error}")
             sys.exit(1)
@@ -46,12 +42,12 @@ def load_one(path, module, stubs):
 
 
 def is_python_module(path):
-    """A library of torch.ops has no entry point for Python: opening it is all that there is to do."""
+    """Open a binary, and return whether it has an entry point for Python. A library of torch.ops has none."""
     return hasattr(ctypes.CDLL(path), "PyInit_" + os.path.basename(path).partition(".")[0])
 
 
 def open_binary(path):
-    """Without its package, whose own start-up may want a GPU or optional dependencies."""
+    """Load a binary without its package, whose own start-up may want a GPU or optional dependencies."""
     if is_python_module(path):
         spec = importlib.util.spec_from_file_location(os.path.basename(path).partition(".")[0], path)
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
@@ -68,9 +64,9 @@ def lacks_driver(path, error):
 
 
 if __name__ == "__main__":
-    with open(sys.argv[2], encoding="utf-8") as file:
+    with open(sys.argv[1], encoding="utf-8") as file:
         details = json.load(file)
     sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
     # First, as in every program that uses an extension: torch decides which C++ library is loaded.
     importlib.import_module("torch")
-    {"load": load}[sys.argv[1]](**details)
+    load(**details)
