@@ -9,16 +9,23 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
+_OF_INDEXES = re.compile(r"(PIP|UV)_.*(INDEX|LINKS|CONFIG_FILE)|VIRTUAL_ENV$")
+_INDEX_SETTINGS = pytest.StashKey[dict]()
+
 
 def pytest_configure(config):
-    # The machine's own indexes stay out of the tests, but for the slow ones, which fetch real packages.
-    if "not slow" in config.option.markexpr:
-        for name in [name for name in os.environ if re.match(r"(PIP|UV)_.*(INDEX|LINKS)|VIRTUAL_ENV$", name)]:
-            del os.environ[name]
-        os.environ.update(PIP_CONFIG_FILE=os.devnull, UV_CONFIG_FILE=os.devnull)
+    # The machine's own indexes stay out of the tests. Those that fetch real packages ask for `own_indexes`.
+    config.stash[_INDEX_SETTINGS] = {name: os.environ.pop(name) for name in filter(_OF_INDEXES.match, list(os.environ))}
+    os.environ.update(PIP_CONFIG_FILE=os.devnull, UV_CONFIG_FILE=os.devnull)
     # Hundreds of tests start provision, and under PYTHONDONTWRITEBYTECODE each would compile it again.
     if not hasattr(config, "workerinput"):
         compileall.compile_dir(Path(__file__).parents[1] / "provisioner", quiet=2)
+
+
+@pytest.fixture(scope="session")
+def own_indexes(pytestconfig):
+    """The variables that give the machine's own index settings back. None removes one."""
+    return {"PIP_CONFIG_FILE": None, "UV_CONFIG_FILE": None} | pytestconfig.stash[_INDEX_SETTINGS]
 
 
 def pytest_addoption(parser):

@@ -15,7 +15,10 @@ from tests.support.mirror import Mirror
 from tests.support.packages_wheels import Wheel, publish_archive, publish_wheels
 from tests.support.trees import write_tree
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc on Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc on Linux"),
+]
 
 TOOLS = '[build-system]\nrequires = ["acme-tool"]\nbuild-backend = "setuptools.build_meta"'
 OPS = package(value="7", requires=["acme"], script="from acme_tool.version import __version__ as v; assert v == '1.0'")

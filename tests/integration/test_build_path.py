@@ -161,7 +161,13 @@ def test_what_a_build_script_runs_itself_cannot_be_keyed(lab, caplog):
 
 
 @pytest.mark.parametrize("to", [Copy(), Editable()])
-@pytest.mark.parametrize("broken", ["import absent_module", "undefined_name", "import os; os.abort()"])
+@pytest.mark.parametrize(
+    "broken",
+    [
+        "undefined_name",
+        *(pytest.param(text, marks=pytest.mark.slow) for text in ("import absent_module", "import os; os.abort()")),
+    ],
+)
 def test_a_new_version_that_does_not_import_leaves_the_old_one(own, to, broken):
     old = write_tree(own.folder / "old", package())
     own.build(old, to)

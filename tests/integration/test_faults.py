@@ -12,6 +12,8 @@ from tests.support.mirror import committed_files
 from tests.support.packages import SITE
 from tests.support.team import CREATE, INSTALL, PREFIX, add_wheel, append, assert_whole, edit
 
+pytestmark = pytest.mark.slow
+
 pytest_plugins = ["tests.support.team"]
 REPAIR = (*INSTALL, "--repair")
 

@@ -15,6 +15,8 @@ from tests.support.packages_wheels import Wheel, publish_wheels
 from tests.support.team import INSTALL, PREFIX, add_wheel, assert_whole
 from tests.support.trees import write_tree
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def channels(channels, tmp_path_factory):

@@ -16,6 +16,8 @@ from tests.support.packages import SITE
 from tests.support.packages_wheels import LINUX, Wheel, publish_wheels, pytorch_wheels
 from tests.support.team import INSTALL, PREFIX
 
+pytestmark = pytest.mark.slow
+
 # The generated packages' Python is the one that runs the tests, and pip looks at a wheel's tag.
 MAJOR, MINOR = sys.version_info[:2]
 TORCH = "/whl/cu126/torch/torch-2.10.1+cu126"

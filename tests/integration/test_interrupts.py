@@ -15,6 +15,8 @@ from tests.support.mirror import committed_files
 from tests.support.stopping import MARK
 from tests.support.team import CREATE, INSTALL, PREFIX, assert_whole
 
+pytestmark = pytest.mark.slow
+
 pytest_plugins = ["tests.support.team"]
 UPDATE = ("update", "--cuda", "12.6")
 EXIT = {"SIGKILL": -9, "SIGINT": 130}

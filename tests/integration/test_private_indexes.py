@@ -13,6 +13,8 @@ from tests.support.packages_wheels import LINUX, Wheel, publish_archive, publish
 from tests.support.team import INSTALL, PREFIX, append
 from tests.support.trees import write_tree
 
+pytestmark = pytest.mark.slow
+
 CREATE = ("create", "--cuda=12.9", "--python=3.12", "--gpu=8.6", "--no-install")
 KERNELS = "from torch.utils.cpp_extension import *\nsetup(name='kernels', description={!r})"
 OURS = {"acme": "1.0", "acme-core": "1.0", "plain": "1.0"}

@@ -17,3 +17,9 @@ def real_project(tmp_path_factory):
     provision("create", "--cuda", "12.9", "--gpu", "9.0", "--no-verify", cwd=folder, expect=0)
     yield folder
     shutil.rmtree(folder)
+
+
+@pytest.fixture(autouse=True)
+def real_indexes(own_indexes, monkeypatch):
+    for name, value in own_indexes.items():
+        monkeypatch.delenv(name) if value is None else monkeypatch.setenv(name, value)
