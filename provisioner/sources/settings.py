@@ -23,12 +23,15 @@ from provisioner.sources.logins import Login, split_login
 Role = Literal["index", "extra-index", "find-links", "no-index", "explicit"]
 
 # pip works out its options itself, for the environment that it takes to be its own.
+# Its parser is given only two groups of options, since loading the whole install command takes over twice as long.
 _ASK_PIP = """
 import json, sys
 sys.path.append(sys.argv[1])
-from pip._internal.commands import create_command
+from pip._internal.cli import cmdoptions, parser
 from pip._internal.models.index import PyPI
-install = create_command("install")
+install = parser.ConfigOptionParser(name="install", add_help_option=False)
+for group in (cmdoptions.general_group, cmdoptions.index_group):
+    install.add_option_group(cmdoptions.make_option_group(group, install))
 sys.prefix = sys.argv[2]
 options = install.parse_args([])[0]
 options.index_url = "" if options.index_url == PyPI.simple_url else options.index_url
