@@ -26,9 +26,8 @@ from provisioner.rules.packages import (
 )
 from provisioner.rules.requirement_syntax import select_for_platform
 from provisioner.rules.stack import Stack, TorchOrigin
-from provisioner.rules.tables import table
-from provisioner.rules.torch import caps, oldest_created
-from provisioner.rules.versions import Span, Version, dotted, version
+from provisioner.rules.torch import caps, known_wheels, oldest_created
+from provisioner.rules.versions import Version, dotted, version
 from provisioner.sources.index import File, Index, pytorch_index
 
 TorchFrom = Literal["conda", "wheels", "installed"]
@@ -171,8 +170,8 @@ class Wheels:
         brought = self._brought(file, platform, next(filter(file.suits, _PYTHONS), _PYTHONS[0]))
         if brought is not None:
             return wheel_cuda(brought)
-        known = [row["pypi"] for row in table("torch_wheels")["release"] if file.release.public in row["torch"]]
-        return version(known[0]) if known and platform == "linux-64" else ()
+        tabled = {known.torch: known.default_cuda for known in known_wheels()}
+        return tabled.get(file.release.release, ()) if platform == "linux-64" else ()
 
     def _brought(self, file: File, platform: str, python: Version) -> dict[str, str] | None:
         """Return the least version of each package that a wheel requires, by name."""
@@ -227,24 +226,17 @@ class ExpectedWheels:
     channels = ()
 
     def builds(self, platform: str, constraints: Constraints) -> list[TorchBuild]:
-        rows = table("torch_wheels")["release"]
-        known = [(version(torch), row) for row in rows for torch in row["torch"]]
-        asked, newest = constraints.exact("torch"), known[-1][0]
-        later = [(asked, rows[-1])] if asked > newest and asked[0] == newest[0] else []
+        releases = known_wheels()
+        asked, newest = constraints.exact("torch"), releases[-1]
+        if asked > newest.torch and asked[0] == newest.torch[0]:
+            releases.append(replace(newest, torch=asked))
         by_cuda: dict[Version, dict[Version, tuple[Version, list[Version]]]] = {}
-        for torch, row in (*known, *later):
-            pythons = [
-                python
-                for python in _PYTHONS
-                if python in Span.parse(row["python"]) and constraints.allow("python", python)
-            ]
-            if (
-                pythons
-                and constraints.allow("torch", torch, platform)
-                and (platform != "linux-aarch64" or torch >= _FIRST_FOR_ARM)
-            ):
-                for cuda in row["pytorch"]:
-                    by_cuda.setdefault(version(cuda), {})[torch[:2]] = torch, pythons
+        for known in releases:
+            pythons = [python for python in _PYTHONS if python in known.pythons and constraints.allow("python", python)]
+            exists = platform != "linux-aarch64" or known.torch >= _FIRST_FOR_ARM
+            if pythons and exists and constraints.allow("torch", known.torch, platform):
+                for cuda in known.cudas:
+                    by_cuda.setdefault(cuda, {})[known.torch[:2]] = known.torch, pythons
         return [
             TorchBuild(version=torch, cuda=cuda, python=python, origin="wheel")
             for cuda, by_minor in by_cuda.items()

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from provisioner.findings import Finding, errors, errors_first
 from provisioner.rules import architectures, cuda, msvc, torch
 from provisioner.rules.stack import Stack
-from provisioner.rules.tables import rows
-from provisioner.rules.versions import Version, version
+from provisioner.rules.versions import Version
 
+_OLDEST_SUGGESTED = (2, 4)
 _RULES = (
     torch.torch_has_cuda,
     cuda.torch_matches_nvcc,
@@ -39,18 +39,20 @@ class SuggestedWheel:
 def fitting_wheel(stack: Stack) -> SuggestedWheel | None:
     """Choose a wheel that suits the Python, GPUs and driver: of the stack's own torch, or else the newest."""
     machine = replace(stack, torch_origin="wheel", torch_cpu_only=False, torch_architectures=())
-    known = [
+    by_minor = {known.torch[:2]: known for known in torch.known_wheels() if known.torch >= _OLDEST_SUGGESTED}
+    offered = [
         SuggestedWheel(
-            torch=stack.torch[:3] if stack.torch[:2] == version(row["torch"]) else version(row["torch"]),
-            cuda=version(cuda),
-            on_default_index=cuda == row["default"] and stack.platform == "linux-64",
+            torch=stack.torch[:3] if stack.torch[:2] == minor else minor,
+            cuda=built,
+            on_default_index=built == known.default_cuda and stack.platform == "linux-64",
         )
-        for row in rows("torch", "wheel", python=stack.python[:2])
-        for cuda in row["cuda"]
+        for minor, known in by_minor.items()
+        if stack.python and stack.python[:2] in known.pythons
+        for built in known.cudas
     ]
     fitting = [
         wheel
-        for wheel in known
+        for wheel in offered
         if not errors(judge(replace(machine, torch=wheel.torch, torch_cuda=wheel.cuda, cuda=wheel.cuda)))
     ]
     return max(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from provisioner.findings import Finding
 from provisioner.rules.stack import Stack
-from provisioner.rules.tables import Row, rows, severity, table
+from provisioner.rules.tables import Row, rows, severity, span, table
 from provisioner.rules.versions import Span, Version, dotted, version
 
 
@@ -16,6 +16,32 @@ class Cap:
     cause: str
     why: str
     guessed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnownWheel:
+    """The wheels of one release of torch, as the table lists them."""
+
+    torch: Version
+    pythons: Span
+    default_cuda: Version
+    """Of the build that plain pip installs on x86-64 Linux."""
+    cudas: tuple[Version, ...]
+    """Of the builds on PyTorch's own index."""
+
+
+def known_wheels() -> list[KnownWheel]:
+    """Return torch's releases, the oldest first."""
+    return [
+        KnownWheel(
+            torch=version(torch),
+            pythons=span(row["python"]),
+            default_cuda=version(row["default"]),
+            cudas=tuple(map(version, row["cuda"])),
+        )
+        for row in table("torch")["wheel"]
+        for torch in row["torch"]
+    ]
 
 
 def oldest_created() -> Version:

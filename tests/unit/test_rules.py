@@ -13,6 +13,7 @@ from provisioner.rules.msvc import known_toolsets, toolset_range, windows_flags
 from provisioner.rules.packages import Package, judge_packages
 from provisioner.rules.stack import Gpu, NvccLimits, Stack
 from provisioner.rules.tables import table
+from provisioner.rules.torch import known_wheels
 from provisioner.rules.versions import Span, dotted, version
 
 TORCHES = [(1, 13, 1), *((2, minor, 0) for minor in range(17))]
@@ -256,11 +257,19 @@ def test_an_entry_reads_back_and_serves_no_older_gpu(entry, gpu):
         ({"torch": (2, 11, 0), "gpus": on("6.1")}, ("2.11.0", "12.6", False)),
         ({"torch": (2, 8, 0), "gpus": on("12.0"), "platform": "win-64"}, ("2.8.0", "12.8", False)),
         ({"python": (3, 10, 4)}, ("2.14", "13.0", True)),
+        ({"python": (3, 15, 0)}, ("2.16", "13.2", True)),
+        ({"torch": (2, 5, 1), "python": (3, 13, 1)}, ("2.5.1", "12.4", True)),
+        ({"torch": (2, 1, 2), "python": (3, 11, 9)}, ("2.16", "13.2", True)),
     ],
 )
 def test_the_wheel_that_is_suggested_suits_the_machine(parts, expected):
     wheel = fitting_wheel(Stack(**{"platform": "linux-64", "python": (3, 12, 1), **parts}))
     assert (dotted(wheel.torch), dotted(wheel.cuda), wheel.on_default_index) == expected
+
+
+def test_torch_2_1_is_not_expected_for_python_3_12():
+    pythons = {known.torch: known.pythons for known in known_wheels()}
+    assert (3, 12) not in pythons[2, 1, 2] and (3, 12) in pythons[2, 2, 0]
 
 
 def packages(**changes):
