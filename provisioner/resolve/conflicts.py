@@ -9,7 +9,7 @@ from provisioner.errors import NoStack, ProvisionError, Unreachable
 from provisioner.findings import Finding, errors
 from provisioner.resolve.catalog import CONDA_FORGE, Unsolvable
 from provisioner.resolve.constraints import PARTS, Constraint, Constraints
-from provisioner.resolve.find import find
+from provisioner.resolve.find import find_unblocked, try_find
 from provisioner.resolve.request import Request
 from provisioner.resolve.search import Blocked, Channels, Finder, Resolution, blocked_error, join_with_and
 from provisioner.resolve.specs import parse_spec
@@ -50,23 +50,17 @@ def explain_conflict(finder: Finder, conflict: Constraints, failures: Failures) 
         return broken[0].evidence
     channels = finder.channels.all([])
     for constraint in conflict.items:
-        if (
-            constraint.spec
-            and not constraint.is_companion
-            and not any(
-                constraint.spec.allows(package.version)
-                for channel in channels
-                for package in finder.catalog.packages(
-                    channel, constraint.platform or conflict.platforms[0], constraint.spec.name
-                )
-            )
-        ):
+        if not constraint.spec or constraint.is_companion:
+            continue
+        platform, name = constraint.platform or conflict.platforms[0], constraint.spec.name
+        offered = (package for channel in channels for package in finder.catalog.packages(channel, platform, name))
+        if not any(constraint.spec.allows(package.version) for package in offered):
             return f"no package matches {constraint.spec} on {join_with_and(channels)}"
     if instead := _describe_other_version(finder, conflict):
         return instead
     if failures.account:
         unsolved = "the channel's packages for it do not solve together; --verbose shows the solver's account"
-        return _toolkit_gaps(finder, conflict) or unsolved
+        return _describe_toolkit_gaps(finder, conflict) or unsolved
     if failures.refusals:
         last = failures.refusals[-1]
         other = "the newest torch on offer for it does not fit" if not torch and last.cause in _TORCH_CAUSES else ""
@@ -77,7 +71,7 @@ def explain_conflict(finder: Finder, conflict: Constraints, failures: Failures) 
     if (
         finder.request.torch_from == "wheels"
         and "win-64" in conflict.platforms
-        and (gaps := _toolkit_gaps(finder, conflict))
+        and (gaps := _describe_toolkit_gaps(finder, conflict))
     ):
         return gaps
     wanted = next((constraint for constraint in reversed(conflict.items) if constraint.kind in PARTS), None)
@@ -95,9 +89,8 @@ def explain_conflict(finder: Finder, conflict: Constraints, failures: Failures) 
 
 def _describe_other_version(finder: Finder, conflict: Constraints) -> str:
     """Return the version that the stack has of a package that the user pins otherwise."""
-    specs, found = [constraint.spec for constraint in conflict.items if constraint.spec], None
-    with suppress(Blocked):
-        found = find(finder, conflict.without("package")) if specs else None
+    specs = [constraint.spec for constraint in conflict.items if constraint.spec]
+    found = find_unblocked(finder, conflict.without("package")) if specs else None
     for platform, choice in found.choices.items() if found else ():
         for spec in specs:
             package = choice.packages.get(f"gxx_{platform}" if spec.name in ("gcc", "gxx") else spec.name)
@@ -108,7 +101,7 @@ def _describe_other_version(finder: Finder, conflict: Constraints) -> str:
     return ""
 
 
-def _toolkit_gaps(finder: Finder, conflict: Constraints) -> str:
+def _describe_toolkit_gaps(finder: Finder, conflict: Constraints) -> str:
     """Return the parts of the wanted toolkit that conda-forge lacks."""
     cuda, forge = conflict.exact("cuda"), CondaForge(finder.catalog)
     for platform in conflict.platforms:
@@ -145,15 +138,9 @@ def _describe_offers(
 
 
 def explain_no_stack(finder: Finder, constraints: Constraints, command: Command) -> NoStack:
-    def possible(some: Constraints) -> bool:
-        try:
-            return bool(find(finder, some))
-        except Blocked:
-            return True
-
-    conflict = _find_broken_pair(constraints) or _find_smallest_conflict(constraints, possible)
+    conflict = _find_broken_pair(constraints) or _find_smallest_conflict(finder, constraints)
     finder.failures = failures = Failures()
-    possible(conflict)
+    try_find(finder, conflict)  # Only to collect its failures.
     finder.failures = Failures()
 
     named = [constraint for constraint in conflict.items if constraint.kind != "platform"]
@@ -170,7 +157,7 @@ def explain_no_stack(finder: Finder, constraints: Constraints, command: Command)
     fixes = [command(nearest), *fixes] if nearest and nearest != finder.request else fixes
     return NoStack(
         summary,
-        evidence="\n".join([explain_conflict(finder, conflict, failures), *_unread(finder)]),
+        evidence="\n".join([explain_conflict(finder, conflict, failures), *_describe_unread_indexes(finder)]),
         fix="\nor: ".join([*_suggest_other_source(finder, constraints, command), *fixes]) or "provision list",
         detail=failures.account,
     )
@@ -194,8 +181,8 @@ def explain_block(finder: Finder, constraints: Constraints, block: Blocked, comm
 def solves(finder: Finder, constraints: Constraints) -> bool:
     """Return whether there is a stack that needs no more consent."""
     try:
-        return bool(find(finder, constraints))
-    except (Blocked, Unreachable):
+        return bool(find_unblocked(finder, constraints))
+    except Unreachable:
         return False
 
 
@@ -203,21 +190,21 @@ def _suggest_other_source(finder: Finder, constraints: Constraints, command: Com
     """Return the same request with torch from elsewhere, where it is held to one source and the other has a stack."""
     if not finder.request.torch_from:
         return []
-    request = replace(finder.request, torch_from="wheels" if finder.request.torch_from == "conda" else "conda")
-    return [command(request)] if solves(replace(finder, request=request), constraints) else []
+    other = finder.with_torch_from("wheels" if finder.request.torch_from == "conda" else "conda")
+    return [command(other.request)] if solves(other, constraints) else []
 
 
-def _unread(finder: Finder) -> list[str]:
+def _describe_unread_indexes(finder: Finder) -> list[str]:
     return [f"torch's wheels were not considered: {failure.findings[0].summary}" for failure in finder.unread]
 
 
 def distance(stack: Stack, missed: Sequence[Constraint]) -> int:
-    """Return how far a stack's versions lie from those that were wanted."""
+    """Return how total_distance a stack's versions lie from those that were wanted."""
     total = 0
     for constraint in missed:
         if value := getattr(stack, constraint.kind):
             ends = constraint.among or filter(None, (constraint.span.low, constraint.span.high))
-            total += min((abs(_scale(value) - _scale(end)) for end in ends), default=0)
+            total += min((abs(_as_number(value) - _as_number(end)) for end in ends), default=0)
     return total
 
 
@@ -230,37 +217,27 @@ def _find_broken_pair(constraints: Constraints) -> Constraints | None:
     return None
 
 
-def _find_smallest_conflict(constraints: Constraints, possible: Callable[[Constraints], bool]) -> Constraints:
+def _find_smallest_conflict(finder: Finder, constraints: Constraints) -> Constraints:
     """Return a set of constraints that cannot be met, from which none can be left out."""
     least = constraints
     for constraint in reversed(constraints.items):
         rest = Constraints(tuple(other for other in least.items if other != constraint))
-        if rest.platforms and not possible(rest):
+        if rest.platforms and not try_find(finder, rest):
             least = rest
     # A version that no stack has is still best explained by what the CUDA that was asked for does have.
     kinds = {constraint.kind for constraint in least.items} - {"platform"}
     pinned = any(constraint.origin == "manifest" for constraint in least.items)
     if pinned or (kinds and kinds <= {"torch", "python", "gcc"}):
-        return Constraints(
-            tuple(
-                constraint for constraint in constraints.items if constraint in least.items or constraint.kind == "cuda"
-            )
-        )
+        return constraints.where(lambda constraint: constraint in least.items or constraint.kind == "cuda")
     # Without the torch that was asked for, the evidence would be about some other torch.
     if "cuda" in kinds and "gpu" in kinds:
-        return Constraints(
-            tuple(
-                constraint
-                for constraint in constraints.items
-                if constraint in least.items or constraint.kind == "torch"
-            )
-        )
+        return constraints.where(lambda constraint: constraint in least.items or constraint.kind == "torch")
     return least
 
 
 def _find_nearest_on_forge(finder: Finder, constraints: Constraints) -> Request | None:
     request = replace(finder.request, toolkit="conda-forge", channels=())
-    constraints = Constraints(tuple(constraint for constraint in constraints.items if not constraint.among))
+    constraints = constraints.where(lambda constraint: not constraint.among)
     nearest = _find_nearest(replace(finder, request=request, channels=Channels()), constraints)
     # Left out, the source would stay as it is stored.
     return nearest and replace(nearest, toolkit="conda-forge" if finder.request.toolkit else "")
@@ -270,10 +247,7 @@ def _find_nearest(finder: Finder, constraints: Constraints) -> Request | None:
     """Keep every constraint that can be kept, and come as near as possible to the versions that cannot."""
 
     def solve(some: Constraints, using: Finder = finder) -> Resolution | None:
-        try:
-            return find(using, some) if some.platforms else None
-        except Blocked:
-            return None
+        return find_unblocked(using, some) if some.platforms else None
 
     kept, dropped = Constraints(()), []
     for constraint in constraints.items:
@@ -289,7 +263,7 @@ def _find_nearest(finder: Finder, constraints: Constraints) -> Request | None:
         return None
     moved = [constraint for constraint in dropped if constraint.kind in PARTS]
 
-    def far(resolution: Resolution) -> int:
+    def total_distance(resolution: Resolution) -> int:
         return sum(distance(choice.stack, moved) for choice in resolution.choices.values())
 
     near = replace(finder, distance=lambda stack: distance(stack, moved))
@@ -297,17 +271,16 @@ def _find_nearest(finder: Finder, constraints: Constraints) -> Request | None:
     # conda comes first wherever it has a stack, though wheels may have a nearer one.
     if moved and not (finder.request.torch_from or finder.unread):
         with suppress(Unreachable):
-            options.append(solve(kept, replace(near, request=replace(finder.request, torch_from="wheels"))))
-    found = min(filter(None, options), key=far, default=None)
+            options.append(solve(kept, near.with_torch_from("wheels")))
+    found = min(filter(None, options), key=total_distance, default=None)
     if not found:
         return None
-    request = finder.request
     specs = [constraint.spec for constraint in dropped]
     request = replace(
-        request,
+        finder.request,
         platforms=tuple(kept.platforms),
         gpus=kept.gpus,
-        packages=tuple(text for text in request.packages if parse_spec(text) not in specs),
+        packages=tuple(text for text in finder.request.packages if parse_spec(text) not in specs),
     )
     for constraint in moved:
         values = {
@@ -319,5 +292,5 @@ def _find_nearest(finder: Finder, constraints: Constraints) -> Request | None:
     return request
 
 
-def _scale(value: Version) -> int:
+def _as_number(value: Version) -> int:
     return value[0] * 100 + (value[1] if len(value) > 1 else 0)

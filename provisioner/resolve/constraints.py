@@ -1,6 +1,6 @@
 """A request taken apart into single constraints, so that those in conflict can be named."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -47,8 +47,11 @@ class Constraints:
     def plus(self, *more: Constraint) -> "Constraints":
         return Constraints((*self.items, *more))
 
+    def where(self, keep: Callable[[Constraint], bool]) -> "Constraints":
+        return Constraints(tuple(filter(keep, self.items)))
+
     def without(self, *kinds: str) -> "Constraints":
-        return Constraints(tuple(constraint for constraint in self.items if constraint.kind not in kinds))
+        return self.where(lambda constraint: constraint.kind not in kinds)
 
     @property
     def platforms(self) -> list[str]:

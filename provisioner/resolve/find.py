@@ -9,7 +9,7 @@ from provisioner.resolve.catalog import Catalog, NoSuchChannel
 from provisioner.resolve.consent import Ask, ExtraChannels
 from provisioner.resolve.constraints import Constraint, Constraints, constraints_of
 from provisioner.resolve.request import Request
-from provisioner.resolve.search import PYTORCH, Blocked, Channels, Finder, Resolution, blocked_error, group_viable
+from provisioner.resolve.search import PYTORCH, Blocked, Channels, Finder, Resolution, blocked_error
 from provisioner.resolve.toolkits import CondaForge, SystemToolkit, label_version
 from provisioner.resolve.torch_sources import CondaTorch, ExpectedWheels, InstalledTorch, TorchSource, Wheels
 from provisioner.resolve.trial import CCACHE, Failures, judge_candidate
@@ -24,10 +24,11 @@ _OLDEST_CUDA = (11, 6)
 
 
 def find_toolkit(finder: Finder, constraints: Constraints, torch: TorchSource, ask: Ask | None) -> Resolution | None:
+    """Find a stack for one source of torch: with the nvcc that needs no consent, else with NVIDIA's."""
     first = finder.first_toolkit(constraints, torch)
     if first:
         found = finder.search(constraints, first, torch)
-        if found or finder.request.toolkit or group_viable(finder.trial(constraints.without("python"), first, torch)):
+        if found or finder.request.toolkit or finder.has_candidates(constraints.without("python"), first, torch):
             return found
     extras = _list_labels(finder, constraints, torch, insisted=not first)
     return _search_other_channels(finder, extras, constraints, torch, ask)
@@ -39,9 +40,9 @@ def _list_labels(
     """Return NVIDIA's labels for the CUDA minors that would do, the newest first."""
     named = [label_version(label)[:2] for label in finder.named_labels(constraints)]
     for cuda in sorted(named or finder.system(constraints, torch).minors(""), reverse=True):
-        on_forge = all(cuda in CondaForge(finder.catalog).minors(platform) for platform in constraints.platforms)
+        on_forge = finder.forge_has_nvcc(constraints, cuda)
         helps = insisted or (release(cuda) and not on_forge)
-        if helps and group_viable(finder.trial(constraints, SystemToolkit(finder.catalog, (cuda,)), torch)):
+        if helps and finder.has_candidates(constraints, SystemToolkit(finder.catalog, (cuda,)), torch):
             yield ExtraChannels(
                 cuda=cuda,
                 channels=(finder.labels(constraints, cuda)[0],),
@@ -58,9 +59,8 @@ def find_conda(
         if found := finder.search(constraints, toolkit, forge):
             return found
         # Another channel is worth asking for only where conda-forge has nothing to try.
-        if finder.request.toolkit == "conda-forge" or group_viable(
-            finder.trial(constraints.without("python"), toolkit, forge)
-        ):
+        any_python = constraints.without("python")
+        if finder.request.toolkit == "conda-forge" or finder.has_candidates(any_python, toolkit, forge):
             return None
     extras = _list_extra_channels(finder, constraints, forge)
     return _search_other_channels(finder, extras, constraints, forge, ask)
@@ -131,7 +131,7 @@ def _list_extra_channels(finder: Finder, constraints: Constraints, forge: CondaT
         built = [_forge_cudas(forge, constraints, platform, cuda) for platform in constraints.platforms]
         exact = all(cuda in cudas for cudas in built)
         pytorch = not exact and "linux-aarch64" not in constraints.platforms and _pytorch_may_have(constraints, cuda)
-        forge_has_nvcc = all(cuda in CondaForge(finder.catalog).minors(platform) for platform in constraints.platforms)
+        forge_has_nvcc = finder.forge_has_nvcc(constraints, cuda)
         label_helps = all(built) and (insisted or (not forge_has_nvcc and (exact or cuda == asked)))
         if not pytorch and (not label_helps or toolkit == "system"):
             continue
@@ -243,6 +243,20 @@ def find(finder: Finder, constraints: Constraints, ask: Ask | None = None) -> Re
     if blocks:
         raise blocks[0]
     return None
+
+
+def try_find(finder: Finder, constraints: Constraints, ask: Ask | None = None) -> Resolution | Blocked | None:
+    """Search as `find` does, but return a block instead of raising it."""
+    try:
+        return find(finder, constraints, ask)
+    except Blocked as block:
+        return block
+
+
+def find_unblocked(finder: Finder, constraints: Constraints) -> Resolution | None:
+    """Find a stack that needs no more consent."""
+    found = try_find(finder, constraints)
+    return found if isinstance(found, Resolution) else None
 
 
 def resolve_toolchain(

@@ -30,7 +30,7 @@ class Offer:
 
 def offers(catalog: Catalog, platform: str) -> list[Offer]:
     """Return one offer of conda's torch for each CUDA minor, newest first. Only conda-forge is read."""
-    found = _solved(catalog, CondaTorch(catalog), platform)
+    found = _solve_offers(catalog, CondaTorch(catalog), platform)
     if platform != "linux-aarch64":
         elsewhere = sorted(pytorch_channel_builds(), reverse=True)
         for cuda in {cuda for _, cuda in elsewhere} - set(found):
@@ -44,26 +44,25 @@ def offers(catalog: Catalog, platform: str) -> list[Offer]:
 
 def wheel_offers(catalog: Catalog, platform: str) -> list[Offer]:
     """Return one offer for each CUDA minor that torch's wheels are built for. PyTorch's index is not read."""
-    found = list(_solved(catalog, Wheels(catalog), platform).values())
+    found = list(_solve_offers(catalog, Wheels(catalog), platform).values())
     if not found and platform == "win-64":
         found = [
             replace(offer, stack=replace(offer.stack, python=()), needs="PyTorch's index (not read)")
-            for offer in _solved(catalog, ExpectedWheels(), platform).values()
+            for offer in _solve_offers(catalog, ExpectedWheels(), platform).values()
             if not offer.needs
         ]
     return _newest_first(found)
 
 
-def _solved(catalog: Catalog, torch: TorchSource, platform: str) -> dict[Version, Offer]:
+def _solve_offers(catalog: Catalog, torch: TorchSource, platform: str) -> dict[Version, Offer]:
     forge = CondaForge(catalog)
     built = {build.cuda for build in torch.builds(platform, _ANY)}
     without_nvcc = SystemToolkit(catalog, tuple(built - set(forge.minors(platform))))
-    return _with_toolkit(catalog, forge, torch, platform, "") | _with_toolkit(
-        catalog, without_nvcc, torch, platform, _NO_NVCC
-    )
+    on_forge = _solve_with_toolkit(catalog, forge, torch, platform, "")
+    return on_forge | _solve_with_toolkit(catalog, without_nvcc, torch, platform, _NO_NVCC)
 
 
-def _with_toolkit(
+def _solve_with_toolkit(
     catalog: Catalog, toolkit: ToolkitSource, torch: TorchSource, platform: str, needs: str
 ) -> dict[Version, Offer]:
     trial = Trial(
@@ -72,8 +71,7 @@ def _with_toolkit(
     usable = [
         candidate
         for candidate in list_candidates(toolkit, torch, platform, _ANY)
-        if not errors(candidate.findings)
-        and (torch.name == "conda" or candidate.stack.cuda == candidate.stack.torch_cuda)
+        if not errors(candidate.findings) and (torch.name == "conda" or candidate.exact)
     ]
     found: dict[Version, Offer] = {}
     for candidate in sorted(

@@ -65,7 +65,8 @@ def reasons(
     else:
         why_torch += f"; built for CUDA {dotted(stack.torch_cuda)}, the nearest older minor, as none for {cuda} fits"
     if resolution.torch_from == "wheels":
-        why_torch += f"; a wheel from {_index(choice.wheels[0])}" + (f", since {why_wheels}" if why_wheels else "")
+        since = f", since {why_wheels}" if why_wheels else ""
+        why_torch += f"; a wheel from {_index_name(choice.wheels[0])}{since}"
     else:
         why_torch += f"; from {channel_name(choice.packages['pytorch'].channel)}"
 
@@ -74,35 +75,35 @@ def reasons(
     return [
         Reason("CUDA", dotted(stack.cuda), why_cuda),
         Reason("torch", choice.torch_version, why_torch),
-        *_companions(resolution, choice),
+        *_explain_companions(resolution, choice),
         Reason("Python", dotted(stack.python[:2]), "as asked" if len(request.python) > 1 else why_python),
-        _compiler(request, stack),
+        _explain_compiler(request, stack),
         Reason(
             "cuDNN",
             dotted(stack.cudnn[:3]),
             ("comes with torch's wheel" if "cudnn" not in choice.packages else f"for CUDA {cuda}")
             + (f"; after {dotted(last)} it drops the oldest target GPU" if last else ""),
         ),
-        Reason("GPUs", ", ".join(architecture_entries(stack)), _gpus(stack, gpus_from)),
+        Reason("GPUs", ", ".join(architecture_entries(stack)), _describe_gpus(stack, gpus_from)),
     ]
 
 
-def _companions(resolution: Resolution, choice: Choice) -> list[Reason]:
-    beside = ""
+def _explain_companions(resolution: Resolution, choice: Choice) -> list[Reason]:
+    made, beside = "made for this torch; a wheel", ""
     if resolution.torch_from == "conda":
         beside = "; it loads beside conda's torch, whose release and CUDA it shares"
     return [
-        Reason(pin.name, pin.version.removeprefix("=="), f"made for this torch; a wheel from {_index(pin)}{beside}")
+        Reason(pin.name, pin.version.removeprefix("=="), f"{made} from {_index_name(pin)}{beside}")
         for pin in choice.wheels
         if pin.name in COMPANIONS
     ]
 
 
-def _index(pin: WheelPin) -> str:
+def _index_name(pin: WheelPin) -> str:
     return pin.index or "the project's Python index"
 
 
-def _compiler(request: Request, stack: Stack) -> Reason:
+def _explain_compiler(request: Request, stack: Stack) -> Reason:
     if stack.windows:
         why = "the toolsets that nvcc, Microsoft's standard library and torch all accept; each machine brings its own"
         return Reason("MSVC", str(toolset_range(stack)), why)
@@ -114,6 +115,6 @@ def _compiler(request: Request, stack: Stack) -> Reason:
     return Reason("gcc", dotted(stack.gcc[:2]), f"{why}; glibc {dotted(stack.glibc)} headers")
 
 
-def _gpus(stack: Stack, origin: str) -> str:
+def _describe_gpus(stack: Stack, origin: str) -> str:
     names = ", ".join(dict.fromkeys(gpu.name for gpu in stack.gpus if gpu.name))
     return f"{origin}: {names}" if names else origin

@@ -68,20 +68,22 @@ def gpu_text(gpu: Gpu) -> str:
 
 
 def parse_cuda(text: str) -> Version:
-    plain = _plain(text, "cuda", "cu")
-    return undotted(plain) if re.fullmatch("[0-9]{3}", plain) else _version(text, plain, "CUDA", "12, 12.9 or cu129")
+    plain = _bare_version(text, "cuda", "cu")
+    if re.fullmatch("[0-9]{3}", plain):
+        return undotted(plain)
+    return _parse_version(text, plain, "CUDA", "12, 12.9 or cu129")
 
 
 def parse_torch(text: str) -> Version:
-    plain, plus, build = _plain(text, "pytorch", "torch").partition("+")
+    plain, plus, build = _bare_version(text, "pytorch", "torch").partition("+")
     if plus:
         fix = f"--torch {plain} --cuda {build}" if re.fullmatch("cu[0-9]{3}", build) else f"--torch {plain}"
         raise BadInput(f"--torch takes a version alone, and --cuda chooses the build: {text}", fix=fix)
-    return _version(text, plain, "torch", "2.5 or 2.5.1")
+    return _parse_version(text, plain, "torch", "2.5 or 2.5.1")
 
 
 def parse_torch_from(text: str) -> str:
-    name = _checked(text).lower()
+    name = _check_text(text).lower()
     name = {"wheel": "wheels", "pip": "wheels", "pypi": "wheels", "conda-forge": "conda"}.get(name, name)
     if name not in TORCH_SOURCES:
         raise BadInput(f"torch cannot come from {text!r}", evidence=f"the sources are {' and '.join(TORCH_SOURCES)}")
@@ -89,19 +91,19 @@ def parse_torch_from(text: str) -> str:
 
 
 def parse_python(text: str) -> Version:
-    plain = _plain(text, "python", "py", "cp")
-    numbers = _version(text, re.sub("^3([0-9]{1,2})$", r"3.\1", plain), "Python", "3.12")
+    plain = _bare_version(text, "python", "py", "cp")
+    numbers = _parse_version(text, re.sub("^3([0-9]{1,2})$", r"3.\1", plain), "Python", "3.12")
     if numbers[:2] < (3, 8) and numbers != (3,):
         raise BadInput(f"Python {dotted(numbers)} is too old: the activation scripts need 3.8 or newer")
     return numbers
 
 
 def parse_gcc(text: str) -> Version:
-    return _version(text, _plain(text, "gcc", "g++"), "gcc", "11 or 12.4")
+    return _parse_version(text, _bare_version(text, "gcc", "g++"), "gcc", "11 or 12.4")
 
 
 def parse_platform(text: str) -> str:
-    name = _checked(text).lower().replace("_", "-")
+    name = _check_text(text).lower().replace("_", "-")
     if name not in _PLATFORM_NAMES:
         near = get_close_matches(name, PLATFORMS, 1, 0.7)
         raise BadInput(
@@ -115,11 +117,12 @@ def parse_platform(text: str) -> str:
 def parse_gpus(texts: Iterable[str]) -> tuple[Gpu, ...]:
     """Read GPUs. Each text is one, or several in the style of TORCH_CUDA_ARCH_LIST."""
     separator = r"\s*;\s*|(?<=[0-9]\.[0-9])[, ]\s*(?=[0-9])|\s*,\s*(?![0-9]$)|(?<=[^0-9][0-9]{2}),"
-    return parse_each((part for text in texts for part in re.split(separator, _checked(text).strip(";"))), _gpu)
+    parts = (part for text in texts for part in re.split(separator, _check_text(text).strip(";")))
+    return parse_each(parts, _parse_one_gpu)
 
 
 def parse_channel(text: str) -> str:
-    channel = _checked(text).rstrip("/")
+    channel = _check_text(text).rstrip("/")
     refuse_credentials(channel)
     if not re.fullmatch(r"[\w.~+%:/\\-]+", channel) or channel.startswith("-"):
         raise BadInput(f"{text!r} is not a channel's name or URL")
@@ -128,7 +131,7 @@ def parse_channel(text: str) -> str:
 
 def parse_package(text: str) -> str:
     refuse_credentials(text)
-    return _checked(text)
+    return _check_text(text)
 
 
 def parse_each(texts: Iterable[str], parse: Callable[[str], _T]) -> tuple[_T, ...]:
@@ -138,7 +141,7 @@ def parse_each(texts: Iterable[str], parse: Callable[[str], _T]) -> tuple[_T, ..
     return tuple(dict.fromkeys(map(parse, values)))
 
 
-def _gpu(text: str) -> Gpu:
+def _parse_one_gpu(text: str) -> Gpu:
     try:
         return parse_gpu(text)
     except ValueError as error:
@@ -149,7 +152,7 @@ def _gpu(text: str) -> Gpu:
         ) from None
 
 
-def _checked(text: str) -> str:
+def _check_text(text: str) -> str:
     if len(text) > MAX_TEXT:
         raise BadInput(f"a value is {len(text)} characters long; the limit is {MAX_TEXT}")
     stripped = text.strip().strip("\ufeff")
@@ -158,13 +161,13 @@ def _checked(text: str) -> str:
     return stripped
 
 
-def _plain(text: str, *names: str) -> str:
+def _bare_version(text: str, *names: str) -> str:
     """Return a version without the name, "v" or "==" before it and the ".*" or ".x" after it."""
     prefix = "|".join(map(re.escape, names))
-    return re.sub(rf"^(?:{prefix})?[\s_=-]*v?|\.[*x]$", "", _checked(text).lower())
+    return re.sub(rf"^(?:{prefix})?[\s_=-]*v?|\.[*x]$", "", _check_text(text).lower())
 
 
-def _version(text: str, plain: str, what: str, examples: str) -> Version:
+def _parse_version(text: str, plain: str, what: str, examples: str) -> Version:
     if not re.fullmatch(_NUMBERS, plain):
         raise BadInput(f"{text!r} is not a {what} version", evidence=f"write it like {examples}")
     return version(plain)

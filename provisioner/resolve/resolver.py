@@ -1,7 +1,6 @@
 """Resolve a request, then fit as much as possible of what the sources need, and warn of the rest."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from provisioner.findings import Finding
@@ -9,7 +8,7 @@ from provisioner.resolve import conflicts
 from provisioner.resolve.conflicts import Command
 from provisioner.resolve.consent import Ask
 from provisioner.resolve.constraints import Constraint, Constraints, constraint_of_need
-from provisioner.resolve.find import find, find_conda
+from provisioner.resolve.find import find_conda, find_unblocked, try_find
 from provisioner.resolve.request import Request
 from provisioner.resolve.search import Blocked, Finder, Resolution, join_with_and
 from provisioner.resolve.specs import Spec
@@ -20,6 +19,8 @@ from provisioner.rules.versions import Version, dotted
 
 @dataclass(frozen=True)
 class Unmet:
+    """A need of the sources that the chosen stack does not meet."""
+
     need: Need
     block: Blocked | None = None
     """Where consent would meet it."""
@@ -34,7 +35,7 @@ def unmet_findings(unmet: Sequence[Unmet], found: Resolution, request: Request, 
     for miss in sorted(unmet, key=lambda miss: (_only_declared(miss.need), bool(miss.need.package))):
         part = "" if _only_declared(miss.need) else miss.need.package or miss.need.subject
         groups.setdefault(part, []).append(miss)
-    findings = [_finding(group, found, request, command) for group in groups.values()]
+    findings = [_report_unmet(group, found, request, command) for group in groups.values()]
     fixes = [finding.fix for finding in findings]
     return [replace(finding, fix="") if finding.fix in fixes[:at] else finding for at, finding in enumerate(findings)]
 
@@ -48,7 +49,7 @@ def _drop_repeats(needs: Sequence[Need]) -> list[Need]:
     return list(distinct.values())
 
 
-def _finding(group: Sequence[Unmet], found: Resolution, request: Request, command: Command) -> Finding:
+def _report_unmet(group: Sequence[Unmet], found: Resolution, request: Request, command: Command) -> Finding:
     first, *others = _drop_repeats([miss.need for miss in group])
     lines = [*map(str, others), *(_describe_what_was_chosen(miss, found) for miss in group)]
     lines += [f"it is ruled out because {rival}" for miss in group for rival in miss.rivals]
@@ -114,9 +115,7 @@ class ChosenStack:
     driver_cuda: Version
 
 
-def resolve(
-    finder: Finder, constraints: Constraints, needs: Sequence[Need], ask: Ask, command: conflicts.Command
-) -> Resolved:
+def resolve(finder: Finder, constraints: Constraints, needs: Sequence[Need], ask: Ask, command: Command) -> Resolved:
     linux = [platform for platform in constraints.platforms if platform != "win-64"]
     needs = [need for need in needs if any(map(need.applies_to, constraints.platforms))]
     optional = [need for need in needs if need.package and need.package not in COMPANIONS]
@@ -129,7 +128,7 @@ def resolve(
     ]
 
     limits = sorted((need for need in needs if need not in optional), key=_importance)
-    found, met, unmet = _fit(finder, constraints, limits, ask, command)
+    found, met, unmet = _fit_needs(finder, constraints, limits, ask, command)
     why_wheels = _why_wheels(finder, constraints, met) if found.torch_from == "wheels" else ""
     for need in optional:
         where = filter(need.applies_to, constraints.platforms)
@@ -152,17 +151,16 @@ def resolve(
 
 def _importance(need: Need) -> tuple[bool, int]:
     """Rank needs: the code's before declared ones, and first torch and CUDA, which decide whether it compiles."""
-    return need.declared and not need.package, {"torch": 0, "cuda": 0, "package": 1}.get(need.subject, 2)
+    return _only_declared(need), {"torch": 0, "cuda": 0, "package": 1}.get(need.subject, 2)
 
 
-def _fit(
-    finder: Finder, constraints: Constraints, needs: Sequence[Need], ask: Ask, command: conflicts.Command
+def _fit_needs(
+    finder: Finder, constraints: Constraints, needs: Sequence[Need], ask: Ask, command: Command
 ) -> tuple[Resolution, list[Need], list[Unmet]]:
+    """Find a stack that meets as many of the needs as it can. Return it, the needs that it meets, and the rest."""
+
     def attempt(*some: Need, using: Finder = finder) -> Resolution | Blocked | None:
-        try:
-            return find(using, constraints.plus(*map(constraint_of_need, some)), ask if using is finder else None)
-        except Blocked as block:
-            return block
+        return try_find(using, _with_needs(constraints, some), ask if using is finder else None)
 
     whole = attempt(*needs)
     if isinstance(whole, Resolution):
@@ -184,21 +182,23 @@ def _fit(
             # Where all the needs could be met with consent, that is the one thing to say.
             unmet.append(Unmet(need, block=block))
         else:
-            quietly = replace(finder)
-            possible = bool(met) and attempt(need, using=quietly)
-            rivals = [other for other in met if possible and not attempt(other, need, using=quietly)]
-            wheels = replace(finder, request=replace(finder.request, torch_from="wheels"))
+            without_asking = replace(finder)
+            possible = bool(met) and attempt(need, using=without_asking)
+            rivals = [other for other in met if possible and not attempt(other, need, using=without_asking)]
             on_wheels = finder.request.torch_from == "conda" and conflicts.solves(
-                wheels, constraints.plus(*map(constraint_of_need, [*met, need]))
+                finder.with_torch_from("wheels"), _with_needs(constraints, [*met, need])
             )
             unmet.append(Unmet(need, rivals=tuple(rivals), wheels_would_do=on_wheels))
 
     missed = [constraint_of_need(miss.need) for miss in unmet if not miss.need.package]
     if missed:
         nearest = replace(finder, distance=lambda stack: conflicts.distance(stack, missed))
-        with suppress(Blocked):
-            found = find(nearest, constraints.plus(*map(constraint_of_need, met))) or found
+        found = find_unblocked(nearest, _with_needs(constraints, met)) or found
     return found, met, unmet
+
+
+def _with_needs(constraints: Constraints, needs: Sequence[Need]) -> Constraints:
+    return constraints.plus(*map(constraint_of_need, needs))
 
 
 def _why_wheels(finder: Finder, constraints: Constraints, met: Sequence[Need]) -> str:
@@ -206,7 +206,7 @@ def _why_wheels(finder: Finder, constraints: Constraints, met: Sequence[Need]) -
         return ""
     for count in range(len(met) + 1):
         try:
-            if find_conda(finder, constraints.plus(*map(constraint_of_need, met[:count])), None):
+            if find_conda(finder, _with_needs(constraints, met[:count]), None):
                 continue
             without = ""
         except Blocked as block:

@@ -83,7 +83,7 @@ class Resolution:
         return all(choice.stack.cuda[:2] == choice.stack.torch_cuda for choice in self.choices.values())
 
 
-def group_viable(trial: Trial) -> dict[tuple[int, Version], dict[str, list[Candidate]]]:
+def _group_viable(trial: Trial) -> dict[tuple[int, Version], dict[str, list[Candidate]]]:
     """Group the candidates that pass the rules by CUDA major and torch, which all platforms have to share."""
     groups: dict[tuple[int, Version], dict[str, list[Candidate]]] = defaultdict(lambda: defaultdict(list))
     for platform in trial.constraints.platforms:
@@ -95,7 +95,7 @@ def group_viable(trial: Trial) -> dict[tuple[int, Version], dict[str, list[Candi
     return {key: group for key, group in groups.items() if len(group) == len(trial.constraints.platforms)}
 
 
-def search(
+def _choose_best(
     trial: Trial, *, distance: Distance, driver_cuda: Version = (), exact_only: bool = False
 ) -> dict[str, Choice] | None:
     """Try the best group's best candidates, and when one does not solve, drop it and rank again."""
@@ -106,7 +106,7 @@ def search(
             sum(candidate.strains_gpu for candidate in chosen),
             sum(map(distance, stacks)),
             -stacks[0].cuda[0],
-            sum(stack.cuda != stack.torch_cuda for stack in stacks),
+            sum(not candidate.exact for candidate in chosen),
             # A driver runs code from a later minor, but cannot compile its PTX.
             sum(len(driver_cuda) > 1 and stack.cuda > driver_cuda for stack in stacks),
             -sum(stack.torch_cuda[1] for stack in stacks),
@@ -114,14 +114,10 @@ def search(
             sum(stack.cuda[1] for stack in stacks),
         )
 
-    groups = list(group_viable(trial).values())
+    groups = list(_group_viable(trial).values())
     for group in groups:
         for options in group.values():
-            options[:] = [
-                candidate
-                for candidate in options
-                if not exact_only or candidate.stack.cuda == candidate.stack.torch_cuda
-            ]
+            options[:] = [candidate for candidate in options if candidate.exact or not exact_only]
             options.sort(key=lambda candidate: rank([candidate]))
     while groups := [group for group in groups if all(group.values())]:
         group = min(groups, key=lambda group: rank([options[0] for options in group.values()]))
@@ -146,6 +142,8 @@ class Blocked(Exception):
 
 @dataclass(kw_only=True)
 class Finder:
+    """The state of one resolve: the request, the channels that have consent, and what has failed so far."""
+
     catalog: Catalog
     request: Request
     channels: Channels
@@ -163,7 +161,7 @@ class Finder:
         self, constraints: Constraints, toolkit: ToolkitSource, torch: TorchSource, *, exact_only: bool = False
     ) -> Resolution | None:
         trial = self.trial(constraints, toolkit, torch)
-        choices = search(trial, distance=self.distance, driver_cuda=self.driver_cuda, exact_only=exact_only)
+        choices = _choose_best(trial, distance=self.distance, driver_cuda=self.driver_cuda, exact_only=exact_only)
         if not choices:
             return None
         channels = self.channels.ours([*toolkit.channels, *torch.channels])
@@ -183,10 +181,8 @@ class Finder:
                 continue
             system = self.request.toolkit == "system"
             if without_nvcc and not system:
-                summary, evidence = (
-                    f"{name} has no nvcc for {without_nvcc[0]}",
-                    "--toolkit system uses an installed one",
-                )
+                summary = f"{name} has no nvcc for {without_nvcc[0]}"
+                evidence = "--toolkit system uses an installed one"
                 self.failures.refusals.append(Finding(cause="no-stack", summary=summary, evidence=evidence))
             toolkit = SystemToolkit(self.catalog, (cuda,), label) if system else label
             if found := self.search(constraints, toolkit, torch, exact_only=exact_only):
@@ -206,6 +202,16 @@ class Finder:
             python=self.python,
             failures=self.failures,
         )
+
+    def with_torch_from(self, source: str) -> "Finder":
+        return replace(self, request=replace(self.request, torch_from=source))
+
+    def forge_has_nvcc(self, constraints: Constraints, cuda: Version) -> bool:
+        return all(cuda in CondaForge(self.catalog).minors(platform) for platform in constraints.platforms)
+
+    def has_candidates(self, constraints: Constraints, toolkit: ToolkitSource, torch: TorchSource) -> bool:
+        """Return whether any stack of these sources passes the rules. Nothing is solved."""
+        return bool(_group_viable(self.trial(constraints, toolkit, torch)))
 
     def obtain_consent(self, extra: ExtraChannels, ask: Ask | None) -> str:
         """Ask, and return the answer as `Ask` describes it. A yes holds for the rest of the resolve."""

@@ -95,7 +95,7 @@ class NvidiaLabel:
 
     def runtime_variants(self, platform: str, cuda: Version, pins: list[Spec]) -> list[list[Spec]]:
         pins = [*pins, *cuda_version_pin(self.catalog, platform, cuda)]
-        # pytorch-cuda 12.1 constraints the libraries of label 12.1.0 and the libnvjitlink of 12.1.1.
+        # pytorch-cuda 12.1 requires the libraries of label 12.1.0 and the libnvjitlink of 12.1.1.
         patched = [[*pins, Spec("libnvjitlink", "12.1.*", channel=CONDA_FORGE)]] if cuda == (12, 1) else []
         return [pins, *patched]
 

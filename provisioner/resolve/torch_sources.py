@@ -112,9 +112,9 @@ class Wheels:
         if not all(others):
             return None
         file = self._files[build, platform]
-        brought = {} if platform.startswith("win") else self._brought(file, platform, build.python) or {}
+        brought = {} if platform.startswith("win") else self._required_versions(file, platform, build.python) or {}
         return Pins(
-            wheels=(self._pin("torch", file, build.index), *filter(None, others), *self._numpy(build, platform)),
+            wheels=(self._pin("torch", file, build.index), *filter(None, others), *self._pin_numpy(build, platform)),
             needless=carried_by(brought),
             cudnn=wheel_cudnn(brought),
         )
@@ -150,7 +150,7 @@ class Wheels:
         ]
         builds = []
         for files, cuda in zip(
-            wanted, _in_parallel(lambda files: self._cuda(files[-1], platform), wanted), strict=True
+            wanted, _in_parallel(lambda files: self._read_cuda(files[-1], platform), wanted), strict=True
         ):
             for file in files if cuda else ():
                 for python in filter(file.suits, _PYTHONS):
@@ -163,17 +163,17 @@ class Wheels:
                     builds.append(build)
         return builds
 
-    def _cuda(self, file: File, platform: str) -> Version:
+    def _read_cuda(self, file: File, platform: str) -> Version:
         """Read a wheel's CUDA from its label, else from the runtime that it requires. A CPU build gives ()."""
         if file.release.local or platform.startswith("win"):
             return wheel_cuda({"torch": str(file.release)})
-        brought = self._brought(file, platform, next(filter(file.suits, _PYTHONS), _PYTHONS[0]))
+        brought = self._required_versions(file, platform, next(filter(file.suits, _PYTHONS), _PYTHONS[0]))
         if brought is not None:
             return wheel_cuda(brought)
         tabled = {known.torch: known.default_cuda for known in known_wheels()}
         return tabled.get(file.release.release, ()) if platform == "linux-64" else ()
 
-    def _brought(self, file: File, platform: str, python: Version) -> dict[str, str] | None:
+    def _required_versions(self, file: File, platform: str, python: Version) -> dict[str, str] | None:
         """Return the least version of each package that a wheel requires, by name."""
         required = self._index.requirements(file)
         if required is None:
@@ -186,7 +186,7 @@ class Wheels:
                 brought |= {f"nvidia-{extra}": "" for extra in needed.extras if f"nvidia-{extra}" not in brought}
         return brought
 
-    def _numpy(self, build: TorchBuild, platform: str) -> list[WheelPin]:
+    def _pin_numpy(self, build: TorchBuild, platform: str) -> list[WheelPin]:
         """Return a pin for NumPy, which torch's wheel does not require but warns without."""
         stack = Stack(platform=platform, torch=build.version, torch_origin="wheel")
         limits = [f"<{dotted(cap.below)}" for cap in caps(stack) if cap.package == "numpy"]
@@ -286,11 +286,11 @@ class CondaTorch:
         torch = Spec("pytorch", f"=={dotted(build.version)}", pattern)
         if not self.companions_from or platform.startswith("win"):
             return Pins(conda=(torch, *companions))
-        wheels = [_beside_conda(self.companions_from, spec, build, platform) for spec in companions]
+        wheels = [_find_companion_for_conda(self.companions_from, spec, build, platform) for spec in companions]
         return Pins(conda=(torch,), wheels=tuple(filter(None, wheels))) if all(wheels) else None
 
 
-def _beside_conda(wheels: Wheels, companion: Spec, build: TorchBuild, platform: str) -> WheelPin | None:
+def _find_companion_for_conda(wheels: Wheels, companion: Spec, build: TorchBuild, platform: str) -> WheelPin | None:
     """Find a companion's wheel that loads beside conda's torch: one for the same release, ABI and CUDA.
 
     On import, torchvision compares CUDA's major version with torch's, and torchaudio the minor too.

@@ -40,6 +40,11 @@ class Candidate:
     findings: tuple[Finding, ...]
 
     @property
+    def exact(self) -> bool:
+        """Whether nvcc is the CUDA minor that torch was built with."""
+        return self.stack.cuda == self.stack.torch_cuda
+
+    @property
     def strains_gpu(self) -> bool:
         """Whether a target GPU is served only through PTX, or by code for an older one."""
         return any(map(architectures.concerns_gpu, self.findings))
@@ -149,6 +154,8 @@ class Failures:
 
 @dataclass(kw_only=True)
 class Trial:
+    """Solves the candidates of one source of nvcc and one of torch."""
+
     catalog: Catalog
     toolkit: ToolkitSource
     torch: TorchSource
@@ -166,19 +173,20 @@ class Trial:
     """A conda package of the user's requires conda's torch, so no other torch can be had."""
 
     def choose(self, candidate: Candidate) -> Choice | None:
+        """Return the best set of packages for a candidate that solves and passes the rules."""
         stack = candidate.stack
         if self._brings_torch:
             return None
-        for torch, pins in self._ways(candidate):
-            optional = [] if self.bare else self._optional(stack, torch)
+        for torch, pins in self._list_pin_sets(candidate):
+            optional = [] if self.bare else self._optional_specs(stack, torch)
             packages = self._solve(stack, [*pins, *optional])
             if not packages and self._solve(stack, pins):
-                pins += self._fitting(stack, pins, optional)
+                pins += self._keep_solvable(stack, pins, optional)
                 packages = self._solve(stack, pins)
             else:
                 pins += optional
             if packages:
-                known = self._known(candidate, torch)
+                known = self._known_parts(candidate, torch)
                 findings = judge_packages(packages, {}, known, needless=torch.needless)
                 if not errors(findings):
                     return Choice(
@@ -202,7 +210,7 @@ class Trial:
         pins = self.torch.pins(candidate.builds[0], candidate.stack.platform, [])
         return bool(pins and self._solve(candidate.stack, pins.conda) is not None)
 
-    def _ways(self, candidate: Candidate) -> Iterator[tuple[Pins, list[Spec]]]:
+    def _list_pin_sets(self, candidate: Candidate) -> Iterator[tuple[Pins, list[Spec]]]:
         """Return sets of pins for a candidate, the best first.
 
         After a first failure, each part is solved alone before it is combined. Those answers are remembered, so one
@@ -228,7 +236,7 @@ class Trial:
                         if parts_solve(compiler, torch.conda, toolkit, base, [*base, *toolkit, *cudnn]):
                             yield torch, [*base, *toolkit, *cudnn, *compiler]
 
-    def _known(self, candidate: Candidate, torch: Pins) -> Stack:
+    def _known_parts(self, candidate: Candidate, torch: Pins) -> Stack:
         """Return the parts of the stack that the conda packages cannot tell."""
         stack = candidate.stack
         known = Stack(
@@ -261,7 +269,7 @@ class Trial:
             for gcc in rank_gcc_versions(self.catalog, CONDA_FORGE, stack, self.constraints)
         ]
 
-    def _optional(self, stack: Stack, torch: Pins) -> list[Spec]:
+    def _optional_specs(self, stack: Stack, torch: Pins) -> list[Spec]:
         extras = [
             constraint.spec
             for constraint in self.extras
@@ -282,14 +290,14 @@ class Trial:
             )
         ]
 
-    def _fitting(self, stack: Stack, pins: list[Spec], optional: list[Spec]) -> list[Spec]:
+    def _keep_solvable(self, stack: Stack, pins: list[Spec], optional: list[Spec]) -> list[Spec]:
         """Return as many of the optional packages as solve together with the pins."""
         if self._solve(stack, [*pins, *optional]):
             return optional
         if len(optional) == 1:
             return []
-        first = self._fitting(stack, pins, optional[: len(optional) // 2])
-        return first + self._fitting(stack, [*pins, *first], optional[len(optional) // 2 :])
+        first = self._keep_solvable(stack, pins, optional[: len(optional) // 2])
+        return first + self._keep_solvable(stack, [*pins, *first], optional[len(optional) // 2 :])
 
     def _solve(self, stack: Stack, pins: Sequence[Spec]) -> Mapping[str, Package] | None:
         specs = [*pins, *self.constraints.specs(stack.platform)]
