@@ -3,8 +3,10 @@
 from functools import cache
 from importlib import resources
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import jinja2
+if TYPE_CHECKING:
+    import jinja2
 
 
 def template_path(name: str) -> Path:
@@ -12,7 +14,9 @@ def template_path(name: str) -> Path:
 
 
 @cache
-def _environment() -> jinja2.Environment:
+def _environment() -> "jinja2.Environment":
+    import jinja2  # Slow to load, and not needed to find a file.
+
     return jinja2.Environment(
         loader=jinja2.FileSystemLoader(template_path("")),
         undefined=jinja2.StrictUndefined,

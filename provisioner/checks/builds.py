@@ -125,10 +125,11 @@ def _check_flags(machine: Machine, stack: Stack) -> Iterator[Finding]:
     # These two come after torch's own flags, and so overrule them.
     for name in ("NVCC_APPEND_FLAGS", "_CL_"):
         stated = re.findall(r"std[=: ]+(?:c|gnu)\+\+([0-9]{2})", machine.environ.get(name, ""))
-        if stated and int(stated[-1]) % 98 < needed:
+        standard = int(stated[-1]) % 98 if stated else needed  # C++98 counts as 0, the oldest.
+        if standard < needed:
             yield Finding(
                 cause="cxx-standard-too-old",
-                severity="error" if int(stated[-1]) % 98 < 17 and stack.torch >= (2, 1) else "warning",
+                severity="error" if standard < 17 and stack.torch >= (2, 1) else "warning",
                 summary=f"{name} forces C++{stated[-1]}, and torch {dotted(stack.torch[:2])} is C++{needed}",
                 evidence=f"{name}={machine.environ[name]}",
                 fix=f"take the flag out of {name}",

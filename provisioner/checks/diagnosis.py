@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from provisioner.checks import builds, gcc, gpus, headers, python, toolkit, windows
-from provisioner.checks.python import torch_findings
 from provisioner.findings import Finding, errors_first
 from provisioner.machine.survey import Machine
 from provisioner.rules.architectures import toolchain_targets_gpus, torch_runs_on_gpus
@@ -24,7 +23,7 @@ def diagnose(machine: Machine) -> list[Finding]:
     compiler = windows.check if machine.windows else gcc.check
     found = [
         *python.check(machine),
-        *torch_findings(machine.python, stack.gpus, machine.driver, for_these=False),
+        *python.torch_findings(machine.python, stack.gpus, machine.driver, must_compile=False),
         *toolkit.check(machine),
         *_apply_rules(machine, stack),
         *compiler(machine, stack),

@@ -177,7 +177,7 @@ def _check_cub(machine: Machine, stack: Stack) -> Iterator[Finding]:
 
 def _check_cudnn_variables(machine: Machine) -> Iterator[Finding]:
     # torch reads the first of the two that is set.
-    for place, (name, kind) in enumerate(machine.kinds.items()):
+    for place, (name, kind) in enumerate(machine.cudnn_variables.items()):
         if kind != "folder":
             yield Finding(
                 cause="cudnn-path-wrong",

@@ -25,11 +25,11 @@ _WITHOUT_TORCH = "name a Python that has torch with --python, or make a project 
 _OLDEST_TOOLCHAIN = (11, 6)
 
 
-def torch_findings(python: Python, gpus: Sequence[Gpu], driver: Driver, *, for_these: bool = True) -> list[Finding]:
-    """Return the faults that no toolchain can mend. With `for_these`, torch must also compile for the GPUs."""
+def torch_findings(python: Python, gpus: Sequence[Gpu], driver: Driver, *, must_compile: bool = True) -> list[Finding]:
+    """Return the faults that no toolchain can mend. With `must_compile`, torch must also compile for the GPUs."""
     stack = replace(python.stack, gpus=tuple(gpus), driver=driver.version, driver_cuda=driver.cuda)
     found = [*_check_torch_has_cuda(python), *architectures.torch_runs_on_gpus(stack)]
-    if for_these and not errors(found):
+    if must_compile and not errors(found):
         found += errors(architectures.toolchain_targets_gpus(stack))
     repair = torch_to_install(python, replace(stack, gpus=stack.gpus or driver.gpus)) if errors(found) else None
     if repair:
@@ -112,11 +112,9 @@ def _crash_finding(python: Python) -> Finding:
 def _check_wheel_fits_torch(machine: Machine, torch: Torch, name: str, package: InstalledPackage) -> Iterator[Finding]:
     """Warn of a wheel whose version names another torch: 2.1.2+pt21cu118, or 2.5.8+cu122torch2.3cxx11abiFALSE."""
     tag = package.release.partition("+")[2].lower()
-    spelled, squeezed = (
-        re.search(r"(?:torch|pt)([0-9]\.[0-9]+)", tag),
-        re.search(r"pt([12])([0-9]{1,2})(?![0-9.])", tag),
-    )
-    built = spelled[1] if spelled else f"{squeezed[1]}.{squeezed[2]}" if squeezed else package.torch_pin
+    with_dot = re.search(r"(?:torch|pt)([0-9]\.[0-9]+)", tag)
+    without_dot = re.search(r"pt([12])([0-9]{1,2})(?![0-9.])", tag)
+    built = with_dot[1] if with_dot else f"{without_dot[1]}.{without_dot[2]}" if without_dot else package.torch_pin
     cuda, abi = re.search(r"cu([0-9]{2,3})(?![0-9])", tag), re.search(r"cxx11abi(true|false)", tag)
     major = undotted(cuda[1].ljust(3, "0"))[0] if cuda and cuda[1].startswith("1") else 0
     if built and version(built)[:2] != torch.version[:2]:

@@ -17,6 +17,7 @@ from provisioner.machine.headers import Located
 from provisioner.machine.programs import Program
 from provisioner.machine.survey import Machine
 from provisioner.redact import printable
+from provisioner.rendering import render
 from provisioner.rules.versions import dotted
 
 _SECRET_NAME = re.compile(r"(?i)token|secret|passw|credential|(^|_)(key|pass|pat|auth)($|_)|apikey")
@@ -123,8 +124,6 @@ def facts(machine: Machine) -> dict[str, Any]:
 
 def markdown(rows: Sequence[Row], machine: Machine, findings: Sequence[Finding], clear: Callable[[str], str]) -> str:
     """Render the report. `clear` removes what is private from the facts; the findings are shown as given."""
-    from provisioner.rendering import render
-
     return render(
         "doctor/report.md.j2",
         version=__version__,

@@ -29,7 +29,9 @@ _ELEVATED = "in a cmd.exe run as administrator"
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Installed:
+class _Studios:
+    """The Visual Studios on this machine, and those of their toolsets that suit a stack."""
+
     stack: Stack
     environ: Mapping[str, str]
     allowed: Span
@@ -42,7 +44,7 @@ class _Installed:
 def chosen_toolset(stack: Stack, environ: Mapping[str, str]) -> Version:
     """Return the toolset that activation will use on this machine, or () if none fits."""
     try:
-        choices = _find_installed(stack, environ).choices
+        choices = _find_studios(stack, environ).choices
     except Problem:
         return ()
     return version(choices[0][1].version) if choices else ()
@@ -56,24 +58,23 @@ def msvc_findings(
     `alternatives` gives the command for a stack that suits an installed toolset, or "" if there is none.
     """
     try:
-        survey = _find_installed(stack, environ)
+        studios = _find_studios(stack, environ)
     except Problem as problem:
         return [Finding(cause="bad-input", summary=str(problem), fix=f"correct or remove {vcvars.CHOICE}")]
     sdks = find_sdks(environ)
     sdk = vcvars.best_sdk(sdks)
-    found = (
-        list(_check_chosen_toolset(survey)) if survey.choices else [_no_toolset(survey, alternatives, with_sdk=not sdk)]
-    )
+    if studios.choices:
+        found = list(_check_chosen_toolset(studios))
+    else:
+        found = [_report_no_toolset(studios, alternatives, with_sdk=not sdk)]
     # With no Visual Studio at all, the one command installs the SDK too.
-    if (survey.instances and not sdk) or (sdk and sdk.hollow):
-        found.append(_no_sdk(survey, sdks))
+    if (studios.instances and not sdk) or (sdk and sdk.hollow):
+        found.append(_report_no_sdk(studios, sdks))
     if sys.platform == "win32" and not errors(found):
-        failure = _vcvars_failure(tuple(survey.choices), tuple(sdks), tuple(environ.items()))
+        failure = _vcvars_failure(tuple(studios.choices), tuple(sdks), tuple(environ.items()))
         if failure:
-            summary, fix = (
-                "Visual Studio cannot set up its own compiler",
-                _describe_installation(survey, _repair(survey.choices[0][0])),
-            )
+            summary = "Visual Studio cannot set up its own compiler"
+            fix = _describe_installation(studios, _plan_repair(studios.choices[0][0]))
             found.append(Finding(cause="msvc-env-not-activated", summary=summary, evidence=failure, fix=fix))
     return errors_first(found)
 
@@ -81,21 +82,21 @@ def msvc_findings(
 def needed_installation(stack: Stack, environ: Mapping[str, str]) -> Installation | None:
     """Return the one run of Microsoft's installer that brings the toolset and the SDK that this machine lacks."""
     try:
-        survey = _find_installed(stack, environ)
+        studios = _find_studios(stack, environ)
     except Problem:
         return None
     with_sdk = not vcvars.best_sdk(find_sdks(environ))
-    if survey.choices:
-        return _sdk_for(survey.choices[0][0]) if with_sdk else None
-    return _toolset_installation(survey, with_sdk=with_sdk)
+    if studios.choices:
+        return _plan_sdk(studios.choices[0][0]) if with_sdk else None
+    return _plan_toolset(studios, with_sdk=with_sdk)
 
 
-def _find_installed(stack: Stack, environ: Mapping[str, str]) -> _Installed:
+def _find_studios(stack: Stack, environ: Mapping[str, str]) -> _Studios:
     wanted = version(vcvars.wanted_toolset(environ))
     allowed = Span(wanted, wanted) if wanted else toolset_range(stack)
     instances = find_instances(environ)
     choices = vcvars.usable(instances, dotted(allowed.low), dotted(allowed.high))
-    return _Installed(
+    return _Studios(
         stack=stack, environ=environ, allowed=allowed, named=bool(wanted), instances=instances, choices=choices
     )
 
@@ -112,10 +113,10 @@ def _vcvars_failure(
     return ""
 
 
-def _check_chosen_toolset(survey: _Installed) -> Iterator[Finding]:
-    instance, toolset = survey.choices[0]
-    if survey.named:
-        for finding in _objections(survey.stack, toolset):
+def _check_chosen_toolset(studios: _Studios) -> Iterator[Finding]:
+    instance, toolset = studios.choices[0]
+    if studios.named:
+        for finding in _find_objections(studios.stack, toolset):
             yield replace(finding, severity="warning", summary=f"{finding.summary}; {vcvars.CHOICE} asks for it")
     if toolset.hollow:
         yield Finding(
@@ -123,11 +124,11 @@ def _check_chosen_toolset(survey: _Installed) -> Iterator[Finding]:
             severity="warning",
             summary=f"MSVC {toolset.version} seems to have no headers",
             evidence=f"{os.path.join(toolset.path, 'include')} is empty",
-            fix=_describe_installation(survey, _repair(instance)),
+            fix=_describe_installation(studios, _plan_repair(instance)),
         )
 
 
-def _objections(stack: Stack, toolset: Toolset) -> list[Finding]:
+def _find_objections(stack: Stack, toolset: Toolset) -> list[Finding]:
     number, allowed = version(toolset.version)[:2], toolset_range(stack)
     found = list(msvc_within_limits(replace(stack, msvc=number)))
     if not found and number not in allowed:
@@ -137,45 +138,45 @@ def _objections(stack: Stack, toolset: Toolset) -> list[Finding]:
     return found
 
 
-def _no_toolset(survey: _Installed, alternatives: Callable[[Version], str] | None, *, with_sdk: bool) -> Finding:
-    stack, allowed = survey.stack, survey.allowed
-    whole = [toolset for _, toolset in vcvars.usable(survey.instances, "", "")]
-    unsuited = [] if _find_damaged_instance(survey) or survey.named else whole
-    objections = [finding for toolset in unsuited for finding in _objections(stack, toolset)]
-    fixes = [_describe_installation(survey, _toolset_installation(survey, with_sdk=with_sdk))]
-    if survey.named:
+def _report_no_toolset(studios: _Studios, alternatives: Callable[[Version], str] | None, *, with_sdk: bool) -> Finding:
+    stack, allowed = studios.stack, studios.allowed
+    whole = [toolset for _, toolset in vcvars.usable(studios.instances, "", "")]
+    unsuited = [] if _find_damaged_instance(studios) or studios.named else whole
+    objections = [finding for toolset in unsuited for finding in _find_objections(stack, toolset)]
+    fixes = [_describe_installation(studios, _plan_toolset(studios, with_sdk=with_sdk))]
+    if studios.named:
         fixes.append(f"or remove {vcvars.CHOICE}")
     else:
         fixes += _suggest_other_stack(stack, whole, alternatives)
         fixes += [
             f"or, as the limit is not confirmed, try what is installed: set {vcvars.CHOICE}={toolset.version}"
             for toolset in whole
-            if not errors(_objections(stack, toolset))
+            if not errors(_find_objections(stack, toolset))
         ][:1]
-    lines = [f"{vcvars.CHOICE} asks for {allowed}" if survey.named else f"this stack needs a toolset from {allowed}"]
-    for instance in survey.instances:
+    lines = [f"{vcvars.CHOICE} asks for {allowed}" if studios.named else f"this stack needs a toolset from {allowed}"]
+    for instance in studios.instances:
         lines += [
             f"{instance.name} at {instance.path}",
-            *(f"  {line}" for line in _describe_toolsets(survey, instance)),
+            *(f"  {line}" for line in _describe_toolsets(studios, instance)),
         ]
     return Finding(
         cause=objections[0].cause if objections else "msvc-missing",
         summary=f"no installed MSVC toolset can build for CUDA {dotted(stack.cuda[:2])}"
-        if survey.instances
+        if studios.instances
         else "neither Visual Studio nor its Build Tools are installed",
         evidence="\n".join(lines),
         fix="\n".join(fixes),
     )
 
 
-def _describe_toolsets(survey: _Installed, instance: Instance) -> Iterator[str]:
+def _describe_toolsets(studios: _Studios, instance: Instance) -> Iterator[str]:
     if not instance.toolsets:
         yield "has no C++ tools"
     elif not os.path.isfile(instance.vcvarsall):
         yield f"lacks {os.path.relpath(instance.vcvarsall, instance.path)}"
     for toolset in instance.toolsets:
         reasons = [f"lacks {', '.join(toolset.missing)}"] if toolset.missing else []
-        for finding in _objections(survey.stack, toolset):
+        for finding in _find_objections(studios.stack, toolset):
             reasons.append(f"{finding.summary}: {finding.evidence}" if finding.evidence else finding.summary)
         for reason in reasons or ["suits this stack"]:
             yield f"{toolset.version}: {reason}"
@@ -206,8 +207,8 @@ def _command_by_rules(stack: Stack, toolset: Version) -> str:
     return ""
 
 
-def _no_sdk(survey: _Installed, sdks: list[Sdk]) -> Finding:
-    instance = survey.choices[0][0] if survey.choices else next(iter(survey.instances), None)
+def _report_no_sdk(studios: _Studios, sdks: list[Sdk]) -> Finding:
+    instance = studios.choices[0][0] if studios.choices else next(iter(studios.instances), None)
     lines = [
         f"{sdk.version} at {sdk.root}: " + (f"lacks {', '.join(sdk.missing)}" if sdk.missing else "has no headers")
         for sdk in sdks
@@ -217,45 +218,45 @@ def _no_sdk(survey: _Installed, sdks: list[Sdk]) -> Finding:
         severity="warning" if vcvars.best_sdk(sdks) else "error",
         summary=f"no {'whole ' if sdks else ''}Windows SDK is installed",
         evidence="\n".join(lines) or "the compiler takes corecrt.h and the system's libraries from it",
-        fix=_describe_installation(survey, instance and _sdk_for(instance)),
+        fix=_describe_installation(studios, instance and _plan_sdk(instance)),
     )
 
 
-def _find_damaged_instance(survey: _Installed) -> Instance | None:
+def _find_damaged_instance(studios: _Studios) -> Instance | None:
     """Return the instance that has a fitting toolset, for when no toolset is usable."""
     holding = (
         instance
-        for instance in survey.instances
-        if any(version(toolset.version) in survey.allowed for toolset in instance.toolsets)
+        for instance in studios.instances
+        if any(version(toolset.version) in studios.allowed for toolset in instance.toolsets)
     )
     return next(holding, None)
 
 
-def _toolset_installation(survey: _Installed, *, with_sdk: bool) -> Installation | None:
+def _plan_toolset(studios: _Studios, *, with_sdk: bool) -> Installation | None:
     """Repair a fitting toolset, or add one to an instance that offers it, or else install new Build Tools."""
-    if damaged := _find_damaged_instance(survey):
-        return _repair(damaged)
-    for instance in survey.instances:
-        if component := component_for(survey.allowed, instance.year):
+    if damaged := _find_damaged_instance(studios):
+        return _plan_repair(damaged)
+    for instance in studios.instances:
+        if component := component_for(studios.allowed, instance.year):
             ids = [] if os.path.isfile(instance.vcvarsall) else [CORE_COMPONENT]
             ids += [component.id, *([sdk_component(instance.year)] if with_sdk else [])]
             return replace(
-                _repair(instance), verb="modify", components=tuple(dict.fromkeys(ids)), toolset=component.toolset
+                _plan_repair(instance), verb="modify", components=tuple(dict.fromkeys(ids)), toolset=component.toolset
             )
-    return new_build_tools(survey.allowed)
+    return new_build_tools(studios.allowed)
 
 
-def _sdk_for(instance: Instance) -> Installation:
-    return replace(_repair(instance), verb="modify", components=(sdk_component(instance.year),))
+def _plan_sdk(instance: Instance) -> Installation:
+    return replace(_plan_repair(instance), verb="modify", components=(sdk_component(instance.year),))
 
 
-def _repair(instance: Instance) -> Installation:
+def _plan_repair(instance: Instance) -> Installation:
     return Installation(verb="repair", product=instance.name, folder=instance.path, channel=instance.channel)
 
 
-def _describe_installation(survey: _Installed, installation: Installation | None) -> str:
+def _describe_installation(studios: _Studios, installation: Installation | None) -> str:
     """Say how to make an installation by hand."""
     if not installation or installation.verb == "install":
-        return install_build_tools(survey.allowed)
+        return install_build_tools(studios.allowed)
     words = " ".join(f'"{word}"' if word == installation.folder else word for word in installation.arguments)
-    return f'{installation.action}, {_ELEVATED}:\n  "{installer_folder(survey.environ)}\\setup.exe" {words}'
+    return f'{installation.action}, {_ELEVATED}:\n  "{installer_folder(studios.environ)}\\setup.exe" {words}'

@@ -38,7 +38,8 @@ class Phrase:
             if not any(map(present.issuperset, alignments)):
                 return False
         # A long opening literal is searched for anyway.
-        return all(literal in block for literal in self.literals[len(self.literals[0]) >= _LONG_OPENING :])
+        literals = self.literals[1:] if len(self.literals[0]) >= _LONG_OPENING else self.literals
+        return all(literal in block for literal in literals)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -17,7 +17,7 @@ from provisioner.portable.toolkits import NVCC, Toolkit, candidates, inspect, la
 from provisioner.rules.stack import NvccLimits
 from provisioner.rules.versions import Span, Version, dotted, undotted
 
-VARIABLES = ("CUDNN_HOME", "CUDNN_PATH")
+CUDNN_VARIABLES = ("CUDNN_HOME", "CUDNN_PATH")
 """torch reads the first of these that is set."""
 _DEFAULT = "C:/Program Files/NVIDIA GPU Computing Toolkit/CUDA/v*.*" if WINDOWS else "/usr/local/cuda"
 _VERSION = r"release ([0-9]+\.[0-9]+)(?:, V([0-9]+(?:\.[0-9]+)+))?"
@@ -77,7 +77,7 @@ def find_cudnn(python: Python, toolkit: str) -> Cudnn | None:
 
 
 def _cudnn_places(python: Python, toolkit: str) -> Iterator[tuple[Path, list[Path]]]:
-    named = [python.environ.get(name, "") for name in VARIABLES]
+    named = [python.environ.get(name, "") for name in CUDNN_VARIABLES]
     own = [python.prefix, os.path.join(python.prefix, "Library")] if python.prefix else []
     # The wheel's is first, since torch has loaded that one by the time that an extension asks for any.
     for root in (*python.nvidia_wheels, *map(Path, filter(None, (*named, *own, toolkit)))):
@@ -155,18 +155,16 @@ def probe_cuda(root: Root, prefix: str, environ: Mapping[str, str], *, overridab
     ]
     places += [(place if os.path.isfile(place) else _nvcc_in(place, environ), by) for place, by in candidates(environ)]
     places.append((_nvcc_in(root.meant, environ) if root.meant else "", root.source))
-    sources = {_key(path): (path, by) for path, by in reversed(places) if os.path.basename(path)}
+    sources = {_normal_path(path): (path, by) for path, by in reversed(places) if os.path.basename(path)}
     with ThreadPoolExecutor(8) as pool:
-        asked = dict(
-            zip(
-                sources, pool.map(lambda place: _probe_nvcc(place[0], place[1], environ), sources.values()), strict=True
-            )
-        )
-
-    at_root = asked[_key(own)] if own else None
-    used = asked[_key(override)] if override else Nvcc(name=named, found_by="PYTORCH_NVCC") if named else at_root
+        probes = {key: pool.submit(_probe_nvcc, path, by, environ) for key, (path, by) in sources.items()}
+    asked = {key: probe.result() for key, probe in probes.items()}
+    at_root = asked[_normal_path(own)] if own else None
+    used = Nvcc(name=named, found_by="PYTORCH_NVCC") if named else at_root
+    if override:
+        used = asked[_normal_path(override)]
     distinct: dict[str, Nvcc] = {}
-    for nvcc in (used, *(asked[_key(path)] for path, _ in places if os.path.basename(path))):
+    for nvcc in (used, *(asked[_normal_path(path)] for path, _ in places if os.path.basename(path))):
         if nvcc and nvcc.path:
             distinct.setdefault(identity(nvcc), nvcc)
     limits = read_limits(used.path, used.toolkit.include) if used and used.toolkit else NvccLimits()
@@ -175,7 +173,7 @@ def probe_cuda(root: Root, prefix: str, environ: Mapping[str, str], *, overridab
         root=root,
         at_root=at_root,
         used=used,
-        on_path=asked[_key(first)] if first else None,
+        on_path=asked[_normal_path(first)] if first else None,
         found=tuple(distinct.values()),
         limits=replace(limits, any_compiler="-allow-unsupported-compiler" in flags),
     )
@@ -183,10 +181,10 @@ def probe_cuda(root: Root, prefix: str, environ: Mapping[str, str], *, overridab
 
 def identity(nvcc: Nvcc) -> str:
     """Return a key that is the same for every link to one nvcc, and every wrapper of it."""
-    return _key(os.path.realpath(nvcc.toolkit.nvcc if nvcc.toolkit else nvcc.path))
+    return _normal_path(os.path.realpath(nvcc.toolkit.nvcc if nvcc.toolkit else nvcc.path))
 
 
-def _key(path: str) -> str:
+def _normal_path(path: str) -> str:
     return os.path.normcase(os.path.abspath(path))
 
 

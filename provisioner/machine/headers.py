@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from provisioner.machine.compilers import HostCompiler
-from provisioner.machine.cuda import VARIABLES, Cuda, find_cudnn
+from provisioner.machine.cuda import CUDNN_VARIABLES, Cuda, find_cudnn
 from provisioner.machine.programs import split_words, text_of
 from provisioner.machine.python import Python
 from provisioner.portable.plan import WINDOWS
@@ -111,7 +111,7 @@ def _library_folders(python: Python, cuda: Cuda, compiler: HostCompiler) -> list
 
 
 def _cudnn_home(environ: Mapping[str, str]) -> str:
-    return next(filter(None, map(environ.get, VARIABLES)), "")
+    return next(filter(None, map(environ.get, CUDNN_VARIABLES)), "")
 
 
 def _folders_in_variables(environ: Mapping[str, str], *names: str) -> list[str]:

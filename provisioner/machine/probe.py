@@ -7,11 +7,11 @@ import signal
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from provisioner import process
+from provisioner.rendering import template_path
 
 log = logging.getLogger(__name__)
 
@@ -109,8 +109,7 @@ def run_probe(
             if on_answer:
                 on_answer(answer)
 
-    # provisioner.rendering would load jinja2, which takes longer than the probe.
-    script = Path(str(resources.files("provisioner.templates"))) / "machine" / "probe.py"
+    script = template_path("machine/probe.py")
     result = process.run(
         [python, *flags, script, *arguments], env=environ, timeout=timeout, on_line=read, trusting=True
     )

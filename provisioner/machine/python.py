@@ -27,12 +27,12 @@ _RECORD = re.compile(r"([^-]+)-([0-9][^-]*?)(?:-py[0-9.]+)?\.(?:dist|egg)-info")
 _PIN = re.compile(r"Requires-Dist: torch *\(?== *([0-9][0-9.]*[0-9])(?![.*0-9])[^;]*")
 
 
-def active_python() -> Path:
+def _default_python() -> Path:
     first = next(_pythons_on_path(), None)
     # Launchers such as uvx put provision's own environment first on PATH.
     if first is None or Path(first).parent == Path(sys.executable).parent:
         activated = (
-            python_inside(os.environ[name]) for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if os.environ.get(name)
+            _python_inside(os.environ[name]) for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if os.environ.get(name)
         )
         first = next(filter(None, activated), first)
     return Path(os.path.abspath(first or sys.executable))
@@ -45,7 +45,7 @@ def _pythons_on_path() -> Iterator[str]:
                 yield found
 
 
-def python_inside(folder: str) -> str | None:
+def _python_inside(folder: str) -> str | None:
     return next(filter(None, (shutil.which(os.path.join(folder, name)) for name in _INSIDE)), None)
 
 
@@ -222,9 +222,9 @@ def find_python(text: str | None) -> Path:
     Links stay as they are: a venv's python is a link, and its target knows nothing of the venv.
     """
     if text is None:
-        return active_python()
+        return _default_python()
     given = os.path.expanduser(text.strip().strip('"'))
-    found = (locate(given, os.environ) or python_inside(given)) if given else None
+    found = (locate(given, os.environ) or _python_inside(given)) if given else None
     if not found:
         why = "has no Python in it" if os.path.isdir(given) else "is not a program"
         raise _not_python(f"{text!r} {why if os.path.exists(given) else 'was not found'}")

@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from provisioner.machine import compilers, cuda
+from provisioner.machine import compilers
 from provisioner.machine.compilers import HostCompiler
-from provisioner.machine.cuda import Cuda, Root, choose_root, probe_cuda, root_at
+from provisioner.machine.cuda import CUDNN_VARIABLES, Cuda, Root, choose_root, probe_cuda, root_at
 from provisioner.machine.gpus import Driver, probe_driver
 from provisioner.machine.headers import Located, locate_files, newest_glibcxx
 from provisioner.machine.programs import Program, locate, probe_program, text_of
@@ -107,7 +107,7 @@ class Machine:
     tools: BuildTools = field(default_factory=BuildTools)
     files: Mapping[str, Located] = field(default_factory=dict)
     packages: Mapping[str, InstalledPackage] = field(default_factory=dict)
-    kinds: Mapping[str, str] = field(default_factory=dict)
+    cudnn_variables: Mapping[str, str] = field(default_factory=dict)
     """For each variable that should name cuDNN's folder: "folder", "file" or "nothing"."""
     torch_includes: frozenset[str] = frozenset()
     """The CUDA headers that torch's own headers include."""
@@ -149,7 +149,7 @@ def survey(executable: Path, environ: Mapping[str, str], *, timeout: float = TIM
                 pool.submit(lambda: (probe_tools(python, choose_root(python.environ)), installed_packages(python)))
             )
 
-        driver, room = pool.submit(probe_driver), pool.submit(_room)
+        driver, room = pool.submit(probe_driver), pool.submit(_measure_room)
         python = probe_python(executable, without_clone(environ), timeout=timeout, on_start=start)
         if not early:
             start(python)
@@ -170,7 +170,7 @@ def survey(executable: Path, environ: Mapping[str, str], *, timeout: float = TIM
         tools=tools,
         files=locate_files(python, tools.cuda, tools.cxx),
         packages=packages,
-        kinds={name: _kind(path) for name in cuda.VARIABLES if (path := python.environ.get(name))},
+        cudnn_variables={name: _path_kind(path) for name in CUDNN_VARIABLES if (path := python.environ.get(name))},
         torch_includes=_torch_includes(python),
         ninja_command=command[1].strip() if command else "",
         needs_crypt_h=not WINDOWS and "<crypt.h>" in text_of(Path(python.include, "Python.h")),
@@ -183,7 +183,7 @@ def survey(executable: Path, environ: Mapping[str, str], *, timeout: float = TIM
     )
 
 
-def _room() -> Room:
+def _measure_room() -> Room:
     # psutil loads here, while torch does.
     from provisioner.machine.room import measure_room
 
@@ -222,5 +222,5 @@ def _torch_includes(python: Python) -> frozenset[str]:
     return frozenset(re.findall(r"^#include <(.+?)>", text, re.M))
 
 
-def _kind(path: str) -> str:
+def _path_kind(path: str) -> str:
     return "folder" if os.path.isdir(path) else "file" if os.path.exists(path) else "nothing"

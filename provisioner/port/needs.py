@@ -49,7 +49,7 @@ def declared_needs(tree: Tree) -> list[Need]:
     return [
         _need(entry.path, entry.line, systems, subject, f"it asks for {words}", allowed)
         for entry, (subject, allowed, words) in stated
-        if (systems := marker_systems(entry.text.partition(";")[2], python))
+        if (systems := _marker_systems(entry.text.partition(";")[2], python))
     ]
 
 
@@ -57,13 +57,13 @@ def _limits_of_entry(entry: Entry) -> Iterator[Limit]:
     text = entry.text.partition(";")[0].strip()
     match entry.kind:
         case "python":
-            yield from version_limits("python", text, f"Python {text}")
+            yield from _version_limits("python", text, f"Python {text}")
         case "pip" | "build" | "constraint":
             yield from pip_limits(text)
         case "conda":
             yield from conda_limits(text)
         case "index" | "extra-index" | "find-links":
-            yield from index_limits(text)
+            yield from _index_limits(text)
 
 
 def scan(root: Path, skip: Collection[str] = (), folders: Iterable[str] = ()) -> list[Need]:
@@ -146,7 +146,7 @@ def _merge_equal_needs(needs: Iterable[Need]) -> list[Need]:
     return list(chosen.values())
 
 
-def index_limits(url: str) -> Iterator[Limit]:
+def _index_limits(url: str) -> Iterator[Limit]:
     if index := _INDEX.match(url):
         yield "cuda", _exactly(undotted(index[1])), f"an index of cu{index[1]} wheels"
 
@@ -159,7 +159,7 @@ def pip_limits(requirement: str) -> Iterator[Limit]:
     else:
         return
     if name == "torch":
-        yield from version_limits("torch", spec, name + spec)
+        yield from _version_limits("torch", spec, name + spec)
     if tag := re.search(r"\+cu([0-9]{2,3})\b", spec, re.I):
         yield "cuda", _exactly(undotted(tag[1])), name + spec
 
@@ -173,14 +173,14 @@ def conda_limits(spec: str) -> Iterator[Limit]:
     rest = re.sub(r"\s*([,|])\s*|(?<=[<>=])\s+", r"\1", match[3])
     wanted, *build = re.split(r"(?<=[\w*])[= ]", rest, maxsplit=1)
     stated = name + ("" if wanted[:1] in "<>=~!" else " ") + wanted
-    yield from version_limits(subject, wanted, stated)
+    yield from _version_limits(subject, wanted, stated)
     if subject == "cuda" and not wanted and (label := re.search(r"label/cuda-([0-9.]+)", channel)):
         yield "cuda", _exactly(version(label[1])[:2]), f"{name} from the label cuda-{label[1]}"
     if subject == "torch" and (cuda := re.search(r"cuda([0-9]{1,2}\.[0-9]|[0-9]{3})", "".join(build))):
         yield "cuda", _exactly(undotted(cuda[1].replace(".", ""))), f"a {cuda[0]} build of {name}"
 
 
-def version_limits(subject: Subject, spec: str, stated: str) -> Iterator[Limit]:
+def _version_limits(subject: Subject, spec: str, stated: str) -> Iterator[Limit]:
     spans = [_parse_span(each) for each in spec.split("|") if each.strip()]
     if not spans:
         return
@@ -194,7 +194,7 @@ def version_limits(subject: Subject, spec: str, stated: str) -> Iterator[Limit]:
         yield subject, Span(low, high), stated
 
 
-def marker_systems(marker: str, python: Version) -> Systems:
+def _marker_systems(marker: str, python: Version) -> Systems:
     """Return the systems on which an environment marker holds."""
     return frozenset(
         system for system, platform in _PLATFORMS.items() if marker_holds(marker, marker_environment(platform, python))

@@ -63,7 +63,7 @@ def known_capabilities() -> tuple[Version, ...]:
 
 def cudas_for(capability: Version) -> Span | None:
     """Return the CUDA releases whose nvcc targets this capability."""
-    row = _row(capability)
+    row = _architecture_row(capability)
     return span(row["cuda"]) if row else None
 
 
@@ -76,7 +76,7 @@ def nvcc_accepts(stack: Stack, capability: Version) -> bool:
 
 def torch_accepts(stack: Stack, capability: Version) -> bool:
     """Tell whether cpp_extension takes the capability in TORCH_CUDA_ARCH_LIST."""
-    if not stack.torch or (stack.torch[:2] > version(table("torch")["newest"]) and not _row(capability)):
+    if not stack.torch or (stack.torch[:2] > version(table("torch")["newest"]) and not _architecture_row(capability)):
         return True
     return any(dotted(capability) in row["capabilities"] for row in rows("torch", "accepted", torch=stack.torch))
 
@@ -113,7 +113,7 @@ def covered(gpu: Gpu, architectures: Iterable[Version]) -> bool:
 
 def toolchain_targets_gpus(stack: Stack) -> Iterator[Finding]:
     for gpu in stack.gpus:
-        capability, row = gpu.capability, _row(gpu.capability)
+        capability, row = gpu.capability, _architecture_row(gpu.capability)
         best = target(stack, gpu)
         facts = f"{gpu.name} is compute capability {dotted(capability)}, which" if gpu.name else str(gpu)
         instead = f"; code for {dotted(best)} runs on it" if best else ""
@@ -145,10 +145,10 @@ def toolchain_targets_gpus(stack: Stack) -> Iterator[Finding]:
                 fix=f"use {wanted}" + (f", or set TORCH_CUDA_ARCH_LIST={dotted(best)}" if best else ""),
             )
         elif _asks_specific(gpu):
-            yield from _specific_code(stack, gpu)
+            yield from _check_specific_code(stack, gpu)
 
 
-def _specific_code(stack: Stack, gpu: Gpu) -> Iterator[Finding]:
+def _check_specific_code(stack: Stack, gpu: Gpu) -> Iterator[Finding]:
     """Check that CUDA and torch know 9.0a, which came later than 9.0.
 
     Other capabilities had their "a" from the start.
@@ -173,7 +173,7 @@ def torch_runs_on_gpus(stack: Stack) -> Iterator[Finding]:
     built, ptx = _torch_kernels(stack)
     for gpu in stack.gpus:
         if not built and stack.platform == "linux-aarch64" and gpu.capability in INTEGRATED:
-            yield from _server_build_on_jetson(stack, gpu)
+            yield from _check_jetson_build(stack, gpu)
         elif built and not covered(gpu, built):
             too_new = gpu.capability > max(built)
             jit = ptx and gpu.capability > min(built)
@@ -187,7 +187,7 @@ def torch_runs_on_gpus(stack: Stack) -> Iterator[Finding]:
             )
 
 
-def _server_build_on_jetson(stack: Stack, gpu: Gpu) -> Iterator[Finding]:
+def _check_jetson_build(stack: Stack, gpu: Gpu) -> Iterator[Finding]:
     if not (stack.torch_origin and stack.torch_cuda) or stack.arm_variant == "tegra":
         return
     for row in rows("torch", "jetson", capability=gpu.capability, cuda=stack.torch_cuda)[:1]:
@@ -212,7 +212,7 @@ def _torch_kernels(stack: Stack) -> tuple[list[Version], bool]:
     return [], False
 
 
-def _row(capability: Version) -> Row | None:
+def _architecture_row(capability: Version) -> Row | None:
     return next((row for row in table("cuda")["architecture"] if dotted(capability) in row["capabilities"]), None)
 
 
@@ -224,7 +224,7 @@ def parse_gpu(text: str) -> Gpu:
         known = known_capabilities()
         # A capability newer than the tables may be real, if it is plainly written as one.
         if capability in known or (capability > known[-1] and not name.isdigit()):
-            return Gpu(capability=capability, suffix=_suffix(capability, match[4], ptx=bool(match[5])))
+            return Gpu(capability=capability, suffix=_parse_suffix(capability, match[4], ptx=bool(match[5])))
     words = " ".join(re.findall(r"[a-z]+|[0-9]+", name.lower()))
     words = re.sub(r"^((nvidia|geforce|tesla) ?)+", "", re.sub(r"^((?:nvidia )?rtx)(a|pro)\b", r"\1 \2", words))
     for pattern, text in table("gpus")["card"]:
@@ -236,7 +236,7 @@ def parse_gpu(text: str) -> Gpu:
     raise ValueError("it is neither a known card nor a compute capability")
 
 
-def _suffix(capability: Version, letter: str, *, ptx: bool) -> str:
+def _parse_suffix(capability: Version, letter: str, *, ptx: bool) -> str:
     if letter == "f":
         raise ValueError(f"torch takes no architecture that ends in f; name {dotted(capability)}")
     if letter and capability < (9, 0):

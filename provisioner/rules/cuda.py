@@ -68,7 +68,8 @@ def driver_runs_cuda(stack: Stack) -> Iterator[Finding]:
     if stack.driver_cuda:
         has += f" (CUDA {dotted(stack.driver_cuda)})"
     # With forward compatibility, an old driver runs a CUDA that its number does not suggest.
-    if stack.driver_cuda[0] < cuda[0] if stack.driver_cuda else () < stack.driver < floor:
+    too_old = stack.driver_cuda[0] < cuda[0] if stack.driver_cuda else () < stack.driver < floor
+    if too_old:
         yield Finding(
             cause="driver-too-old",
             summary=f"{has} cannot run CUDA {dotted(cuda)}",
@@ -78,7 +79,8 @@ def driver_runs_cuda(stack: Stack) -> Iterator[Finding]:
         return
     nvcc = stack.cuda[:2]
     paired = version((release(nvcc) or {}).get("win" if stack.windows else "linux", ""))
-    if stack.driver_cuda < nvcc if stack.driver_cuda else () < stack.driver < paired:
+    older_than_nvcc = stack.driver_cuda < nvcc if stack.driver_cuda else () < stack.driver < paired
+    if older_than_nvcc:
         yield Finding(
             cause="driver-too-old",
             severity="warning",

@@ -123,19 +123,19 @@ def judge_packages(
     """Apply every rule to conda packages and the `wheels` beside them. `needless` packages have come some other way."""
     stack = stack_of(packages, known, wheels)
     present = {*packages, *needless, *(() if "pytorch" in packages else carried_by(wheels))}
-    own = _toolkit_is_whole(packages, present, stack) if not known.cuda else []
-    intruders = _nothing_intrudes(packages, wheels.get("torch") or dotted(known.torch))
-    return errors_first(
-        [*judge(stack), *own, *_nothing_is_missing(present, stack), *intruders, *_companions_load(wheels, stack)]
-    )
+    own = _check_toolkit(packages, present, stack) if not known.cuda else []
+    clashes = _check_clashing_packages(packages, wheels.get("torch") or dotted(known.torch))
+    missing, companions = _check_required_packages(present, stack), _check_companion_wheels(wheels, stack)
+    return errors_first([*judge(stack), *own, *missing, *clashes, *companions])
 
 
-def _toolkit_is_whole(packages: Mapping[str, Package], present: Collection[str], stack: Stack) -> Iterator[Finding]:
+def _check_toolkit(packages: Mapping[str, Package], present: Collection[str], stack: Stack) -> Iterator[Finding]:
     if not stack.cuda:
         yield Finding(cause="cuda-toolkit-not-found", summary="there is no nvcc among the packages")
         return
     minor = stack.cuda[:2]
-    strays = [package for name, package in packages.items() if _COMPONENT.fullmatch(name) and _strays(package, minor)]
+    parts = (package for name, package in packages.items() if _COMPONENT.fullmatch(name))
+    strays = [part for part in parts if _is_of_other_release(part, minor)]
     if strays:
         yield Finding(
             cause="mixed-toolkit",
@@ -148,13 +148,13 @@ def _toolkit_is_whole(packages: Mapping[str, Package], present: Collection[str],
         yield Finding(cause="cuda-dev-headers-missing", summary=f"torch's headers need {', '.join(missing)}")
 
 
-def _strays(part: Package, minor: Version) -> bool:
+def _is_of_other_release(part: Package, minor: Version) -> bool:
     if part.name.startswith("cuda-cccl") and minor >= _CCCL_APART:
         return part.numbers[:2] < _CCCL_APART
     return part.numbers[:2] != minor
 
 
-def _nothing_is_missing(present: Collection[str], stack: Stack) -> Iterator[Finding]:
+def _check_required_packages(present: Collection[str], stack: Stack) -> Iterator[Finding]:
     if not stack.torch:
         yield Finding(cause="torch-missing", summary="there is no pytorch among the packages")
     for name, cause in {"cudnn": "cudnn-missing", "ninja": "ninja-missing"}.items():
@@ -164,7 +164,7 @@ def _nothing_is_missing(present: Collection[str], stack: Stack) -> Iterator[Find
         yield Finding(cause="gxx-missing", summary="there is no g++ among the packages")
 
 
-def _companions_load(wheels: Mapping[str, str], stack: Stack) -> Iterator[Finding]:
+def _check_companion_wheels(wheels: Mapping[str, str], stack: Stack) -> Iterator[Finding]:
     """Check wheels of torchvision and torchaudio, which another PyPI package can bring unpinned."""
     for name in sorted(set(COMPANIONS) & set(wheels)):
         if stack.windows and "+cu" not in wheels[name]:
@@ -182,7 +182,7 @@ def _companions_load(wheels: Mapping[str, str], stack: Stack) -> Iterator[Findin
         )
 
 
-def _nothing_intrudes(packages: Mapping[str, Package], other_torch: str) -> Iterator[Finding]:
+def _check_clashing_packages(packages: Mapping[str, Package], other_torch: str) -> Iterator[Finding]:
     if other_torch and {"pytorch", "libtorch"} & set(packages):
         users = sorted(
             name

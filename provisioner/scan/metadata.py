@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from packaging.utils import canonicalize_name
@@ -61,9 +62,8 @@ def _read_file(name: str, source: SourceFile, tree: Tree, files: PipFiles) -> It
         return files.file(source.path)
     if name == "setup.py":
         return _read_setup_py(source, tree, files)
-    return {"pyproject.toml": _read_pyproject, "setup.cfg": _read_setup_cfg}.get(name, _read_environment_yml)(
-        source, files
-    )
+    readers = {"pyproject.toml": _read_pyproject, "setup.cfg": _read_setup_cfg}
+    return readers.get(name, _read_environment_yml)(source, files)
 
 
 def _read_environment_yml(source: SourceFile, files: PipFiles) -> Iterator[Entry]:
@@ -100,7 +100,7 @@ def _read_environment_yml(source: SourceFile, files: PipFiles) -> Iterator[Entry
 
 
 def _read_pyproject(source: SourceFile, files: PipFiles) -> Iterator[Entry]:
-    document, lines = toml.loads(source.text), _Lines(source)
+    document, line_of = toml.loads(source.text), partial(_find_line, without_comments(source.text))
 
     def at(kind: type, *keys: str) -> Any:
         value: Any = document
@@ -113,21 +113,21 @@ def _read_pyproject(source: SourceFile, files: PipFiles) -> Iterator[Entry]:
             if isinstance(text, str):
                 name = re.split(r"[^\w.-]", text.strip())[0]
                 moved = _direct_requirement(name, at(dict, "tool", "uv", "sources", name))
-                yield Entry(source.path, lines.of(text.partition(";")[0]), kind, moved or text, extra)
+                yield Entry(source.path, line_of(text.partition(";")[0]), kind, moved or text, extra)
 
     if name := at(str, "project", "name") or at(str, "tool", "poetry", "name"):
-        yield Entry(source.path, lines.of(name), "name", name)
+        yield Entry(source.path, line_of(name), "name", name)
     if python := at(str, "project", "requires-python"):
-        yield Entry(source.path, lines.of("requires-python"), "python", python)
+        yield Entry(source.path, line_of("requires-python"), "python", python)
     yield from listed("pip", at(list, "project", "dependencies"))
     for extra, texts in at(dict, "project", "optional-dependencies").items():
         yield from listed("pip", texts, extra)
     dynamic = ("tool", "setuptools", "dynamic", "dependencies", "file")
     for file in filter(None, [at(str, *dynamic), *at(list, *dynamic)]):
-        yield from files.included(source.path, lines.of(str(file)), str(file))
+        yield from files.included(source.path, line_of(str(file)), str(file))
     of_setuptools = at(str, "build-system", "build-backend").startswith("setuptools") or not at(dict, "build-system")
     if "dependencies" in at(list, "project", "dynamic") and not (of_setuptools or at(dict, "tool", "poetry")):
-        yield Entry(source.path, lines.of("dynamic"), "unread", COMPUTED)
+        yield Entry(source.path, line_of("dynamic"), "unread", COMPUTED)
     yield from listed("build", at(list, "build-system", "requires"))
     for name, wanted in at(dict, "tool", "poetry", "dependencies").items():
         key = re.search(rf"(?m)^[ \t]*{re.escape(name)}[ \t]*=", source.text)
@@ -137,12 +137,8 @@ def _read_pyproject(source: SourceFile, files: PipFiles) -> Iterator[Entry]:
             if name == "python":
                 yield Entry(source.path, line, "python", str(table.get("version", "")))
             elif not table.get("optional") and isinstance(table.get("version", ""), str):
-                yield Entry(
-                    source.path,
-                    line,
-                    "pip",
-                    _direct_requirement(name, table) or _convert_poetry_requirement(name, table),
-                )
+                text = _direct_requirement(name, table) or _convert_poetry_requirement(name, table)
+                yield Entry(source.path, line, "pip", text)
 
 
 def _direct_requirement(name: str, table: dict[str, Any]) -> str:
@@ -171,36 +167,31 @@ def _convert_poetry_requirement(name: str, table: dict[str, Any]) -> str:
 def _read_setup_cfg(source: SourceFile, files: PipFiles) -> Iterator[Entry]:
     parser = configparser.ConfigParser(interpolation=None, strict=False, inline_comment_prefixes=("#",))
     parser.read_string(source.text)
-    lines = _Lines(source)
+    line_of = partial(_find_line, without_comments(source.text))
 
     def listed(kind: Kind, value: str, extra: str = "") -> Iterator[Entry]:
         if value.startswith("file:"):
             for file in [] if extra else value.removeprefix("file:").split(","):
-                yield from files.included(source.path, lines.of(file), file.strip(), kind)
+                yield from files.included(source.path, line_of(file), file.strip(), kind)
             return
         # setuptools splits a value that is on one line at its semicolons.
         for text in value.splitlines() if "\n" in value or re.search("['\"]", value) else value.split(";"):
             if text.strip():
-                yield Entry(source.path, lines.of(text.strip()), kind, text.strip(), extra)
+                yield Entry(source.path, line_of(text.strip()), kind, text.strip(), extra)
 
     if name := parser.get("metadata", "name", fallback=""):
-        yield Entry(source.path, lines.of(name), "name", name)
+        yield Entry(source.path, line_of(name), "name", name)
     if python := parser.get("options", "python_requires", fallback=""):
-        yield Entry(source.path, lines.of("python_requires"), "python", python)
+        yield Entry(source.path, line_of("python_requires"), "python", python)
     yield from listed("pip", parser.get("options", "install_requires", fallback=""))
     yield from listed("build", parser.get("options", "setup_requires", fallback=""))
     for extra, value in parser.items("options.extras_require") if parser.has_section("options.extras_require") else ():
         yield from listed("pip", value, extra)
 
 
-class _Lines:
-    """Finds the line that holds some words, outside comments."""
-
-    def __init__(self, source: SourceFile) -> None:
-        self._text = without_comments(source.text)
-
-    def of(self, words: str) -> int:
-        return self._text.count("\n", 0, max(self._text.find(words), 0)) + 1
+def _find_line(text: str, words: str) -> int:
+    """Return the number of the first line that holds some words, or 1."""
+    return text.count("\n", 0, max(text.find(words), 0)) + 1
 
 
 def _read_setup_py(source: SourceFile, tree: Tree, files: PipFiles) -> Iterator[Entry]:

@@ -66,8 +66,7 @@ def in_build_order(extensions: Sequence[Extension], needs: Mapping[int, Collecti
     """Put each extension after those that it needs, and otherwise keep the order. `needs` is keyed by position."""
     index: dict[str, int] = {}
     for at, extension in enumerate(extensions):
-        folder = extension.source.path if isinstance(extension.source, Folder) else ""
-        index |= {key: at for key in (canonicalize_name(extension.name), folder) if key}
+        index |= {key: at for key in (canonicalize_name(extension.name), folder_of(extension)) if key}
     before = {at: {index[name] for name in needs.get(at, ()) if name in index} - {at} for at in range(len(extensions))}
     while True:
         sorter = graphlib.TopologicalSorter(before)

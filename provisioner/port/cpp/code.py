@@ -26,7 +26,7 @@ _BEFORE_A_USE = frozenset(
     | {"static", "extern", "inline", "constexpr", "typedef", "typename", "public", "private", "protected"}
 )
 _AFTER_A_DECLARATION = frozenset("(;=,){[:")
-_DEEPEST = 40
+_DEEPEST_BRANCH = 40
 
 
 class Use(Flag):
@@ -55,7 +55,9 @@ class Macros:
     def use_of(self, tokens: Tokens, index: int) -> Use:
         """Follow a token through the macros that it is given to, and the one whose body holds it."""
         directive = tokens.directive_at(index)
-        in_body = directive and directive.kind == "define" and self._ask(tokens.words[directive.first + 2], None)
+        in_body = (
+            directive and directive.kind == "define" and self._use_in_macro(tokens.words[directive.first + 2], None)
+        )
         return self._in_calls(tokens, index) | (in_body or Use(0))
 
     def _in_calls(self, tokens: Tokens, index: int) -> Use:
@@ -77,7 +79,7 @@ class Macros:
         name, directive = tokens.word(argument.opener - 1), tokens.directive_at(argument.opener)
         is_parameter = directive is not None and name in tokens.parameters(directive)
         if name in self._defining and not is_parameter:
-            return self._ask(name, argument.position)
+            return self._use_in_macro(name, argument.position)
         short = argument.last - argument.first < _LONGEST_TYPE
         # A macro whose body is out of sight may do anything with a name or a type.
         if short and (is_parameter or _OTHERS_MACRO.fullmatch(name)):
@@ -87,7 +89,7 @@ class Macros:
                 return Use.CODE | Use.STRING
         return Use.CODE
 
-    def _ask(self, name: str, position: int | None) -> Use:
+    def _use_in_macro(self, name: str, position: int | None) -> Use:
         """Return the use of a macro's argument at `position`, or for None how its body is spelled."""
         if self._depth > _DEEPEST_EXPANSION:
             return _UNKNOWN
@@ -112,7 +114,7 @@ class Macros:
             parameters = tokens.parameters(directive)
             if not parameters:
                 alias = tokens.words[directive.last - 1]
-                yield Use.CODE | (self._ask(alias, position) if alias in self._defining else Use.CODE)
+                yield Use.CODE | (self._use_in_macro(alias, position) if alias in self._defining else Use.CODE)
                 continue
             parameter = parameters[min(position, len(parameters) - 1)]
             for index in range(tokens.words.index(")", directive.first), directive.last):
@@ -271,7 +273,7 @@ class Code:
 
 
 def _enclosing_branches(branch: Branch | None) -> Iterator[Branch]:
-    for _ in range(_DEEPEST):
+    for _ in range(_DEEPEST_BRANCH):
         if branch is None:
             return
         yield branch

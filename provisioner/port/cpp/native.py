@@ -114,11 +114,12 @@ class ExtensionSources:
         includes = self._includes
         paths = {path for name in rule.find for path in self._holding.get(name.rpartition(":")[2], ())}
         paths = {path for path in paths if self._counts(rule, path)}
-        if paths := paths and paths & includes.lacking(partial(_may_provide_header, rule)):
-            for path in sorted(paths):
-                header = rule.given_by[path in self._as_c and not rule.hints]
-                places = cpp_rules.implied_names(self._code(path), rule, header)
-                yield from (place for place in places if not self._project_defines(place.found, path))
+        if not paths:
+            return
+        for path in sorted(paths & includes.lacking(partial(_may_provide_header, rule))):
+            needs_c_header = path in self._as_c and not rule.hints
+            places = cpp_rules.implied_names(self._code(path), rule, rule.given_by[1 if needs_c_header else 0])
+            yield from (place for place in places if not self._project_defines(place.found, path))
 
     def _constants(self, rule: Rule) -> Iterator[Occurrence]:
         for name in rule.edits if _MATH_SWITCH not in self._passed else ():

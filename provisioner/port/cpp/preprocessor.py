@@ -75,7 +75,9 @@ class Branches:
         self._starts, self._branches = [0], [Branch()]
         self._keys: dict[tuple[int, str], int] = {}
         self._macros = ChainMap(
-            {}, {name: _Macro(True, _number(value)) for name, value in passed.items()}, _known(stack.torch, stack.cuda)
+            {},
+            {name: _Macro(True, _number(value)) for name, value in passed.items()},
+            _predefined_macros(stack.torch, stack.cuda),
         )
         # For each open #if, what is left for its later branches.
         remaining: list[Branch] = []
@@ -129,7 +131,7 @@ class Branches:
 
 
 @cache
-def _known(torch: Version, cuda: Version) -> dict[str, _Macro]:
+def _predefined_macros(torch: Version, cuda: Version) -> dict[str, _Macro]:
     torch = (*torch, 99) if torch else version(table("torch")["newest"])
     cuda = (*cuda, 9) if cuda else version(table("cuda")["release"][-1]["cuda"])
     values = {
