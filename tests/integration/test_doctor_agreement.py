@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from provisioner.checks.visual_studio import _objections
+from provisioner.checks.visual_studio import _find_objections
 from provisioner.explain.causes import explain
 from provisioner.machine import survey
 from provisioner.machine.environment import foreign
@@ -86,7 +86,7 @@ def test_with_no_gpu_all_take_the_same_architectures(rig, commands):
 
 def test_the_jobs_that_doctor_advises_are_those_that_build_takes(commands, monkeypatch):
     room = Room(memory=16_000_000_000, cores=16)
-    monkeypatch.setattr(survey, "_room", lambda: room)
+    monkeypatch.setattr(survey, "_measure_room", lambda: room)
     (advice,) = commands(MAX_JOBS="")[0]
     assert advice.fix.endswith("export MAX_JOBS=4")
     assert choose_jobs(room, None, "4") == choose_jobs(room, None, "") == (4, [])
@@ -94,9 +94,9 @@ def test_the_jobs_that_doctor_advises_are_those_that_build_takes(commands, monke
 
 def test_the_flag_lifts_nvccs_check_and_not_that_of_microsofts_library():
     stack = Stack(platform="win-64", cuda=(11, 8), nvcc_limits=NvccLimits(any_compiler=True))
-    found = [(finding.cause, finding.severity) for finding in _objections(stack, Toolset("14.44.35207", ""))]
+    found = [(finding.cause, finding.severity) for finding in _find_objections(stack, Toolset("14.44.35207", ""))]
     assert found == [("msvc-too-new", "warning"), ("msvc-stl-needs-newer-cuda", "error")]
-    assert _objections(replace(stack, nvcc_limits=NvccLimits()), Toolset("14.44.35207", ""))[0].severity == "error"
+    assert _find_objections(replace(stack, nvcc_limits=NvccLimits()), Toolset("14.44.35207", ""))[0].severity == "error"
 
 
 def test_a_sound_torch_is_offered_a_toolchain_first_and_once(rig, commands):
