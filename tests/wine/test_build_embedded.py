@@ -29,9 +29,9 @@ setup(name="ops", packages=["ops"], ext_modules=[Extension("ops._zoneinfo", ["m.
 BUILD = """
 import json, os, subprocess, sys
 from pathlib import Path
-from provisioner.build.builder import build
-from provisioner.build.request import Editable, Options
-from provisioner.extensions import Extension, Folder
+from provisioner.extensions.builder import build
+from provisioner.extensions.request import Editable, Options
+from provisioner.sources.extension import Extension, Folder
 from provisioner.machine.environment import Environment
 
 environment, answers = Environment(python=Path(sys.argv[1]), variables=dict(os.environ)), []
