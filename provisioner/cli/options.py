@@ -2,11 +2,14 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import wraps
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
+
+if TYPE_CHECKING:
+    from provisioner.workflows.context import Context
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object; progress goes to standard error.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show each command that is run, and tools' own output.")]
@@ -16,26 +19,6 @@ InstallMsvc = Annotated[
     bool, Option("--install-msvc", help="On Windows, install MSVC if none fits. Accepts Microsoft's licence.")
 ]
 
-# For the commands that can take a Python that exists, in place of a project.
-PythonOption = Annotated[
-    str | None,
-    Option("--python", metavar="EXE", help="A Python that has torch, or its environment's folder."),
-]
-GpuOption = Annotated[
-    list[str] | None,
-    Option("--gpu", metavar="GPU", help="With --python: a name or a capability. Repeatable."),
-]
-ToolkitOption = Annotated[
-    str,
-    Option("--toolkit", metavar="SOURCE", help="With --python: conda-forge, nvidia, system, or a folder."),
-]
-YesOption = Annotated[bool, Option("--yes", "-y", help="With --python: consent to NVIDIA's channel, if needed.")]
-
-# For the commands that change a project.
-DryRun = Annotated[bool, Option("--dry-run", help="Show the stack, and write nothing.")]
-NoInstall = Annotated[bool, Option("--no-install", help="Write and lock, but do not install.")]
-Yes = Annotated[bool, Option("--yes", "-y", help="Consent to other channels and indexes, if needed.")]
-
 
 def _value(name: str, metavar: str, about: str) -> object:
     """Declare an option that takes a value."""
@@ -43,8 +26,57 @@ def _value(name: str, metavar: str, about: str) -> object:
 
 
 @dataclass(frozen=True, kw_only=True)
-class StackOptions:
-    """The options of create and update. add and remove take some of them."""
+class CommonOptions:
+    """The options of every command that may download or install a toolchain."""
+
+    install_msvc: InstallMsvc = False
+    offline: Offline = False
+    verbose: Verbose = False
+
+    def make_context(self, *, yes: bool = False, dry_run: bool = False, verify: bool = True) -> "Context":
+        from provisioner.cli.terminal import Terminal
+        from provisioner.workflows.context import Context
+
+        return Context(
+            reporter=Terminal(),
+            offline=self.offline,
+            install_msvc=self.install_msvc,
+            yes=yes,
+            dry_run=dry_run,
+            verify=verify,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PythonOptions(CommonOptions):
+    """The options of the commands that can take an existing Python in place of a project."""
+
+    python: Annotated[
+        str | None, _value("--python", "EXE", "A Python that has torch, or its environment's folder.")
+    ] = None
+    gpu: Annotated[list[str], _value("--gpu", "GPU", "With --python: a name or a capability. Repeatable.")] = field(
+        default_factory=list
+    )
+    toolkit: Annotated[
+        str, _value("--toolkit", "SOURCE", "With --python: conda-forge, nvidia, system, or a folder.")
+    ] = ""
+    yes: Annotated[bool, Option("--yes", "-y", help="With --python: consent to NVIDIA's channel, if needed.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChangeOptions(CommonOptions):
+    """The options of the commands that change a project."""
+
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the stack, and write nothing.")] = False
+    no_install: Annotated[bool, Option("--no-install", help="Write and lock, but do not install.")] = False
+    no_verify: NoVerify = False
+    yes: Annotated[bool, Option("--yes", "-y", help="Consent to other channels and indexes, if needed.")] = False
+    as_json: Json = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackOptions(ChangeOptions):
+    """The options of create and update."""
 
     cuda: Annotated[
         str | None, _value("--cuda", "VERSION", "Such as 12, 12.9 or cu129. Default: the newest that fits.")
@@ -82,29 +114,21 @@ class StackOptions:
         bool | None, Option("--port/--no-port", help="Build copies of old sources that are fitted to the stack.")
     ] = None
     build: Annotated[bool, Option("--build/--no-build", help="Build the extensions too. Default: off.")] = False
-    dry_run: DryRun = False
-    no_install: NoInstall = False
-    no_verify: NoVerify = False
-    yes: Yes = False
-    install_msvc: InstallMsvc = False
-    offline: Offline = False
-    as_json: Json = False
-    verbose: Verbose = False
 
 
-def with_stack_options(function: Callable[..., None]) -> Callable[..., None]:
-    """Show typer each field as a parameter, and give the function all of them as its `options`."""
+def with_options(function: Callable[..., None]) -> Callable[..., None]:
+    """Give a command an option for each field of its `options` dataclass. The help lists inherited fields last."""
+    own = dict(inspect.signature(function).parameters)
+    group = own.pop("options").annotation
+    names = [name for base in group.__mro__ for name in inspect.get_annotations(base)]
+    fields = inspect.signature(group).parameters
+    added = [fields[name].replace(default=False if fields[name].default is False else None) for name in names]
 
     @wraps(function)
     def command(**values: object) -> None:
-        given = {each.name: values.pop(each.name) for each in fields(StackOptions)}
-        function(options=StackOptions(**{name: value for name, value in given.items() if value is not None}), **values)  # type: ignore[arg-type]
+        given = {name: value for name in names if (value := values.pop(name)) is not None}
+        function(options=group(**given), **values)
 
-    own = [each for each in inspect.signature(function).parameters.values() if each.name != "options"]
-    added = [
-        each.replace(default=False if each.default is False else None)
-        for each in inspect.signature(StackOptions).parameters.values()
-    ]
-    command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-    command.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+    command.__signature__ = inspect.Signature([*own.values(), *added])  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in (*own.values(), *added)}
     return command

@@ -77,14 +77,21 @@ def _project_at(root: Path) -> Project:
     return plain
 
 
-def find_project(start: Path | None = None) -> Project:
-    """Find the nearest project at or above a folder."""
+def nearest_project(start: Path | None = None) -> Project | None:
+    """Find the nearest project at or above a folder, by default the current one. Return None if there is none."""
     here = Path(os.path.realpath(start or Path.cwd()))
     for folder in filter(Path.is_dir, (here, *here.parents)):
         if "provision" in subtable(_project_at(folder).read()[1], "tool"):
             return project_in(folder)
+    return None
+
+
+def find_project(start: Path | None = None) -> Project:
+    """Find the nearest project for a command that needs one. Raise BadInput if there is none."""
+    if project := nearest_project(start):
+        return project
     raise BadInput(
-        f"there is no provision project in {here} or above it",
+        f"there is no provision project in {os.path.realpath(start or Path.cwd())} or above it",
         cause="no-project",
         evidence="a project has [tool.provision] in its pixi.toml or pyproject.toml",
         fix="provision create",

@@ -19,7 +19,7 @@ from provisioner.machine.environment import Environment
 from provisioner.portable.common import architecture_variables
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest
-from provisioner.project.project import Project, find_project
+from provisioner.project.project import Project, nearest_project
 from provisioner.rules.versions import version
 from provisioner.scan.package import Package
 from provisioner.sources.extension import Archive, Extension, Folder, Git
@@ -81,13 +81,8 @@ def describe_targets(plan: BuildPlan) -> list[str]:
 
 def _project_for(sources: Sequence[Source]) -> Project | None:
     """Find the project around the current folder, or else the one around the sources."""
-    for start in (None, *(Path(source.path) for source in sources if isinstance(source, Folder))):
-        try:
-            return find_project(start)
-        except BadInput as error:
-            if error.findings[0].cause != "no-project":
-                raise
-    return None
+    folders = [Path(source.path) for source in sources if isinstance(source, Folder)]
+    return next(filter(None, map(nearest_project, (None, *folders))), None)
 
 
 def _in_project(request: BuildRequest, project: Project, sources: list[Source], context: Context) -> BuildPlan:

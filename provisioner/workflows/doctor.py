@@ -1,4 +1,4 @@
-"""provision doctor. It runs none of a project's code, and writes nothing."""
+"""provision check and provision doctor. They run none of a project's code, and write nothing."""
 
 import os
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from provisioner.machine.gpus import probe_driver
 from provisioner.machine.python import Python, find_python
 from provisioner.machine.survey import Machine, survey
 from provisioner.portable.plan import host_platform, load_target
-from provisioner.project.project import Project, find_project
+from provisioner.project.project import Project, find_project, nearest_project
 
 if TYPE_CHECKING:
     from provisioner.project.locked import Locked
@@ -24,6 +24,21 @@ class Diagnosis:
     findings: list[Finding]
     project: Path | None = None
     """The project that was judged, if any."""
+
+
+def check() -> list[Finding]:
+    """Find where the files of the project around this folder disagree. Nothing is fetched."""
+    from provisioner.project.checking import check_project, interruption
+    from provisioner.project.locked import Locked
+
+    try:
+        project = find_project()
+        return interruption(project) or check_project(Locked.read(project))
+    except (BadInput, CheckFailed) as error:
+        if error.findings[0].cause == "no-project":
+            raise
+        # A damaged file is what this command looks for, so it is a finding and not a failure.
+        return error.findings
 
 
 def doctor(python: str | None, *, timeout: float) -> Diagnosis:
@@ -42,10 +57,8 @@ def doctor(python: str | None, *, timeout: float) -> Diagnosis:
 
 def _project_here() -> Project | None:
     try:
-        return find_project()
+        return nearest_project()
     except BadInput as error:
-        if error.findings[0].cause == "no-project":
-            return None
         fault = error.findings[0]
         fix = "\nor: ".join(filter(None, [fault.fix, "provision doctor --python python"]))
         raise BadInput.of([fault.with_fix(fix)]) from None
@@ -66,7 +79,7 @@ def _examine_project(project: Project, timeout: float) -> Diagnosis:
         found = _check_lock_and_machine(locked, trusted=bool(trusted))
         found += _check_for_changes(locked, trusted[0]) if trusted else [_not_examined(project)]
     except (BadInput, CheckFailed, MachineLacks) as error:
-        # Here a damaged or uninstalled project is the answer, not a mistake in the question.
+        # A damaged or uninstalled project is what this command looks for, so it is a finding and not a failure.
         found, trusted = [*found, *error.findings], None
     if trusted:
         prefix, variables = trusted

@@ -11,7 +11,7 @@ from provisioner.extensions.source_folder import empty_submodules
 from provisioner.port.plan import Port, plan_port
 from provisioner.portable.plan import host_platform
 from provisioner.project.locked import Locked
-from provisioner.project.project import Project, find_project
+from provisioner.project.project import Project, nearest_project
 from provisioner.project.transaction import Transaction
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import Version
@@ -41,7 +41,8 @@ def port(
         if Transaction(above).unfinished:
             with working_in(above, dry_run=not write):
                 pass
-    locked = _project_of(folder) or _project_of(Path.cwd())
+    project = nearest_project(folder) or nearest_project()
+    locked = Locked.read(project) if project else None
     stacks = [
         replace(stack, torch=torch or stack.torch, cuda=cuda or stack.cuda) for stack in _stacks(locked, platforms)
     ]
@@ -59,16 +60,6 @@ def port(
 def _holder(folder: Path) -> Project:
     """Treat a folder as a project, so that its lock and journal lie where a project's would."""
     return Project(folder / "pixi.toml")
-
-
-def _project_of(folder: Path) -> Locked | None:
-    try:
-        project = find_project(folder)
-    except BadInput as error:
-        if error.findings[0].cause == "no-project":
-            return None
-        raise
-    return Locked.read(project)
 
 
 def _stacks(locked: Locked | None, platforms: Sequence[str]) -> list[Stack]:

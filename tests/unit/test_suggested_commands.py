@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from provisioner.cli.commands.project import change_of, context_of
-from provisioner.cli.options import StackOptions, with_stack_options
+from provisioner.cli.options import StackOptions, with_options
 from provisioner.resolve.request import Request
 from provisioner.workflows.command_line import CommandLine, merge_request
 
@@ -20,8 +20,8 @@ app = typer.Typer()
 
 
 @app.command()
-@with_stack_options
-def parse(*, options):
+@with_options
+def parse(*, options: StackOptions):
     parsed.append(options)
 
 

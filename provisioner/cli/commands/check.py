@@ -26,8 +26,7 @@ def check_command(offline: Offline = False, as_json: Json = False, verbose: Verb
     Examples:
       provision check
     """
-    from provisioner.findings import errors
-    from provisioner.workflows.check import check
+    from provisioner.workflows.doctor import check
 
     output.start(as_json, verbose)
     found = check()

@@ -5,11 +5,12 @@ from typing import Annotated
 import typer
 
 from provisioner.cli import output
-from provisioner.cli.options import InstallMsvc, Json, NoVerify, Offline, Verbose
+from provisioner.cli.options import CommonOptions, Json, NoVerify, Offline, Verbose, with_options
 
 _EXPORTS = ["conda", "docker", "github"]
 
 
+@with_options
 def install_command(
     conda: Annotated[
         str | None,
@@ -24,10 +25,9 @@ def install_command(
         bool, typer.Option("--build/--no-build", help="Build the recorded extensions. Default: on.")
     ] = True,
     no_verify: NoVerify = False,
-    install_msvc: InstallMsvc = False,
-    offline: Offline = False,
     as_json: Json = False,
-    verbose: Verbose = False,
+    *,
+    options: CommonOptions,
 ) -> None:
     """Install exactly what the project's lock holds.
 
@@ -37,14 +37,13 @@ def install_command(
       provision install
       provision install --conda my-env
     """
-    from provisioner.cli.terminal import Terminal, ready_line
+    from provisioner.cli.terminal import ready_line
     from provisioner.project.project import find_project
-    from provisioner.workflows.context import Context
     from provisioner.workflows.install import install
 
-    output.start(as_json, verbose)
+    output.start(as_json, options.verbose)
     output.result["extensions"] = []
-    context = Context(reporter=Terminal(), offline=offline, verify=not no_verify, install_msvc=install_msvc)
+    context = options.make_context(verify=not no_verify)
     ready = install(find_project(), context, conda=conda, repair=repair, build=build, toolkit=toolkit)
     output.say(ready_line(ready))
 

@@ -7,18 +7,7 @@ import typer
 from typer import Option
 
 from provisioner.cli import output
-from provisioner.cli.options import (
-    DryRun,
-    InstallMsvc,
-    Json,
-    NoInstall,
-    NoVerify,
-    Offline,
-    StackOptions,
-    Verbose,
-    Yes,
-    with_stack_options,
-)
+from provisioner.cli.options import ChangeOptions, Json, Offline, StackOptions, Verbose, with_options
 from provisioner.errors import BadInput
 
 if TYPE_CHECKING:
@@ -31,7 +20,7 @@ Pypi = Annotated[bool, Option("--pypi", help="PyPI packages.")]
 Conda = Annotated[bool, Option("--conda", help="conda packages.")]
 
 
-@with_stack_options
+@with_options
 def create_command(
     folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="Default: the current folder.")] = None,
     *,
@@ -53,7 +42,7 @@ def create_command(
     show_end(create(project, change_of(options), context_of(options), [str(folder)] if folder else []))
 
 
-@with_stack_options
+@with_options
 def update_command(*, options: StackOptions) -> None:
     """Choose the stack again, and show what moved.
 
@@ -71,6 +60,7 @@ def update_command(*, options: StackOptions) -> None:
     show_end(update(find_project(), change_of(options), context_of(options)))
 
 
+@with_options
 def add_command(
     specs: Annotated[list[str] | None, typer.Argument(metavar="[SPEC]...", help='Such as tqdm or "numpy<2".')] = None,
     pypi: Pypi = False,
@@ -83,14 +73,8 @@ def add_command(
         Option("--config-settings", "-C", metavar="KEY=VALUE", help="With --extension: a setting for its build."),
     ] = None,
     no_build: Annotated[bool, Option("--no-build", help="Record an extension, but do not build it.")] = False,
-    dry_run: DryRun = False,
-    no_install: NoInstall = False,
-    no_verify: NoVerify = False,
-    yes: Yes = False,
-    install_msvc: InstallMsvc = False,
-    offline: Offline = False,
-    as_json: Json = False,
-    verbose: Verbose = False,
+    *,
+    options: ChangeOptions,
 ) -> None:
     """Add packages or extensions, keeping the stack.
 
@@ -101,25 +85,22 @@ def add_command(
       provision add tqdm "numpy<2"
       provision add --extension ./ops
     """
-    from dataclasses import replace
-
     from provisioner.project.project import find_project
+    from provisioner.workflows.command_line import Change
     from provisioner.workflows.dependencies import add, add_extensions
 
-    output.start(as_json, verbose)
+    output.start(options.as_json, options.verbose)
     kind = kind_of(pypi=pypi, conda=conda)
     if extension and (kind or not specs):
         raise BadInput("--extension takes a folder, a git URL or a requirement, and neither --pypi nor --conda")
     if settings and not extension:
         raise BadInput("--config-settings goes with --extension")
-    given = StackOptions(
-        dry_run=dry_run, no_install=no_install, no_verify=no_verify, yes=yes, install_msvc=install_msvc, offline=offline
-    )
-    project, change = find_project(), replace(change_of(given), build=not (no_build or no_install))
+    change = Change(install=not options.no_install, build=not (no_build or options.no_install))
+    project = find_project()
     if extension:
-        show_end(add_extensions(project, specs or (), settings or (), change, context_of(given)))
+        show_end(add_extensions(project, specs or (), settings or (), change, context_of(options)))
     else:
-        show_end(add(project, specs or (), kind, change, context_of(given)))
+        show_end(add(project, specs or (), kind, change, context_of(options)))
 
 
 def kind_of(*, pypi: bool, conda: bool) -> "Kind | None":
@@ -128,17 +109,13 @@ def kind_of(*, pypi: bool, conda: bool) -> "Kind | None":
     return "pypi" if pypi else "conda" if conda else None
 
 
+@with_options
 def remove_command(
     names: Annotated[list[str], typer.Argument(metavar="NAME...", help="Packages, or extensions by name or folder.")],
     pypi: Pypi = False,
     conda: Conda = False,
-    dry_run: DryRun = False,
-    no_install: NoInstall = False,
-    no_verify: NoVerify = False,
-    yes: Yes = False,
-    offline: Offline = False,
-    as_json: Json = False,
-    verbose: Verbose = False,
+    *,
+    options: ChangeOptions,
 ) -> None:
     """Remove packages or extensions, keeping the stack.
 
@@ -146,11 +123,12 @@ def remove_command(
       provision remove tqdm
     """
     from provisioner.project.project import find_project
+    from provisioner.workflows.command_line import Change
     from provisioner.workflows.dependencies import remove
 
-    output.start(as_json, verbose)
-    given = StackOptions(dry_run=dry_run, no_install=no_install, no_verify=no_verify, yes=yes, offline=offline)
-    show_end(remove(find_project(), names, kind_of(pypi=pypi, conda=conda), change_of(given), context_of(given)))
+    output.start(options.as_json, options.verbose)
+    change = Change(install=not options.no_install)
+    show_end(remove(find_project(), names, kind_of(pypi=pypi, conda=conda), change, context_of(options)))
 
 
 def list_command(
@@ -167,8 +145,6 @@ def list_command(
       provision list
       provision list --platform win-64
     """
-    from pathlib import Path
-
     from provisioner.resolve.request import parse_each, parse_platform
     from provisioner.rules.versions import dotted
     from provisioner.workflows.list import list_stacks
@@ -218,18 +194,8 @@ def change_of(options: StackOptions) -> "Change":
     )
 
 
-def context_of(options: StackOptions) -> "Context":
-    from provisioner.cli.terminal import Terminal
-    from provisioner.workflows.context import Context
-
-    return Context(
-        reporter=Terminal(),
-        offline=options.offline,
-        dry_run=options.dry_run,
-        verify=not options.no_verify,
-        yes=options.yes,
-        install_msvc=options.install_msvc,
-    )
+def context_of(options: ChangeOptions) -> "Context":
+    return options.make_context(yes=options.yes, dry_run=options.dry_run, verify=not options.no_verify)
 
 
 def show_end(changed: "Changed") -> None:

@@ -6,15 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from provisioner.cli import output
-from provisioner.cli.options import (
-    GpuOption,
-    InstallMsvc,
-    Offline,
-    PythonOption,
-    ToolkitOption,
-    Verbose,
-    YesOption,
-)
+from provisioner.cli.options import PythonOptions, with_options
 from provisioner.errors import BadInput
 from provisioner.process import quote
 
@@ -22,17 +14,13 @@ if TYPE_CHECKING:
     from provisioner.machine.environment import Environment
 
 
+@with_options
 def run_command(
     words: Annotated[
         list[str], typer.Argument(metavar="COMMAND...", help="A program or a pixi task, and its arguments.")
     ],
-    python: PythonOption = None,
-    gpu: GpuOption = None,
-    toolkit: ToolkitOption = "",
-    yes: YesOption = False,
-    install_msvc: InstallMsvc = False,
-    offline: Offline = False,
-    verbose: Verbose = False,
+    *,
+    options: PythonOptions,
 ) -> None:
     """Run a command in the project's environment.
 
@@ -45,29 +33,14 @@ def run_command(
     from provisioner.cli.exec import replace_process
     from provisioner.workflows.run import launch, run
 
-    output.start(verbose=verbose)
-    chosen = chosen_environment(
-        "run",
-        words,
-        python=python,
-        gpus=gpu or (),
-        toolkit=toolkit,
-        yes=yes,
-        install_msvc=install_msvc,
-        offline=offline,
-    )
-    raise typer.Exit(replace_process(launch(words, dict(chosen.variables)) if chosen else run(words, offline=offline)))
+    output.start(verbose=options.verbose)
+    chosen = _choose_environment("run", words, options)
+    program = launch(words, dict(chosen.variables)) if chosen else run(words, offline=options.offline)
+    raise typer.Exit(replace_process(program))
 
 
-def shell_command(
-    python: PythonOption = None,
-    gpu: GpuOption = None,
-    toolkit: ToolkitOption = "",
-    yes: YesOption = False,
-    install_msvc: InstallMsvc = False,
-    offline: Offline = False,
-    verbose: Verbose = False,
-) -> None:
+@with_options
+def shell_command(*, options: PythonOptions) -> None:
     """Start your shell in the project's environment.
 
     With --python, start it with that Python and a toolchain for its torch. `exit` leaves it.
@@ -79,43 +52,32 @@ def shell_command(
     from provisioner.cli.exec import replace_process
     from provisioner.workflows.shell import shell, shell_for
 
-    output.start(verbose=verbose)
-    chosen = chosen_environment(
-        "shell", (), python=python, gpus=gpu or (), toolkit=toolkit, yes=yes, install_msvc=install_msvc, offline=offline
-    )
-    raise typer.Exit(replace_process(shell_for(chosen) if chosen else shell(offline=offline)))
+    output.start(verbose=options.verbose)
+    chosen = _choose_environment("shell", (), options)
+    raise typer.Exit(replace_process(shell_for(chosen) if chosen else shell(offline=options.offline)))
 
 
-def chosen_environment(
-    verb: str,
-    words: Sequence[str],
-    *,
-    python: str | None,
-    gpus: Sequence[str],
-    toolkit: str,
-    yes: bool,
-    install_msvc: bool,
-    offline: bool,
-) -> "Environment | None":
+def _choose_environment(verb: str, words: Sequence[str], options: PythonOptions) -> "Environment | None":
     """Return the environment of --python or of the active Python, with its toolchain. Return None in a project."""
-    if python is None and _in_project():
+    from provisioner.project.project import nearest_project
+
+    python, gpus, toolkit = options.python, options.gpu, options.toolkit
+    if python is None and nearest_project():
         if gpus or toolkit:
             raise BadInput(
                 "--gpu and --toolkit go with --python; a project keeps its own",
                 fix=f"provision update {quote(_flags(None, gpus, toolkit))}",
             )
         return None
-    from provisioner.cli.terminal import Terminal
     from provisioner.resolve.request import parse_gpus
-    from provisioner.workflows.context import Context
     from provisioner.workflows.toolchain import environment_for, offer_active_python
 
     def as_typed(*more: str) -> str:
         flags = _flags(python, gpus, "" if "--toolkit" in more else toolkit)
-        consent = ["--yes"] if yes and "--yes" not in more else []
+        consent = ["--yes"] if options.yes and "--yes" not in more else []
         return f"provision {verb} {quote([*flags, *consent, *more, *words])}"
 
-    context = Context(reporter=Terminal(), offline=offline, yes=yes, install_msvc=install_msvc)
+    context = options.make_context(yes=options.yes)
     targets = parse_gpus(gpus)
     if python is None:
         python = offer_active_python(context.reporter, as_typed)
@@ -125,15 +87,3 @@ def chosen_environment(
 def _flags(python: str | None, gpus: Sequence[str], toolkit: str) -> list[str]:
     pairs = [("--python", python), *(("--gpu", gpu) for gpu in gpus), ("--toolkit", toolkit)]
     return [word for flag, value in pairs if value for word in (flag, value)]
-
-
-def _in_project() -> bool:
-    from provisioner.project.project import find_project
-
-    try:
-        find_project()
-    except BadInput as error:
-        if error.findings[0].cause != "no-project":
-            raise
-        return False
-    return True
