@@ -20,7 +20,7 @@ def replace_process(launch: Launch) -> int:
         for number in (signal.SIGINT, signal.SIGBREAK):
             signal.signal(number, lambda number, frame: None)
         return subprocess.call(command, env=variables)
-    # Python ignores these, and a program that it becomes would inherit that.
+    # Python ignores these, and the new program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:

@@ -101,7 +101,7 @@ def findings(found: Iterable[Finding], *, stream: TextIO | None = None) -> None:
 def failure(error: ProvisionError) -> None:
     if error.detail and settings.verbose:
         note(error.detail)
-    # The likeliest cause comes first, and a summary of failures is none.
+    # In the JSON result an error's findings go before earlier ones, unless they only sum up earlier failures.
     earlier = [] if isinstance(error, AlreadyReported) else result.pop("findings", [])
     findings(error.findings, stream=sys.stderr)
     result["findings"] += earlier

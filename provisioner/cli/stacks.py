@@ -49,7 +49,7 @@ def show_stack(planned: ChosenStack, resolution: Resolution, sizes: Mapping[str,
     output.result["channels"] = list(resolution.channels)
     for need in needs:
         output.say(f"from the sources: {need}")
-    # The table has said why torch's CUDA is not nvcc's, and the default GPUs are nobody's.
+    # The table has said why torch's CUDA is not nvcc's, and a warning about GPUs that nobody named is noise.
     found = [
         # A rule's fix is for an environment made by hand.
         replace(finding, fix="") if concerns_gpu(finding) else finding

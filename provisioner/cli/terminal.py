@@ -56,7 +56,7 @@ class Terminal:
         show_stack(planned, resolution, sizes)
 
     def repository(self, requirements: Sequence["FittedRequirement"], extensions: Sequence["Extension"]) -> None:
-        from provisioner.extensions.targets import describe, label
+        from provisioner.extensions.targets import describe, name_of
 
         if requirements:
             output.result["requirements"] = [asdict(each) for each in requirements]
@@ -64,7 +64,7 @@ class Terminal:
             more = f", and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
             output.say(f"the repository's requirements: {', '.join(names[:_MOST_NAMES]) or 'none'}{more}")
         if extensions:
-            rows = [(extension.name or label(extension.source), describe(extension.source)) for extension in extensions]
+            rows = [(name_of(extension), describe(extension.source)) for extension in extensions]
             output.result["recorded"] = [{"name": name, "source": source} for name, source in rows]
             output.table(["Extension", "From"], rows)
             output.say(
@@ -73,9 +73,9 @@ class Terminal:
 
     def built(self, extension: "Extension", outcome: "Built | ProvisionError", log: Path) -> None:
         from provisioner.extensions.request import Built
-        from provisioner.extensions.targets import describe, label
+        from provisioner.extensions.targets import describe, name_of
 
-        entry = {"name": extension.name or label(extension.source), "source": describe(extension.source)}
+        entry = {"name": name_of(extension), "source": describe(extension.source)}
         if isinstance(outcome, Built) and outcome.wheel:
             _show_wheel(outcome.wheel, entry["source"])
             return

@@ -22,18 +22,8 @@ _WORKFLOW_PIXI = "0.77.0"
 _PRIVATE = (
     *(".git", ".hg", ".svn", ".pixi", ".venv*", "venv", ".conda", ".tox", ".nox"),
     *(".env", ".env.*", "*.env", ".envrc", ".netrc", "_netrc", ".git-credentials", ".pypirc", ".npmrc", ".*_history"),
-    *(
-        ".ssh",
-        ".aws",
-        ".azure",
-        ".kube",
-        ".gnupg",
-        ".kaggle",
-        "kaggle.json",
-        "credentials.json",
-        ".secrets",
-        "secrets.toml",
-    ),
+    *(".ssh", ".aws", ".azure", ".kube", ".gnupg", ".kaggle", "kaggle.json", "credentials.json"),
+    *(".secrets", "secrets.toml"),
     *("secrets.json", "secrets.y*ml", "*.pem", "*.key", "*.p12", "*.pfx", "id_rsa*", "id_ecdsa*", "id_ed25519*"),
 )
 

@@ -26,7 +26,7 @@ def environment_text(locked: Locked, platform: str, files: Mapping[str, str], lo
         plan=plan,
         files=files,
         lock_file=lock_file,
-        channels=_channels(locked),
+        channels=locked.manifest.channels,
         specs=[str(spec) for spec in _specs(locked, platform)],
         pip=[wheel.pinned for wheel in wheels if not wheel.local],
         local=[wheel.name for wheel in wheels if wheel.local],
@@ -46,7 +46,7 @@ def lock_text(locked: Locked, sources: Iterable[str]) -> str:
         "export/conda-lock.yml.j2",
         scalar=scalar,
         hashes={name: content_digest(json.dumps(listed)) for name, listed in entries.items()},
-        channels=_channels(locked),
+        channels=locked.manifest.channels,
         sources=list(sources),
         entries=entries,
     )
@@ -68,15 +68,11 @@ def scalar(text: str) -> str:
     return '"' + re.sub(r"[^ !#-\[\]-~]", lambda match: f"\\U{ord(match[0]):08x}", text) + '"'
 
 
-def _channels(locked: Locked) -> list[str]:
-    return list(dict.fromkeys([*locked.manifest.our_channels, *locked.manifest.user_channels]))
-
-
 def _specs(locked: Locked, platform: str) -> list[Spec]:
     """Merge the specs into one for each name, since micromamba and conda-lock keep only one of several."""
-    others = {channel_url(channel) for channel in _channels(locked) if channel != CONDA_FORGE}
+    others = {channel_url(channel) for channel in locked.manifest.channels if channel != CONDA_FORGE}
     specs = []
-    for spec in merge_specs([*locked.manifest.our_specs(platform), *locked.manifest.user_specs(platform)]):
+    for spec in merge_specs(locked.manifest.specs(platform)):
         package = locked.lock.packages[platform].get(spec.name)
         # Not every conda reads brackets.
         if package and "(" in spec.version:

@@ -45,7 +45,7 @@ def export_files(locked: Locked, record: Record) -> dict[str, str]:
 
 
 def write_export(locked: Locked, kind: str) -> list[str]:
-    """Write one kind of export from the lock as it stands, and give its files. Call it under `working_in`."""
+    """Write one kind of export from the lock as it stands, and return its files. Call it under `working_in`."""
     project, record = locked.project, generated.read_record(locked.project)
     if broken := errors(lock_findings(locked)):
         raise CheckFailed.of(broken)
@@ -62,12 +62,12 @@ def write_export(locked: Locked, kind: str) -> list[str]:
         if kind != "conda" and kind not in locked.settings.exports:
             settings = replace(locked.settings, exports=(*locked.settings.exports, kind))
             generated.write_manifest(
-                transaction, project, with_settings(locked.manifest.text, settings), was=locked.manifest.text
+                transaction, with_settings(locked.manifest.text, settings), was=locked.manifest.text
             )
             # A request that was edited by hand still awaits an update.
             if record.request == generated.request_digest(locked.settings):
                 record = replace(record, request=generated.request_digest(settings))
-        digests = generated.write_files(transaction, project, asked | changed, record)
+        digests = generated.write_files(transaction, asked | changed, record)
         # An export that the user has replaced with a file of their own is no longer ours to check.
         spare = {name for name in record.files if name not in others and not name.startswith((FOLDER, ".vsconfig"))}
         kept = {

@@ -97,8 +97,8 @@ class _Build:
             log=session.log.path,
         )
         if isinstance(self.to, WheelDir):
-            stack, covered = session.environment.expected or session.python.stack, shared_architectures(record.binaries)
-            return replace(built, wheel=label_wheel(self.wheels / record.wheel, stack, self.to.folder, covered))
+            covered = shared_architectures(record.binaries)
+            return replace(built, wheel=label_wheel(self.wheels / record.wheel, session.stack, self.to.folder, covered))
         with exclusive_build(str(session.site)):
             if self.options.dependencies:
                 requires = with_extras(record.requires, extras_of(self.extension.source))

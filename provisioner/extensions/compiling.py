@@ -26,7 +26,6 @@ from provisioner.folders import user_cache
 from provisioner.port.copy import ported_copy
 from provisioner.port.plan import plan_port
 from provisioner.portable.plan import WINDOWS
-from provisioner.rules.stack import Stack
 from provisioner.sources.extension import Extension, Folder
 from provisioner.state import digest, file_digest
 
@@ -99,7 +98,7 @@ def _ported(
 ) -> Workplace:
     copy.mkdir(parents=True)
     patches = [options.root / patch for patch in extension.patches]
-    ported = ported_copy(folder, copy, _stack(session), port=options.port, patches=patches, root=top)
+    ported = ported_copy(folder, copy, session.stack, port=options.port, patches=patches, root=top)
     if errors(ported.findings):
         raise CheckFailed.of(ported.findings)
     warn(ported.findings)
@@ -115,11 +114,7 @@ def port_advice(session: Session, folder: Path, options: Options) -> list[Findin
     if options.port:
         return []
     command = options.command("--port") if options.command else "provision update --port --build"
-    return plan_port(folder, _stack(session)).advice(command)
-
-
-def _stack(session: Session) -> Stack:
-    return session.environment.expected or session.python.stack
+    return plan_port(folder, session.stack).advice(command)
 
 
 def compile_wheel(

@@ -94,7 +94,7 @@ def targets(unpacked: Path, folder: Path, layout: Layout) -> dict[str, Path]:
 
 
 def place_files(unpacked: Path, folder: Path, site: Path, layout: Layout) -> dict[str, Path]:
-    """Put what the build made among the sources, and take the packages out of the wheel. Gives where each file is."""
+    """Move what the build made among the sources, and take the packages out of the wheel. Return each file's place."""
     places = targets(unpacked, folder, layout)
     parts = (member.partition("/") for member in wheels.members(unpacked))
     in_place = {

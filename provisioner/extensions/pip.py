@@ -40,7 +40,7 @@ _NO_NETWORK = re.compile(
 # By its folder, since `-m pip` would prefer a pip.py in the current one.
 _OWN_PIP = (sys.executable, str(pip_folder()))
 _OLDEST_PYTHON = (3, 10)
-"""That provision's own pip is sure to run on."""
+"""The oldest Python that provision's own pip is sure to run on."""
 
 
 def install_requirements(session: Session, texts: Iterable[str], name: str, index: "IndexClient") -> list[Finding]:

@@ -59,9 +59,9 @@ class Options:
     jobs: int | None = None
     offline: bool = False
     stamp: str = ""
-    """Any text that changes with what activation starts from, for `current`."""
+    """A digest of the project's activation settings. When it changes, an installed build is checked in full."""
     command: Callable[..., str] | None = None
-    """Gives the user's own command with more flags, for advice."""
+    """Returns the user's own command with more flags, for advice."""
     indexes: Callable[[], "Indexes"] | None = None
     """Reads where archives, requirements and build tools come from. By default, the user's own settings say."""
     prefix: Path | None = None

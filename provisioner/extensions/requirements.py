@@ -37,7 +37,7 @@ class Installed:
 
     def satisfies(self, requirement: Requirement) -> bool:
         present = self.versions.get(canonicalize_name(requirement.name))
-        # Who installed a package into their own Python has chosen where it comes from.
+        # In the user's own Python, an installed package meets a URL requirement, wherever it came from.
         return present is not None and (bool(self.python) if requirement.url else _allows(requirement, present))
 
 

@@ -24,7 +24,7 @@ _ORIGIN = "$ORIGIN"
 def make_portable(session: Session, binary: Path, place: Path) -> list[str]:
     """Remove the toolchain's folders, and make the environment's relative to `place`, where the binary will be.
 
-    A conda Python's own RPATH already reaches its environment's libraries. Gives the entries that are left.
+    A conda Python's own RPATH already reaches its environment's libraries. Return the entries that are left.
     """
     if not _is_elf(binary):
         return []

@@ -17,6 +17,7 @@ from provisioner.machine.environment import Environment, RunLog
 from provisioner.machine.python import Python
 from provisioner.portable.plan import WINDOWS, host_platform
 from provisioner.rules.requirement_syntax import marker_environment
+from provisioner.rules.stack import Stack
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,11 @@ class Session:
     @property
     def site(self) -> Path:
         return Path(self.python.site)
+
+    @property
+    def stack(self) -> Stack:
+        """The stack that is built for: the lock's or the toolchain's, or else the Python's own."""
+        return self.environment.expected or self.python.stack
 
     def python_variables(self) -> dict[str, str]:
         """Return the variables with which what was built will be used. A Python of the user's gets no toolchain."""

@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 
 from provisioner.errors import BadInput
 from provisioner.extensions.source_folder import find_source
-from provisioner.sources.extension import Archive, Folder, Git
+from provisioner.sources.extension import Archive, Extension, Folder, Git
 
 Source = Folder | Git | Archive
 
@@ -87,6 +87,11 @@ def describe(source: Source) -> str:
 def extras_of(source: Source) -> set[str]:
     is_requirement = isinstance(source, Archive) and not _URL.match(source.requirement)
     return Requirement(describe(source)).extras if is_requirement else set()
+
+
+def name_of(extension: Extension) -> str:
+    """Return an extension's recorded name, or else its source's short name."""
+    return extension.name or label(extension.source)
 
 
 def label(source: Source) -> str:

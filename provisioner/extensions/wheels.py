@@ -20,6 +20,7 @@ from wheel.wheelfile import WheelFile
 
 from provisioner.errors import BadInput
 from provisioner.extensions.request import LabelledWheel
+from provisioner.rules.requirement_syntax import name_in
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import Version, dotted, version
 
@@ -33,7 +34,7 @@ _NEWEST_GLIBC = (2, 41)
 
 
 def unpack(wheel: Path, folder: Path) -> None:
-    """As it will lie in site-packages."""
+    """Unpack a wheel into the layout that it will have in site-packages."""
     with zipfile.ZipFile(wheel) as archive:
         for member in archive.infolist():
             file = Path(archive.extract(member, folder))
@@ -59,7 +60,7 @@ def distribution(folder: Path) -> metadata.Distribution:
 
 
 def members(folder: Path) -> list[str]:
-    """The files that are imported, or lie beside those that are."""
+    """List an unpacked wheel's files, without its .dist-info and .data folders."""
     files = (file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
     return sorted(file for file in files if not file.partition("/")[0].endswith((".dist-info", ".data")))
 
@@ -119,7 +120,7 @@ def label_wheel(built: Path, stack: Stack, out: Path, architectures: Sequence[st
 
 
 def _check_replaceable(wheel: Path, architectures: Sequence[str]) -> None:
-    """A wheel's name does not say which GPUs it is for, so its WHEEL file does."""
+    """Refuse to replace a wheel that serves GPUs which the new one does not. Its WHEEL file lists them."""
     listed = None
     with suppress(BadZipFile, StopIteration), ZipFile(wheel) as archive:
         text = archive.read(next(name for name in archive.namelist() if name.endswith(".dist-info/WHEEL")))
@@ -140,7 +141,7 @@ def _check_replaceable(wheel: Path, architectures: Sequence[str]) -> None:
 
 
 def glibc_floor(symbol_versions: Iterable[str]) -> Version:
-    """From names such as GLIBC_2.14 and GLIBCXX_3.4.21."""
+    """Return the oldest glibc that has these symbol versions, such as GLIBC_2.14 and GLIBCXX_3.4.21."""
     floors: list[Version] = []
     for text in symbol_versions:
         library, _, number = text.partition("_")
@@ -163,19 +164,15 @@ def _symbol_versions(library: bytes) -> Iterator[str]:
 
 
 def _metadata(content: bytes, new_version: str, torch: str) -> bytes:
-    """The package's own requirement on torch gives way, since the binaries load with one release only."""
+    """Set the version, and replace the requirement on torch: the binaries load with one release only."""
     headers, separator, description = content.decode().replace("\r\n", "\n").partition("\n\n")
     message = message_from_string(headers, policy=_HEADERS)
-    required = [text for text in message.get_all("Requires-Dist", []) if _name_in(text) != "torch"]
+    required = [text for text in message.get_all("Requires-Dist", []) if canonicalize_name(name_in(text)) != "torch"]
     message.replace_header("Version", new_version)
     del message["Requires-Dist"]
     for text in (torch, *required):
         message["Requires-Dist"] = str(text)
     return (message.as_string().rstrip("\n") + (separator or "\n") + description).encode()
-
-
-def _name_in(requirement: str) -> str:
-    return canonicalize_name(re.split(r"[^\w.-]", requirement.strip(), maxsplit=1)[0])
 
 
 def _with_tags(content: bytes, tags: list[str]) -> bytes:

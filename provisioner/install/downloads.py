@@ -140,7 +140,7 @@ def mirrored(url: str, mirrors: Mapping[str, Sequence[str]]) -> str:
 
 def check_disk(prefix: Path, cache: Path, missing: Iterable[Package], wanted: Sequence[Download]) -> None:
     """Refuse a disk that is too small. `missing` are the conda packages to install, and `wanted` the files to fetch."""
-    cache, prefix = _existing(cache), _existing(prefix)
+    cache, prefix = nearest_existing(cache), nearest_existing(prefix)
     download = sum(file.unpacked_size for file in wanted)
     wheels = sum(file.unpacked_size for file in wanted if not file.is_conda)
     whole = UNPACKED * sum(package.size for package in missing)
@@ -158,7 +158,7 @@ def check_disk(prefix: Path, cache: Path, missing: Iterable[Package], wanted: Se
 
 def is_full(path: Path) -> bool:
     """Return whether a disk is full, with a margin for the files that a failed program removes."""
-    return shutil.disk_usage(_existing(path)).free < 1_000_000
+    return shutil.disk_usage(nearest_existing(path)).free < 1_000_000
 
 
 def cached_folder(package: Package, pkgs: Path | None = None) -> Path:
@@ -169,7 +169,8 @@ def is_cached(package: Package, pkgs: Path | None = None) -> bool:
     return cached_folder(package, pkgs).is_dir()
 
 
-def _existing(path: Path) -> Path:
+def nearest_existing(path: Path) -> Path:
+    """Return the path if it exists, or else the nearest folder above it that does."""
     return next(folder for folder in (path, *path.parents) if folder.exists())
 
 

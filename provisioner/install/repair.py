@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib.metadata import PathDistribution
+from importlib.metadata import PathDistribution, distributions
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from provisioner.install.installed import conda_marker
 from provisioner.portable.plan import host_platform
 from provisioner.project.locked import Locked
 from provisioner.rules.packages import Package
+from provisioner.rules.requirement_syntax import name_in
 from provisioner.state import discard, file_digest, read_note, write_note
 
 _BLOCK = 4096
@@ -89,11 +90,9 @@ def cached_copy_is_whole(folder: Path, *, read_contents: bool) -> bool:
 
 def damaged_wheels(sites: Iterable[Path], names: Collection[str], *, read_contents: bool) -> dict[str, str]:
     """Map each damaged PyPI package among `names` to its first bad file."""
-    from importlib.metadata import distributions
-
     found = {}
     for wheel in distributions(path=list({str(site.resolve()) for site in sites})):
-        name = re.sub(r"[-_.]+", "-", "".join(wheel.metadata.get_all("Name") or ())).lower()
+        name = str(canonicalize_name("".join(wheel.metadata.get_all("Name") or ())))
         # Not wheel.files, which leaves out what is missing.
         rows = csv.reader((wheel.read_text("RECORD") or "").splitlines()) if name in names else ()
         for file, digest, size in (row for row in rows if len(row) == 3):
@@ -242,7 +241,7 @@ def _built_and_required(folders: list[Path], names: Iterable[str]) -> set[str]:
         if (name := pending.pop()) in by_name and name not in kept:
             kept.add(name)
             required = PathDistribution(by_name[name]).requires or ()
-            pending += [canonicalize_name(re.split(r"[^\w.-]", text.strip())[0]) for text in required]
+            pending += [canonicalize_name(name_in(text)) for text in required]
     return kept
 
 

@@ -20,6 +20,7 @@ from provisioner.install.downloads import (
     is_cached,
     mirrored,
     missing_wheels,
+    nearest_existing,
     show_hosts,
     site_folders,
     with_sizes,
@@ -137,7 +138,7 @@ def find_conda() -> Conda:
 
 
 def writable(path: Path) -> bool:
-    return os.access(next(folder for folder in (path, *path.parents) if folder.exists()), os.W_OK)
+    return os.access(nearest_existing(path), os.W_OK)
 
 
 def add_activation(project: Project, prefix: Path) -> None:

@@ -113,7 +113,7 @@ def _detach(project: Project) -> bool:
     return True
 
 
-def install(locked: Locked, pixi: Pixi, prefix: Path, progress: Progress, *, repair: bool, offline: bool) -> None:
+def install(locked: Locked, pixi: Pixi, prefix: Path, progress: Progress, *, repair: bool) -> None:
     """Install what the environment lacks of the lock. After a fault, or with `repair`, its files are checked too."""
     project, packages = locked.project, locked.lock.packages[host_platform()].values()
     caches, unfinished = Caches.of(project), unfinished_marker(project)
@@ -128,10 +128,9 @@ def install(locked: Locked, pixi: Pixi, prefix: Path, progress: Progress, *, rep
     spoilt = damaged_in_cache(missing, caches.conda, read_contents=repair) if suspect else []
     needed = as_downloads(missing, wheels)
     wanted = [file for file in needed if file.package in spoilt or not caches.hold(file)]
-    if offline and wanted:
+    if pixi.offline and wanted:
         raise _not_cached(sorted(file.package.name for file in wanted))
-    if offline:
-        _refuse_own_indexes(pixi, wheels)
+    _refuse_own_indexes(pixi, wheels)
     # pixi asks a package's own index even for a file that it has cached.
     show_hosts(project, [*wanted, *as_downloads((), [wheel for wheel in wheels if wheel.own_index])])
     wanted = with_sizes(wanted, project)
@@ -165,7 +164,7 @@ def install(locked: Locked, pixi: Pixi, prefix: Path, progress: Progress, *, rep
         log.info("installing %d packages, %d of them from the cache", count, count - len(wanted))
     run_pixi_install(project, pixi, wanted, progress, prefix=prefix)
     if suspect:
-        _repair_wheels(locked, pixi, prefix, progress, read_contents=repair, offline=offline)
+        _repair_wheels(locked, pixi, prefix, progress, read_contents=repair)
     prefix_note(project).write_text(str(prefix), encoding="utf-8")
     note_installed_here(project)
     unfinished.unlink(missing_ok=True)
@@ -229,9 +228,7 @@ def _lock_is_newer(locked: Locked) -> bool:
     return not note.exists() or note.stat().st_mtime_ns < locked.project.lock.stat().st_mtime_ns
 
 
-def _repair_wheels(
-    locked: Locked, pixi: Pixi, prefix: Path, progress: Progress, *, read_contents: bool, offline: bool
-) -> None:
+def _repair_wheels(locked: Locked, pixi: Pixi, prefix: Path, progress: Progress, *, read_contents: bool) -> None:
     names = locked.lock.wheels.get(host_platform(), {})
     damaged = damaged_wheels(site_folders(prefix), names, read_contents=read_contents)
     if not damaged:
@@ -239,11 +236,10 @@ def _repair_wheels(
     for name, file in damaged.items():
         log.info("repairing %s: %s is missing or altered", name, file)
     wheels = [wheel for wheel in requirements(locked, host_platform()) if wheel.name in damaged]
-    if offline:
-        _refuse_own_indexes(pixi, wheels)
+    _refuse_own_indexes(pixi, wheels)
     cache = pixi_cache("pypi-wheels", locked.project.root)
     if spoilt := damaged_wheels(cache.glob("archive-*/*"), damaged, read_contents=read_contents):
-        if offline:
+        if pixi.offline:
             raise _not_cached(list(spoilt))
         log.info("the cache's copy of %s is damaged too, so it is downloaded again", ", ".join(spoilt))
         remove_from_cache(spoilt, cache)
@@ -252,7 +248,8 @@ def _repair_wheels(
 
 
 def _refuse_own_indexes(pixi: Pixi, wheels: Sequence[LockedRequirement]) -> None:
-    if pixi.version < HAS_OFFLINE_MODE and (names := [wheel.name for wheel in wheels if wheel.own_index]):
+    names = [wheel.name for wheel in wheels if wheel.own_index]
+    if names and pixi.offline and pixi.version < HAS_OFFLINE_MODE:
         raise NetworkOrDisk(
             f"pixi {dotted(pixi.version)} needs the network to install {', '.join(names)}",
             evidence="it asks a package's own index, such as PyTorch's, even for a file that it has cached",

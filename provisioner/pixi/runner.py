@@ -58,8 +58,8 @@ class Pixi:
         return kept | private_cache_variables(self.manifest.parent) | {"CONDA_OVERRIDE_CUDA": "999"}
 
     def attempt(self, verb: str, *arguments: str, on_tick: Callable[[int], None] | None = None) -> process.Result:
-        # Without NO_GRAPHICS pixi wraps its errors, which can cut a token in two and so past redaction.
         """Run pixi and return its result, also when it fails."""
+        # Without NO_GRAPHICS pixi wraps its errors, and a token that is cut in two would escape redaction.
         variables = self.variables() | {"NO_GRAPHICS": "1", "PIXI_COLOR": "never"}
         if self.offline and self.version >= HAS_OFFLINE_MODE:
             variables["PIXI_OFFLINE"] = "true"

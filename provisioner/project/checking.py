@@ -105,7 +105,7 @@ def _broken_activation(locked: Locked) -> Iterator[Finding]:
 
 def _unmet_pins(locked: Locked, platform: str) -> Iterator[Finding]:
     packages = locked.lock.packages[platform]
-    for spec in (*locked.manifest.our_specs(platform), *locked.manifest.user_specs(platform)):
+    for spec in locked.manifest.specs(platform):
         package = packages.get(spec.name)
         if not (package and spec.is_met_by(package)):
             has = f"{package.version} {package.build}" if package else "none"

@@ -22,6 +22,7 @@ from provisioner.rendering import render
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import Spec, merge_specs, parse_spec
 from provisioner.resolve.trial import Choice
+from provisioner.rules.requirement_syntax import name_in
 from provisioner.rules.stack import COMPANIONS
 from provisioner.rules.versions import dotted, version
 
@@ -252,10 +253,15 @@ def _pypi_entries(choice: Choice, others: Mapping[str, Any]) -> dict[str, Any]:
     return dict(sorted(entries.items()))
 
 
-def _entry(spec: Spec) -> str:
+def spec_table(spec: Spec) -> dict[str, str]:
+    """Return a conda dependency as the table that a manifest holds."""
     fields = {"version": spec.version, "build": spec.build, "channel": spec.channel}
-    given = {key: value for key, value in fields.items() if value}
-    return _lines({spec.name: given if len(given) > 1 else spec.version})[0]
+    return {key: value for key, value in fields.items() if value}
+
+
+def _entry(spec: Spec) -> str:
+    table = spec_table(spec)
+    return _lines({spec.name: table if len(table) > 1 else spec.version})[0]
 
 
 def _lines(table: Mapping[str, Any]) -> list[str]:
@@ -286,7 +292,7 @@ def user_names(manifest: Manifest, settings: Settings, platform: str) -> frozens
     tables = manifest.user_tables(platform)
     names = [name for table in tables for key in TABLES.values() for name in subtable(table, key)]
     names += [parse_spec(package).name for package in settings.request.packages]
-    names += map(_name_in, _standard_dependencies(manifest, manifest.data))
+    names += (name_in(str(text)) for text in _standard_dependencies(manifest, manifest.data))
     return frozenset({*(name.lower() for name in names), *map(canonicalize_name, names)})
 
 
@@ -333,14 +339,12 @@ def _standard_dependencies(manifest: Manifest, data: Any) -> Any:
 
 def _drop_standard_dependencies(manifest: Manifest, document: Any, name: str) -> bool:
     listed = _standard_dependencies(manifest, document)
-    matching = [at for at, text in enumerate(listed) if canonicalize_name(_name_in(text)) == canonicalize_name(name)]
+    matching = [
+        at for at, text in enumerate(listed) if canonicalize_name(name_in(str(text))) == canonicalize_name(name)
+    ]
     for at in reversed(matching):
         del listed[at]
     return bool(matching)
-
-
-def _name_in(requirement: object) -> str:
-    return re.split(r"[^\w.-]", str(requirement).strip())[0]
 
 
 def _spellings(table: Mapping[str, Any], name: str) -> list[str]:

@@ -142,8 +142,8 @@ def lock_digest(lock: Lock) -> str:
     return _data_digest([conda, pypi])
 
 
-def write_files(transaction: Transaction, project: Project, files: Mapping[str, str], old: Record) -> dict[str, str]:
-    """Write files and give their digests. One that someone has edited is first copied to NAME.bak."""
+def write_files(transaction: Transaction, files: Mapping[str, str], old: Record) -> dict[str, str]:
+    """Write files and return their digests. One that someone has edited is first copied to NAME.bak."""
     for name, text in files.items():
         content = (text.replace("\n", "\r\n") if name.endswith(".bat") else text).encode()
         now = transaction.read(name)
@@ -152,15 +152,15 @@ def write_files(transaction: Transaction, project: Project, files: Mapping[str, 
             if not name.startswith(FOLDER):
                 continue
         elif now is not None:
-            _keep_if_edited(transaction, project, name, old)
+            _keep_if_edited(transaction, name, old)
         transaction.write(name, content)
     return {name: text_digest(text.encode()) for name, text in files.items()}
 
 
-def remove_files(transaction: Transaction, project: Project, names: set[str], old: Record) -> None:
+def remove_files(transaction: Transaction, names: set[str], old: Record) -> None:
     """Remove generated files that are no longer wanted, unless they have been edited."""
     for name in sorted(names):
-        path = project.root / name
+        path = transaction.project.root / name
         if path.is_file() and text_digest(path.read_bytes()) == old.files[name]:
             transaction.remove(name)
 
@@ -171,11 +171,12 @@ def write_record(transaction: Transaction, record: Record) -> None:
     transaction.write(RECORD, (json.dumps(asdict(record), indent=2, sort_keys=True) + "\n").encode())
 
 
-def write_manifest(transaction: Transaction, project: Project, text: str, *, was: str | None = None) -> None:
+def write_manifest(transaction: Transaction, text: str, *, was: str | None = None) -> None:
     """Write the manifest with its old line endings, and strip a byte order mark from it and the lock.
 
     `was` is the text that the new one is based on. An edit that has been saved since is refused, not lost.
     """
+    project = transaction.project
     now = transaction.read(project.manifest.name)
     if was is not None and was != ("" if now is None else read_text(project.manifest, MAX_MANIFEST_BYTES)):
         raise edited_meanwhile(project.manifest.name)
@@ -185,19 +186,19 @@ def write_manifest(transaction: Transaction, project: Project, text: str, *, was
         transaction.write(LOCK, project.lock.read_bytes().removeprefix(BOM_UTF8))
 
 
-def keep_copy(transaction: Transaction, project: Project, name: str) -> str:
-    """Copy a file to the first free NAME.bak, and give that name."""
+def keep_copy(transaction: Transaction, name: str) -> str:
+    """Copy a file to the first free NAME.bak, and return that name."""
     names = (f"{name}.bak{number or ''}" for number in range(10_000))
-    copy = next(free for free in names if not os.path.lexists(project.root / free))
+    copy = next(free for free in names if not os.path.lexists(transaction.project.root / free))
     transaction.write(copy, transaction.read(name) or b"")
     return copy
 
 
-def _keep_if_edited(transaction: Transaction, project: Project, name: str, old: Record) -> None:
-    content = (project.root / name).read_bytes()
+def _keep_if_edited(transaction: Transaction, name: str, old: Record) -> None:
+    content = (transaction.project.root / name).read_bytes()
     # Both sides of a conflict are in git.
     if text_digest(content) != old.files.get(name) and not in_conflict(content):
-        log.warning("%s had been edited; that version is kept as %s", name, keep_copy(transaction, project, name))
+        log.warning("%s had been edited; that version is kept as %s", name, keep_copy(transaction, name))
 
 
 def _data_digest(data: object) -> str:

@@ -75,6 +75,11 @@ class Manifest:
         return tuple(dict.fromkeys(channel for table in tables for channel in _channels(table)))
 
     @property
+    def channels(self) -> list[str]:
+        """Those of the stack's environment: provision's, then the user's."""
+        return list(dict.fromkeys([*self.our_channels, *self.user_channels]))
+
+    @property
     def all_channels(self) -> tuple[str, ...]:
         """Those of every environment."""
         return tuple(
@@ -142,6 +147,10 @@ class Manifest:
             ) from None
         # A date includes the whole of its day.
         return moment.replace(tzinfo=moment.tzinfo or timezone.utc) + timedelta(days=":" not in text)
+
+    def specs(self, platform: str) -> list[Spec]:
+        """Return the conda dependencies of the stack's environment: provision's, then the user's."""
+        return [*self.our_specs(platform), *self.user_specs(platform)]
 
     def our_specs(self, platform: str) -> list[Spec]:
         return list(self._specs([self.feature], platform, _KINDS))

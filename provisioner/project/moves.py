@@ -1,6 +1,5 @@
 """List what changed between two locks."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ from provisioner.project.generated import plan_for
 from provisioner.project.locked import Locked
 from provisioner.resolve.search import Resolution
 from provisioner.rules.packages import CARRIED, Package
+from provisioner.rules.requirement_syntax import name_in
 
 # A built extension is tied to these.
 _BUILT_AGAINST = ("pytorch", "libtorch", "python", "cuda-version", "cuda-cudart", "cudnn")
@@ -66,7 +66,7 @@ def _with_dependencies(names: Sequence[str], packages: Mapping[str, Package]) ->
     while pending:
         if (name := pending.pop()) in packages and name not in found:
             found.add(name)
-            pending += [re.split(r"[^\w.-]", needed)[0] for needed in packages[name].depends]
+            pending += map(name_in, packages[name].depends)
     return found
 
 
@@ -82,7 +82,7 @@ def package_moves(platform: str, old: Mapping[str, Package], new: Mapping[str, P
             ]
             if before and after and texts[0] == texts[1]:
                 texts = [f"{package.version} from {package.channel}" for package in (before, after)]
-            tied = name in _BUILT_AGAINST and bool(before and after) and _binary_changed(name, before, after)
+            tied = bool(before and after and name in _BUILT_AGAINST and _binary_changed(before, after))
             moves.append(Move(platform=platform, name=name, old=texts[0], new=texts[1], needs_rebuild=tied))
     return moves
 
@@ -126,6 +126,7 @@ def plan_moves(platform: str, old: Plan | None, new: Plan | None) -> list[Move]:
     ]
 
 
-def _binary_changed(name: str, before: Package | None, after: Package | None) -> bool:
-    digits = {"python": 2, "cudnn": 1}.get(name)
-    return not (digits and before and after) or before.numbers[:digits] != after.numbers[:digits]
+def _binary_changed(before: Package, after: Package) -> bool:
+    """Return whether a change breaks built extensions. Python and cuDNN stay compatible within a series."""
+    digits = {"python": 2, "cudnn": 1}.get(before.name)
+    return not digits or before.numbers[:digits] != after.numbers[:digits]

@@ -13,7 +13,6 @@ from provisioner.pixi.text import read_text
 from provisioner.project.generated import FOLDER
 from provisioner.project.locked import Locked
 from provisioner.project.project import Project
-from provisioner.sources.extension import Folder
 from provisioner.state import content_digest
 
 if TYPE_CHECKING:
@@ -107,7 +106,7 @@ def digest_of(value: object) -> str:
 def repository_findings(locked: Locked) -> list[Finding]:
     """Find requirement files that have changed since the lock, and recorded extensions that are missing."""
     root, settings = locked.project.root, locked.settings
-    folders = [extension.source.path for extension in settings.extensions if isinstance(extension.source, Folder)]
+    folders = settings.extension_folders
     patches = [patch for extension in settings.extensions for patch in extension.patches]
     found = [
         Finding(

@@ -61,6 +61,10 @@ class Settings:
     """The indexes and URLs that those files name, and that the user has agreed to."""
     extensions: tuple[Extension, ...] = ()
 
+    @property
+    def extension_folders(self) -> list[str]:
+        return [extension.source.path for extension in self.extensions if isinstance(extension.source, Folder)]
+
 
 def read_settings(table: Mapping[str, Any]) -> Settings:
     _check_shape(table)

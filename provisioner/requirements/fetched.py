@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 
 from provisioner.errors import ProvisionError
 from provisioner.extensions.fetch import pin, sources_of
-from provisioner.extensions.targets import describe, label, parse_target
+from provisioner.extensions.targets import describe, label, name_of, parse_target
 from provisioner.project.requirements import FittedRequirement
 from provisioner.requirements.names import leave_out
 from provisioner.resolve.consent import address_of
@@ -116,7 +116,7 @@ class FetchedExtensions:
             return sources_of(extension.source, self.index)
         except ProvisionError as error:
             self._read.add(describe(extension.source))
-            log.warning("the requirements of %s are not read: %s", extension.name or label(extension.source), error)
+            log.warning("the requirements of %s are not read: %s", name_of(extension), error)
             return None
 
     def _checked_hash(self, stated: Requirement, address: str) -> str:

@@ -141,7 +141,7 @@ class Fitting:
             return
         names = {fitted.name for fitted in new if not fitted.source and fitted.status == "locked"}
         if names:
-            self.index.client.has(min(names))  # What concerns all names is settled once, before the threads start.
+            self.index.client.has(min(names))  # The first call does the shared set-up, so it goes before the threads.
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(self.index.client.has, names))  # This fetches the index's pages side by side.
         settings = {stated.name: stated.settings for stated in declared if stated.settings}

@@ -28,6 +28,11 @@ def parse_requirements(texts: Iterable[object]) -> list[Requirement]:
     return [requirement for text in texts if (requirement := parse_requirement(str(text)))]
 
 
+def name_in(requirement: str) -> str:
+    """Return the name that a pip or conda requirement starts with, as it is spelled. The rest need not be valid."""
+    return re.split(r"[^\w.-]", requirement.strip(), maxsplit=1)[0]
+
+
 def parse_release(text: str) -> Release | None:
     try:
         return Release(text)

@@ -23,6 +23,7 @@ from provisioner.pixi.lock import lock_text
 from provisioner.pixi.runner import end_orphans, get_pixi
 from provisioner.pixi.text import LOCK
 from provisioner.portable.plan import WINDOWS, host_platform
+from provisioner.project.editing import spec_table
 from provisioner.project.project import Project
 from provisioner.redact import redact
 from provisioner.resolve.catalog import CONDA_FORGE, ChannelCatalog
@@ -183,10 +184,7 @@ def _clear(folder: Path, packages: Sequence[Package]) -> None:
 
 
 def _manifest_text(channels: Sequence[str], platform: str, pins: Sequence[Spec]) -> str:
-    dependencies = {
-        pin.name: {key: value for key in ("version", "build", "channel") if (value := getattr(pin, key))}
-        for pin in pins
-    }
+    dependencies = {pin.name: spec_table(pin) for pin in pins}
     workspace = {"name": "toolchain", "channels": list(channels), "platforms": [platform]}
     return tomlkit.dumps({"workspace": workspace, "dependencies": dependencies})
 

@@ -38,7 +38,7 @@ _GO_ON = "the project's files are written; go on with: provision install"
 @dataclass(frozen=True, kw_only=True)
 class Changed:
     reached: Literal["dry-run", "locked", "locked-for-others", "installed"]
-    """A project that has no stack for this machine is only locked for others."""
+    """The last step that was done. It is locked-for-others where the project has no stack for this machine."""
     waiting: bool = False
     """Whether some requirements await an update that may install."""
     ready: Ready = field(default_factory=Ready)

@@ -14,13 +14,13 @@ _VERSIONS = ("cuda", "torch", "python", "gcc")
 
 @dataclass(frozen=True, kw_only=True)
 class Change:
-    """The flags that only the commands which change a project have."""
+    """The flags of create, update, add and remove that are not in `Context`."""
 
     fields: Mapping[str, Any] = field(default_factory=dict)
     """The fields of the request that the command line sets."""
     toolkit_folder: str = ""
     requirements: bool | None = None
-    """None leaves a project as it is, and locks those of a new one."""
+    """Whether to lock the repository's requirements. None keeps the stored choice, and means yes in a new project."""
     port: bool | None = None
     install: bool = True
     build: bool = False

@@ -45,7 +45,7 @@ class Reporter(Prompter, Protocol):
     def locked(self, root: Path) -> None: ...
 
     def downloading(self, total: int) -> AbstractContextManager[Callable[[float], None]]:
-        """Given the bytes to download, gives a function that shows how many of them are done."""
+        """Show the progress of `total` bytes. The context's value is a function that takes how many are done."""
 
     def installed(self, prefix: Path) -> None: ...
 

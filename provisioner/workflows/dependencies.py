@@ -11,8 +11,8 @@ from packaging.utils import canonicalize_name
 
 from provisioner import process
 from provisioner.errors import BadInput, NoStack
-from provisioner.extensions.targets import describe, label, parse_target
-from provisioner.project.editing import Kind, with_dependency, without_dependency
+from provisioner.extensions.targets import describe, name_of, parse_target
+from provisioner.project.editing import Kind, spec_table, with_dependency, without_dependency
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest
 from provisioner.project.project import Project
@@ -117,7 +117,7 @@ class _Adding:
             raise BadInput(f"{text!r} is not a PyPI requirement", evidence='write it like tqdm or "tqdm>=4.66"')
         spec = spec_of(on_pypi.name.lower(), str(on_pypi.specifier)) if on_pypi else parse_spec(text)
         if spec.name in ("torch", "pytorch", "python"):
-            flag = f"--{spec.name.removeprefix('py') if spec.name != 'python' else 'python'}"
+            flag = "--python" if spec.name == "python" else "--torch"
             number = spec.version.lstrip("=<>~").partition(",")[0].removesuffix(".*")
             fix = f"provision update {flag} {number if version(number) else 'any'}"
             raise BadInput(f"{spec.name} is part of the stack, which provision chooses", fix=fix)
@@ -132,9 +132,7 @@ class _Adding:
         elif not (spec.channel or self._conda_has(spec)):
             raise self._not_in_conda(spec, tried_pypi=bool(on_pypi))
         else:
-            fields = {"version": spec.version, "build": spec.build, "channel": spec.channel}
-            table = {key: value for key, value in fields.items() if value}
-            self._put("conda", spec.name, table)
+            self._put("conda", spec.name, spec_table(spec))
             request = self.settings.request
             if spec.channel and parse_channel(spec.channel) not in (*request.channels, CONDA_FORGE):
                 channels = (*request.channels, parse_channel(spec.channel))
@@ -148,17 +146,12 @@ class _Adding:
         log.info("adding %s from %s", name, "conda" if kind == "conda" else "PyPI")
 
     def _solvers(self, without: str) -> list[CondaSolver]:
-        channels = [*self.manifest.our_channels, *self.manifest.user_channels]
         return [
             CondaSolver(
                 catalog=self.catalog,
-                channels=list(dict.fromkeys(channels)),
+                channels=self.manifest.channels,
                 stack=self.locked.stack(platform),
-                pins=[
-                    spec
-                    for spec in (*self.manifest.our_specs(platform), *self.manifest.user_specs(platform))
-                    if spec.name != without
-                ],
+                pins=[spec for spec in self.manifest.specs(platform) if spec.name != without],
                 limits=no_second_torch(self.locked.lock.packages[platform]),
             )
             for platform in self.locked.plans
@@ -188,11 +181,8 @@ class _Adding:
         return all(solver.builds(spec.name) and solver.solve([spec]) for solver in self._solvers(spec.name))
 
     def _add_from_pypi(self, requirement: Requirement) -> None:
-        name, limits, platform = (
-            canonicalize_name(requirement.name),
-            str(requirement.specifier),
-            next(iter(self.locked.plans)),
-        )
+        name, limits = canonicalize_name(requirement.name), str(requirement.specifier)
+        platform = next(iter(self.locked.plans))
         if requirement.marker:
             raise BadInput(
                 f"{requirement} has a marker", evidence="in the manifest, put it under [target.PLATFORM] instead"
@@ -269,7 +259,7 @@ def _with_extension(settings: Settings, new: Extension) -> Settings:
 def _is_called(extension: Extension, name: str, project: Project) -> bool:
     folder = folder_of(extension)
     by_path = bool(folder) and (project.root / folder).resolve() in (Path(name).resolve(), project.root / name)
-    return by_path or canonicalize_name(name) == canonicalize_name(extension.name or label(extension.source))
+    return by_path or canonicalize_name(name) == canonicalize_name(name_of(extension))
 
 
 def _not_removable(name: str, locked: Locked) -> BadInput:

@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from typing import NamedTuple
 
 from provisioner.errors import BadInput
 from provisioner.exports.kinds import write_export
@@ -14,12 +13,8 @@ from provisioner.workflows.project_lock import working_in
 log = logging.getLogger(__name__)
 
 
-class Exported(NamedTuple):
-    root: Path
-    files: list[str]
-
-
-def export(kind: str) -> Exported:
+def export(kind: str) -> tuple[Path, list[str]]:
+    """Write an export. Return the project's folder, and the files' paths in it."""
     chosen = kind.strip().lower()
     if chosen not in EXPORTS:
         raise BadInput(f"{kind!r} is not a kind of export", evidence=f"the kinds are {', '.join(EXPORTS)}")
@@ -33,4 +28,4 @@ def export(kind: str) -> Exported:
             top / files[0],
             project.root.relative_to(top).as_posix(),
         )
-    return Exported(project.root, files)
+    return project.root, files

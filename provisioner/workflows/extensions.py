@@ -14,7 +14,7 @@ from provisioner.errors import AlreadyReported, NetworkOrDisk, ProvisionError
 from provisioner.extensions.cache.freshness import current
 from provisioner.extensions.request import Built, Destination, Options, destination, log_path
 from provisioner.extensions.source_folder import empty_submodule_paths, empty_submodules, repository_of
-from provisioner.extensions.targets import label
+from provisioner.extensions.targets import name_of
 from provisioner.findings import Finding
 from provisioner.portable.plan import WINDOWS, host_platform
 from provisioner.project.locked import Locked, host_plan
@@ -117,7 +117,7 @@ def build_extensions(plan: BuildPlan, reporter: Reporter) -> None:
                 outcome = NetworkOrDisk(f"{error.filename or 'a file'}: {error.strerror}", cause="disk")
         reporter.built(extension, outcome, log_path(extension, options))
         if isinstance(outcome, ProvisionError):
-            failures[extension.name or label(extension.source)] = outcome
+            failures[name_of(extension)] = outcome
     if failures:
         summary = f"{len(failures)} of {len(plan.extensions)} extensions failed: {', '.join(failures)}"
         total = Finding(cause="build-failed", summary=summary, evidence="the next run builds only what is not current")
@@ -135,8 +135,10 @@ def _in_build_order(plan: BuildPlan) -> list[Extension]:
 
 def offer_submodules(root: Path, reporter: Reporter, *, yes: bool, may_fetch: bool = True) -> list[Finding]:
     """Offer to fetch the empty submodules, and return findings for those left. No checked-out commit moves."""
-    top = repository_of(root) if root.is_dir() else root
-    empty = [path for path in empty_submodule_paths(root) if (top / path).is_relative_to(root)] if root.is_dir() else []
+    if not root.is_dir():
+        return []
+    top = repository_of(root)
+    empty = [path for path in empty_submodule_paths(root) if (top / path).is_relative_to(root)]
     if not empty:
         return []
     question = f"These git submodules are empty: {', '.join(empty)}. Fetch them from where .gitmodules says?"

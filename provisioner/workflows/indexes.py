@@ -10,7 +10,6 @@ from provisioner.project.requirements import read_repository_record
 from provisioner.scan.pip_file import Entry
 from provisioner.scan.requirements import indexes_in_files, read_requirements
 from provisioner.scan.tree import Tree
-from provisioner.sources.extension import Folder
 from provisioner.sources.index import Indexes, Source, default_index
 from provisioner.sources.settings import combine, user_indexes
 
@@ -23,8 +22,7 @@ def project_indexes(manifest: Manifest, places: Iterable[Entry] | None = None) -
     """
     root, settings = manifest.project.root, manifest.settings
     if places is None and settings and settings.requirements:
-        folders = [extension.source.path for extension in settings.extensions if isinstance(extension.source, Folder)]
-        places = read_requirements(Tree(root), folders, manifest.project.manifest.name).places
+        places = read_requirements(Tree(root), settings.extension_folders, manifest.project.manifest.name).places
     declared, files = declared_indexes(manifest), indexes_in_files(root, places or ())
     earlier = read_options([read_repository_record(manifest.project).pypi_options], root, "").extra
     recorded, user = recorded_indexes(manifest, without=earlier), user_indexes(project=root)

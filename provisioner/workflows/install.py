@@ -134,7 +134,7 @@ def _with_pixi(locked: Locked, context: Context, finish: Finish, *, repair: bool
     pixi = get_pixi(locked.project.manifest, offline=context.offline)
     prefix = place_environment(locked.project, pixi)
     _warn_of_long_paths(locked, prefix, reporter)
-    run = partial(with_pixi.install, locked, pixi, prefix, reporter.downloading, repair=repair, offline=context.offline)
+    run = partial(with_pixi.install, locked, pixi, prefix, reporter.downloading, repair=repair)
     _make_exact(locked, prefix, unfinished_marker(locked.project), run)
     reporter.installed(prefix.resolve())
     if context.verify and not repair and verified.is_untouched(locked, prefix):

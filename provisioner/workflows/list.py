@@ -1,7 +1,7 @@
 """provision list: the stacks on offer, and which suit this machine."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from provisioner.checks.preflight import suitability
@@ -38,8 +38,6 @@ def list_stacks(folder: Path, platforms: Sequence[str], *, offline: bool) -> Ite
         except Unreachable as failure:
             first = failure.findings[0]
             summary = f"torch's wheels are not listed: {first.summary}"
-            warnings.append(
-                Finding(cause=first.cause, severity="warning", summary=summary, evidence=first.evidence, fix=first.fix)
-            )
+            warnings.append(replace(first, severity="warning", summary=summary))
         stacks = [Listed(offer, *(suitability(offer.stack) if platform == host else (None, ""))) for offer in found]
         yield Listing(platform, stacks, warnings)

@@ -17,7 +17,7 @@ from provisioner.portable import toolkits
 from provisioner.portable.activation import system
 from provisioner.portable.common import architecture_variables
 from provisioner.portable.plan import Problem, host_platform
-from provisioner.process import quote, without_clone
+from provisioner.process import without_clone
 from provisioner.project.generated import plan_for
 from provisioner.resolve.request import SOURCES
 from provisioner.rules.architectures import architecture_entries
@@ -40,14 +40,14 @@ from provisioner.workflows.context import Context, Reporter
 log = logging.getLogger(__name__)
 
 Command = Callable[..., str]
-"""Gives the user's own command line with more flags, for a suggestion."""
+"""Returns the user's own command line with more flags, for a suggestion."""
 
 
 def environment_for(
     python: str,
     context: Context,
     *,
-    command: Command | None = None,
+    command: Command,
     gpus: Sequence[Gpu] = (),
     toolkit: str = "",
     libraries: Collection[str] = (),
@@ -58,7 +58,6 @@ def environment_for(
     `libraries` are the CUDA libraries that the sources use, as in -lNAME. `changes_python` refuses a Python that
     cannot be installed into. A dry run installs nothing, so its variables may hold only the architectures.
     """
-    command = command or (lambda *more: f"the same command with {quote(more)}")
     reporter, dry_run = context.reporter, context.dry_run
     found, own = _read(python, gpus, changes_python=changes_python, dry_run=dry_run)
     reporter.warn(driver_warnings(found, own.gpus, probe_driver()))

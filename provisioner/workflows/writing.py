@@ -46,14 +46,14 @@ def lock_project(plan: Plan, context: Context, *, may_install: bool = True) -> L
         attempt.sources.warn_of_local_files()
         if plan.draft.unlimited:
             locked = replace(locked, manifest=_with_lower_limits(plan, locked))
-            generated.write_manifest(transaction, project, locked.manifest.text)
+            generated.write_manifest(transaction, locked.manifest.text)
         texts = activation_files(locked.plans) | name_map_files(locked.manifest) | export_files(locked, record)
         requirements = locking.record if locking else read_repository_record(project)
         texts |= extension_files(locked, plan.catalog.index, needs_pip=needs_pip(settings, requirements))
         if locking and (settings.requirements or locking.record.found):
             texts[REPOSITORY_FILE] = locking.record.text()
-        files = generated.write_files(transaction, project, texts, record)
-        generated.remove_files(transaction, project, set(record.files) - set(files), record)
+        files = generated.write_files(transaction, texts, record)
+        generated.remove_files(transaction, set(record.files) - set(files), record)
         generated.write_record(
             transaction,
             generated.Record(
@@ -95,7 +95,7 @@ class _Attempts:
         transaction, catalog = self._transaction, self._plan.catalog
         settings, resolution = self._plan.settings, self._plan.resolution
         manifest = self._write_manifest(replace(self.sources.add_to(additions), tasks=extension_tasks(settings)))
-        generated.write_files(transaction, manifest.project, name_map_files(manifest), self._record)
+        generated.write_files(transaction, name_map_files(manifest), self._record)
         transaction.guard(LOCK)
         if catalog.offline:
             _lock_offline(transaction, manifest, resolution, self._pixi, catalog)
@@ -124,16 +124,16 @@ class _Attempts:
         extra = [parse_spec(package) for package in settings.request.packages]
         text = with_stack(draft.manifest, settings, self._plan.resolution, extra, additions)
         if not self._first:
-            generated.write_manifest(transaction, project, text)
+            generated.write_manifest(transaction, text)
             if self._old_lock is None:
                 transaction.remove(LOCK)
             else:
                 transaction.write(LOCK, self._old_lock)
             return Manifest.read(project)
         if old.feature and generated.feature_digest(old) != self._record.feature and text != old.text:
-            copy = generated.keep_copy(transaction, project, project.manifest.name)
+            copy = generated.keep_copy(transaction, project.manifest.name)
             log.warning("[feature.provision] had been edited; that version is kept as %s", copy)
-        generated.write_manifest(transaction, project, text, was=old.text)
+        generated.write_manifest(transaction, text, was=old.text)
         self._first, self._old_lock = False, transaction.read(LOCK)
         return Manifest.read(project)
 
@@ -143,17 +143,12 @@ def _lock_offline(
 ) -> None:
     """Make a first lock of our own solves, and have pixi check it. pixi cannot solve from its cache alone."""
     if not manifest.project.lock.exists():
-        channels = list(dict.fromkeys([*manifest.our_channels, *manifest.user_channels]))
         records = {
             platform: catalog.solve_records(
-                channels,
-                platform,
-                [*manifest.our_specs(platform), *manifest.user_specs(platform)],
-                [],
-                choice.stack.cuda,
+                manifest.channels, platform, manifest.specs(platform), [], choice.stack.cuda
             )
             for platform, choice in resolution.choices.items()
         }
-        transaction.write(LOCK, lock_text(channels, records).encode())
+        transaction.write(LOCK, lock_text(manifest.channels, records).encode())
     if not pixi.lock_is_current(transaction.project.stack_name, next(iter(resolution.choices))).ok:
         raise NetworkOrDisk(f"pixi needs the network to bring {LOCK} up to date", fix="run it without --offline")

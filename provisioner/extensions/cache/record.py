@@ -57,7 +57,8 @@ class WheelRecord:
 
     def as_data(self) -> dict[str, Any]:
         binaries = [{**asdict(binary), "path": binary.path.as_posix()} for binary in self.binaries]
-        return {**vars(self), "binaries": binaries, "inputs": vars(self.inputs), "layout": _vars(self.layout)}
+        layout = vars(self.layout) if self.layout else None
+        return {**vars(self), "binaries": binaries, "inputs": vars(self.inputs), "layout": layout}
 
     @classmethod
     def of(cls, data: Mapping[str, Any]) -> "WheelRecord":
@@ -67,10 +68,6 @@ class WheelRecord:
         ]
         layout = Layout(**data["layout"]) if data["layout"] else None
         return cls(**{**data, "binaries": binaries, "inputs": Inputs(**data["inputs"]), "layout": layout})
-
-
-def _vars(layout: Layout | None) -> dict[str, Any] | None:
-    return vars(layout) if layout else None
 
 
 def _tuple(entries: Sequence[str] | None) -> tuple[str, ...] | None:
