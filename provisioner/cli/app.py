@@ -24,7 +24,7 @@ COMMANDS = {
     "build": "build",
     "run": "run",
     "shell": "run",
-    "port": "port",
+    "port": "build",
     "wheel": "build",
     "add": "project",
     "remove": "project",

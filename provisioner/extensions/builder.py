@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from provisioner.errors import CheckFailed, ProvisionError
-from provisioner.extensions import fetch, pip, source_folder
+from provisioner.extensions import fetch, pip, targets
 from provisioner.extensions.binaries import missing_gpu_findings, shared_architectures
 from provisioner.extensions.cache import freshness, key, store
 from provisioner.extensions.cache.record import WheelRecord
@@ -49,7 +49,7 @@ def build(environment: Environment, extension: Extension, to: Destination, optio
     try:
         extension = replace(extension, source=fetch.pin(extension.source, options.index, python=python.version))
         if folder := freshness.source_folder(extension, options):
-            source_folder.find_source(folder, python=None if environment.prefix else environment.python)
+            targets.find_source(folder, python=None if environment.prefix else environment.python)
     except ProvisionError:
         # An earlier build's log says nothing of this failure.
         log_to.unlink(missing_ok=True)
@@ -174,7 +174,7 @@ def _roots(session: Session, folder: Path | None, options: Options) -> dict[str,
     roots |= {"{toolchain}": str(toolchain or python.prefix), "{cache}": str(user_cache())}
     if folder:
         in_project = session.environment.prefix and folder.is_relative_to(options.root)
-        tops = [source_folder.repository_of(folder), *([options.root] if in_project else [])]
+        tops = [targets.repository_of(folder), *([options.root] if in_project else [])]
         # First, since a venv may be made in the very top of a checkout.
         roots = {"{checkout}": str(min(tops, key=lambda top: len(top.parts))), **roots}
     return roots

@@ -10,14 +10,13 @@ from pathlib import Path
 
 from provisioner import process
 from provisioner.errors import BadInput, CheckFailed
-from provisioner.extensions import fetch, rpath, source_folder, wheels
+from provisioner.extensions import fetch, rpath, targets, wheels
 from provisioner.extensions.backend import BackendFailed, Observed, build_wheel
-from provisioner.extensions.binaries import examine
+from provisioner.extensions.binaries import examine, missing_kernels
 from provisioner.extensions.cache import inputs, key
 from provisioner.extensions.cache.record import Inputs, WheelRecord
 from provisioner.extensions.cache.snapshot import Snapshot, question
 from provisioner.extensions.editable import find_layout
-from provisioner.extensions.kernels import missing_kernels
 from provisioner.extensions.request import Binary, Options, Warn, folder_of
 from provisioner.extensions.session import Session
 from provisioner.extensions.targets import describe
@@ -123,7 +122,7 @@ def compile_wheel(
     """Compile `jobs` files at a time, put the wheel `into` a folder, and return its record."""
     source = extension.source
     original = folder_of(source, options) if isinstance(source, Folder) else fetch.sources_of(source, options.index)
-    empty = source_folder.empty_submodules(original) if snapshot.folder else []
+    empty = targets.empty_submodules(original) if snapshot.folder else []
     warn(empty)
     start, references = _now(session), fetch.references(snapshot.folder) if snapshot.folder else ""
     with workplace(session, extension, original, options, warn) as place:

@@ -11,8 +11,7 @@ from provisioner import process
 from provisioner.errors import BadInput
 from provisioner.extensions import fetch
 from provisioner.extensions.request import Options, WheelDir, architectures, folder_of
-from provisioner.extensions.source_folder import find_source
-from provisioner.extensions.targets import Source, describe, parse_target
+from provisioner.extensions.targets import Source, describe, find_source, parse_target
 from provisioner.folders import user_cache
 from provisioner.install import installed
 from provisioner.machine.environment import Environment

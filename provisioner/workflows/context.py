@@ -1,17 +1,24 @@
-"""What every step of one command shares: its flags, its consent, and where it reports.
+"""What every step of one command shares: its flags, its consent, its reporter and the project's lock.
 
 Plain progress goes through `logging`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from provisioner.findings import Finding
+from provisioner.install.installed import unfinished_marker
+from provisioner.pixi.runner import end_orphans
+from provisioner.project.project import Project
+from provisioner.project.transaction import Transaction
+from provisioner.project.trust import secure_state
 from provisioner.resolve.consent import Consent, Prompter
+from provisioner.state import exclusive_for_all
 
 if TYPE_CHECKING:
     from provisioner.errors import ProvisionError
@@ -23,6 +30,8 @@ if TYPE_CHECKING:
     from provisioner.resolve.search import Resolution
     from provisioner.sources.extension import Extension
     from provisioner.verify.bench import Stage
+
+log = logging.getLogger(__name__)
 
 
 class Reporter(Prompter, Protocol):
@@ -70,3 +79,22 @@ class Context:
     @cached_property
     def consent(self) -> Consent:
         return Consent(self.reporter, yes=self.yes)
+
+
+@contextmanager
+def working_in(project: Project, *, dry_run: bool = False) -> Iterator[None]:
+    """Lock a project, and undo any interrupted change. A dry run does neither, and reads the files as they are."""
+    transaction = Transaction(project)
+    if dry_run:
+        if transaction.unfinished:
+            log.warning("an earlier change is unfinished; a dry run does not undo it, and reads the files as they are")
+        yield
+        return
+    with exclusive_for_all(project.root):
+        secure_state(project)
+        if transaction.unfinished or unfinished_marker(project).exists():
+            end_orphans(project.root)
+        if transaction.unfinished:
+            log.info("undoing the changes of an interrupted run")
+            transaction.roll_back()
+        yield

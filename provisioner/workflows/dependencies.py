@@ -34,11 +34,9 @@ from provisioner.scan.tree import Tree
 from provisioner.sources.client import url_hashes
 from provisioner.sources.extension import Archive, Extension, Folder
 from provisioner.sources.index import is_public
-from provisioner.workflows.change import Changed, update_draft
-from provisioner.workflows.command_line import Change
-from provisioner.workflows.context import Context
+from provisioner.workflows.change import Change, Changed, update_draft
+from provisioner.workflows.context import Context, working_in
 from provisioner.workflows.planning import Draft, open_catalog
-from provisioner.workflows.project_lock import working_in
 
 log = logging.getLogger(__name__)
 

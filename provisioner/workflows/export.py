@@ -8,7 +8,7 @@ from provisioner.exports.kinds import write_export
 from provisioner.project.locked import Locked
 from provisioner.project.project import find_project
 from provisioner.project.settings import EXPORTS
-from provisioner.workflows.project_lock import working_in
+from provisioner.workflows.context import working_in
 
 log = logging.getLogger(__name__)
 

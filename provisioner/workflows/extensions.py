@@ -13,8 +13,7 @@ from provisioner import process
 from provisioner.errors import AlreadyReported, NetworkOrDisk, ProvisionError
 from provisioner.extensions.cache.freshness import current
 from provisioner.extensions.request import Built, Destination, Options, destination, log_path
-from provisioner.extensions.source_folder import empty_submodule_paths, empty_submodules, repository_of
-from provisioner.extensions.targets import name_of
+from provisioner.extensions.targets import empty_submodule_paths, empty_submodules, name_of, repository_of
 from provisioner.findings import Finding
 from provisioner.portable.plan import WINDOWS, host_platform
 from provisioner.project.locked import Locked, host_plan

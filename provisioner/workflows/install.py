@@ -32,9 +32,8 @@ from provisioner.rules.path_lengths import path_findings
 from provisioner.rules.versions import version
 from provisioner.state import exclusive, write_note
 from provisioner.verify.stages import stage_names, verify_environment
-from provisioner.workflows.context import Context, Reporter
+from provisioner.workflows.context import Context, Reporter, working_in
 from provisioner.workflows.msvc import ensure_msvc
-from provisioner.workflows.project_lock import working_in
 from provisioner.workflows.toolchain import named_toolkit
 
 UNCHANGED = "nothing has changed since it passed"

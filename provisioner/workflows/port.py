@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from provisioner.errors import BadInput
-from provisioner.extensions.source_folder import empty_submodules
+from provisioner.extensions.targets import empty_submodules
 from provisioner.port.plan import Port, plan_port
 from provisioner.portable.plan import host_platform
 from provisioner.project.locked import Locked
@@ -15,7 +15,7 @@ from provisioner.project.project import Project, nearest_project
 from provisioner.project.transaction import Transaction
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import Version
-from provisioner.workflows.project_lock import working_in
+from provisioner.workflows.context import working_in
 
 
 @dataclass(frozen=True, kw_only=True)

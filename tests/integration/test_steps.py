@@ -10,11 +10,10 @@ from provisioner.cli.terminal import Terminal
 from provisioner.project.locked import Locked
 from provisioner.project.project import find_project
 from provisioner.requirements.repository import read_repository
-from provisioner.workflows.context import Context
+from provisioner.workflows.context import Context, working_in
 from provisioner.workflows.dependencies import draft_with_packages
 from provisioner.workflows.install import set_up
 from provisioner.workflows.planning import open_catalog, plan_project
-from provisioner.workflows.project_lock import working_in
 from provisioner.workflows.writing import lock_project
 
 context, project = Context(reporter=Terminal(), verify=False), find_project()

@@ -14,7 +14,7 @@ from provisioner.extensions.binaries import (
 )
 from provisioner.extensions.request import Binary
 from provisioner.extensions.requirements import Installed, constraints, sort_requirements
-from provisioner.extensions.source_folder import empty_submodules, find_source
+from provisioner.extensions.targets import empty_submodules, find_source
 from provisioner.machine.room import measure_room
 from provisioner.rules.jobs import BYTES_PER_JOB, Room, choose_jobs
 from provisioner.rules.stack import Gpu

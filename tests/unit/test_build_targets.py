@@ -10,13 +10,12 @@ import pytest
 
 from provisioner.errors import BadInput, CheckFailed, NetworkOrDisk
 from provisioner.extensions import fetch
+from provisioner.extensions.backend import lacking_tools
 from provisioner.extensions.fetch import without_password
 from provisioner.extensions.request import build_variables
 from provisioner.extensions.requirements import Installed, sort_requirements, with_extras
 from provisioner.extensions.session import scratch_parent
-from provisioner.extensions.source_folder import find_source
-from provisioner.extensions.targets import describe, parse_target
-from provisioner.extensions.tools import lacking_tools
+from provisioner.extensions.targets import describe, find_source, parse_target
 from provisioner.rendering import template_path
 from provisioner.scan.package import Package
 from provisioner.sources.client import IndexClient

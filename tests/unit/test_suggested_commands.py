@@ -1,14 +1,16 @@
 import shlex
 from dataclasses import fields, replace
 
+import pytest
 import typer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from provisioner.cli.app import make_app
 from provisioner.cli.commands.project import change_of, context_of
 from provisioner.cli.options import StackOptions, with_options
 from provisioner.resolve.request import Request
-from provisioner.workflows.command_line import CommandLine, merge_request
+from provisioner.workflows.change import CommandLine, merge_request
 
 STORED = Request(cuda=(12, 9), torch=(2, 10), platforms=("linux-64",), packages=("glm",))
 FLAGS = [
@@ -54,3 +56,9 @@ def test_a_suggested_command_asks_for_all_that_was_asked(verb, arguments, torch)
     assert again.asked == suggested
     assert replace(again.change, fields={}) == replace(first.change, fields={})
     assert replace(again.context, reporter=None) == replace(first.context, reporter=None)
+
+
+@pytest.mark.parametrize("verb", ["create", "update", "add", "remove", "install", "build", "wheel", "run", "shell"])
+def test_each_command_that_may_suggest_install_msvc_takes_it(verb):
+    command = typer.main.get_command(make_app([verb])).commands[verb]
+    assert any("--install-msvc" in parameter.opts for parameter in command.params)

@@ -12,8 +12,7 @@ from provisioner.errors import BadInput
 
 if TYPE_CHECKING:
     from provisioner.project.editing import Kind
-    from provisioner.workflows.change import Changed
-    from provisioner.workflows.command_line import Change
+    from provisioner.workflows.change import Change, Changed
     from provisioner.workflows.context import Context
 
 Pypi = Annotated[bool, Option("--pypi", help="PyPI packages.")]
@@ -86,7 +85,7 @@ def add_command(
       provision add --extension ./ops
     """
     from provisioner.project.project import find_project
-    from provisioner.workflows.command_line import Change
+    from provisioner.workflows.change import Change
     from provisioner.workflows.dependencies import add, add_extensions
 
     output.start(options.as_json, options.verbose)
@@ -123,7 +122,7 @@ def remove_command(
       provision remove tqdm
     """
     from provisioner.project.project import find_project
-    from provisioner.workflows.command_line import Change
+    from provisioner.workflows.change import Change
     from provisioner.workflows.dependencies import remove
 
     output.start(options.as_json, options.verbose)
@@ -177,7 +176,7 @@ def list_command(
 
 
 def change_of(options: StackOptions) -> "Change":
-    from provisioner.workflows.command_line import Change
+    from provisioner.workflows.change import Change
 
     changes = parse_changes(options)
     if options.build and options.no_install:
