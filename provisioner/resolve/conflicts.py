@@ -199,7 +199,7 @@ def _describe_unread_indexes(finder: Finder) -> list[str]:
 
 
 def distance(stack: Stack, missed: Sequence[Constraint]) -> int:
-    """Return how total_distance a stack's versions lie from those that were wanted."""
+    """Return how far a stack's versions lie from those that were wanted."""
     total = 0
     for constraint in missed:
         if value := getattr(stack, constraint.kind):

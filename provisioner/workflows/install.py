@@ -8,7 +8,7 @@ from pathlib import Path
 
 from provisioner import process
 from provisioner.checks.preflight import check_machine
-from provisioner.errors import BadInput, CheckFailed
+from provisioner.errors import AlreadyReported, BadInput, CheckFailed
 from provisioner.findings import errors
 from provisioner.install import installed, verified, with_pixi
 from provisioner.install.installed import (
@@ -186,24 +186,34 @@ def _finish(
     build: bool,
     check_imports: bool,
 ) -> Ready:
-    """Check a repository's imports and build its extensions. Other projects load none of that code."""
-    settings, reporter, ready = locked.settings, context.reporter, Ready()
-    if settings.requirements or settings.extensions or check_imports:
-        from provisioner.workflows.imports import import_findings, missing_imports
+    """Build a repository's extensions and check its imports. Other projects load none of that code."""
+    settings, reporter = locked.settings, context.reporter
+    if not (settings.requirements or settings.extensions or check_imports):
+        return Ready()
+    from provisioner.workflows.imports import import_findings, missing_imports
 
-        missing = missing_imports(locked, prefix)
-        reporter.findings(import_findings(missing))
-        # Deeper folders often hold demos and tools that have requirements of their own.
-        ready = Ready(missing=tuple(module for module, place in missing.items() if "/" not in place))
-    if not settings.extensions:
-        return ready
+    try:
+        ready = _build_recorded(locked, context, prefix, activate, build=build) if settings.extensions else Ready()
+    except AlreadyReported:
+        reporter.findings(import_findings(missing_imports(locked, prefix)))
+        raise
+    # After the builds, which install the requirements that a setup.py computes.
+    missing = missing_imports(locked, prefix)
+    reporter.findings(import_findings(missing))
+    # Deeper folders often hold demos and tools that have requirements of their own.
+    return replace(ready, missing=tuple(module for module, place in missing.items() if "/" not in place))
+
+
+def _build_recorded(
+    locked: Locked, context: Context, prefix: Path, activate: Callable[[], Environment], *, build: bool
+) -> Ready:
     from provisioner.workflows.extensions import build_extensions, project_options, recorded_plan
 
-    ready = replace(ready, has_extensions=True)
+    ready = Ready(has_extensions=True)
     plan = recorded_plan(locked, prefix, activate, project_options(locked.project, offline=context.offline))
     if not build:
         return replace(ready, unbuilt=sum(not plan.current(extension) for extension in plan.extensions))
-    build_extensions(plan, reporter)
+    build_extensions(plan, context.reporter)
     if not find_strays(locked, prefix):
         note_exact(locked, prefix)
     return ready
