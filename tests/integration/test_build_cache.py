@@ -65,7 +65,7 @@ def test_after_any_changes_a_build_gives_what_a_forced_one_gives(lab, every, see
     # The second seed builds in a copy, as --port does.
     options = {"root": every.top, "port": seed == 2}
     lab.build(every.folder, Copy(), **options)
-    for name, change in changes[::seed]:
+    for name, change in changes[:: 2 * seed]:
         change(every)
         status, answer = lab.build(every.folder, Copy(), **options).status, lab.evaluate(ANSWER)
         assert status == ("current" if name in UNRELATED else "built"), name

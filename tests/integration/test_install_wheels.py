@@ -126,10 +126,11 @@ def test_conda_gets_the_wheels_through_the_mirror_and_changes_its_torch(user, pr
     (tmp_path / "tools").mkdir()
     (tmp_path / "tools/pip").symlink_to(Path(pip.__file__).parent)
     user.env |= conda.settings("micromamba", user.home)
-    user.env |= {"PYTHONPATH": f"{user.env['PYTHONPATH']}:{tmp_path}/tools", "PIP_NO_INDEX": "1"}
+    user.env |= {"PYTHONPATH": f"{user.env['PYTHONPATH']}:{tmp_path}/tools"}
 
     def install(*flags):
-        return user.provision(*INSTALL, "--conda", tmp_path / "env", *flags, cwd=project, expect=0).stderr
+        arguments = (*INSTALL, "--conda", tmp_path / "env", *flags)
+        return user.provision(*arguments, cwd=project, env={"PIP_NO_INDEX": "1"}, expect=0).stderr
 
     install()
     module = tmp_path / "env" / SITE / "torch/version.py"

@@ -47,9 +47,10 @@ class Bench:
         return provision(*arguments, cwd=self.project, env=self.env | env, expect=expect)
 
     def cache(self):
-        """Hits and misses so far."""
+        """Hits so far, and files compiled: misses, and what --force compiled again."""
         counts = dict(map(str.split, self.provision("run", "ccache", "--print-stats").stdout.splitlines()))
-        return int(counts["direct_cache_hit"]) + int(counts["preprocessed_cache_hit"]), int(counts["cache_miss"])
+        hits = int(counts["direct_cache_hit"]) + int(counts["preprocessed_cache_hit"])
+        return hits, int(counts["cache_miss"]) + int(counts["recache"])
 
 
 @pytest.fixture
@@ -78,7 +79,7 @@ def test_an_extension_builds_imports_and_is_rebuilt_from_the_cache(bench):
     assert not (bench.source / "build").exists()
     assert bench.provision("build", bench.source, "--no-editable", "--json").json["status"] == "current"
     bench.provision("build", bench.source, "--no-editable", "--force")
-    assert bench.cache()[0] == 2
+    assert bench.cache() == (2, 4)
 
 
 def test_a_fixed_architecture_is_noticed_and_the_cache_can_be_off(bench):
@@ -145,10 +146,8 @@ def test_ccache_never_answers_with_other_code(bench):
 
 def test_floats_take_the_overloads_that_torchs_header_brings(bench):
     root = "#include <torch/extension.h>\ndouble root() { return sqrt(2.f); }\n"
-    module = MODULE.replace("return PyModule_Create(&definition);", "%s") % (
-        "double root();",
-        'auto m = PyModule_Create(&definition); PyModule_AddObject(m, "root", PyFloat_FromDouble(root())); return m;',
-    )
+    call = 'auto m = PyModule_Create(&definition); PyModule_AddObject(m, "root", PyFloat_FromDouble(root())); return m;'
+    module = "double root();\n" + MODULE % call
     bench.write({"module.cpp": module, "root.cpp": root, "setup.py": (SETUP % "").replace('.cu"', '.cu", "root.cpp"')})
     bench.provision("build", bench.source)
     shown = bench.provision("run", "python", "-c", "import torch, tiny_ops._C as m; print(m.root)")
