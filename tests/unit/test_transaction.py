@@ -74,7 +74,7 @@ def test_stopped_at_every_change_to_the_disk_the_files_end_all_old_or_all_new(tm
             assert committed_files(root) in ([OLD] if undoing else [OLD, NEW]), number
         else:
             break
-    assert number > 8
+    assert number >= 8  # Python 3.10 has the fewest, since its pathlib holds its own references to these functions.
     assert committed_files(root) == (OLD if undoing else NEW)
 
 
