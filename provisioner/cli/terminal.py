@@ -12,7 +12,7 @@ import typer
 from provisioner.cli import output
 from provisioner.findings import Finding
 from provisioner.redact import printable
-from provisioner.verify.bench import Stage, skipped
+from provisioner.verify.workspace import Stage, skipped
 
 if TYPE_CHECKING:
     from provisioner.errors import ProvisionError

@@ -166,7 +166,7 @@ def build_wheel(
 ) -> tuple[Path, Observed]:
     """Fetch the build tools that the Python lacks, and build a wheel in the session's folder."""
     system, config = _build_system(folder), _settings(settings) or None
-    imported = Package.at(folder).setup_imports
+    package = Package.at(folder)
     runner = _HookRunner(session, system, _variables(session, options, jobs))
     try:
         hooks = pyproject_hooks.BuildBackendHookCaller(
@@ -176,7 +176,7 @@ def build_wheel(
         raise BadInput(f"backend-path in {folder / 'pyproject.toml'} is not valid", evidence=str(error)) from None
 
     def fetch_tools(requires: Sequence[str]) -> list[Finding]:
-        lacking, unmet = lacking_tools(requires, imported, session.installed())
+        lacking, unmet = lacking_tools(requires, package.setup_imports, session.installed())
         runner.tools = [str(tools_folder(session, lacking, options.index))] if lacking else []
         return unmet
 
@@ -184,7 +184,9 @@ def build_wheel(
     out.mkdir()
     try:
         warn(unmet := fetch_tools(system["requires"]))
-        if more := hooks.get_requires_for_build_wheel(config):
+        # Asking costs a run of setup.py, with its import of torch. setuptools would only repeat setup_requires.
+        asks = not system["build-backend"].startswith("setuptools.") or package.has_setup_requires
+        if asks and (more := hooks.get_requires_for_build_wheel(config)):
             warn([finding for finding in fetch_tools([*system["requires"], *more]) if finding not in unmet])
         return out / hooks.build_wheel(str(out), config), runner.observed
     except (pyproject_hooks.BackendUnavailable, pyproject_hooks.HookMissing) as error:

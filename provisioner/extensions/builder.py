@@ -121,7 +121,7 @@ class _Build:
         if (note.key, note.asked_editable) != (self.key, self.editable) or not self._same_variables(note.record):
             reason = "the stack, a setting or a variable has changed"
         else:
-            reason = note.why_outdated(self.snapshot, self.options)
+            reason = note.why_outdated(self.snapshot)
         if reason:
             log.info("%s is not current: %s", note.record.name, reason)
         return None if reason else note

@@ -4,6 +4,7 @@ import logging
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,8 +15,8 @@ from provisioner.extensions import fetch, rpath, targets, wheels
 from provisioner.extensions.backend import BackendFailed, Observed, build_wheel
 from provisioner.extensions.binaries import examine, missing_kernels
 from provisioner.extensions.cache import inputs, key
-from provisioner.extensions.cache.record import Inputs, WheelRecord
-from provisioner.extensions.cache.snapshot import Snapshot, question
+from provisioner.extensions.cache.record import WheelRecord
+from provisioner.extensions.cache.snapshot import Snapshot
 from provisioner.extensions.editable import find_layout
 from provisioner.extensions.request import Binary, Options, Warn, folder_of
 from provisioner.extensions.session import Session
@@ -32,7 +33,7 @@ _EXPLAINED_CHARACTERS = 20_000_000
 log = logging.getLogger(__name__)
 
 
-def explained(summary: str, output: str, *, verify: str, empty_submodules: Sequence[Finding] = ()) -> CheckFailed:
+def explain_failure(summary: str, output: str, *, verify: str, empty_submodules: Sequence[Finding] = ()) -> CheckFailed:
     """Turn a failed build's output into an error. `verify` is the command that rules out the toolchain."""
     from provisioner.explain.causes import examine
 
@@ -50,7 +51,10 @@ def explained(summary: str, output: str, *, verify: str, empty_submodules: Seque
         return CheckFailed.of(causes)
     lines = [line.strip()[:300] for line in output.splitlines() if line.strip()]
     evidence = next((finding.evidence for finding in found if finding.evidence), "\n".join(lines[-5:]))
-    return CheckFailed(summary, cause="build-failed", evidence=evidence, fix=f"{verify}    # rules out the toolchain")
+    fix = f"{verify}    # rules out the toolchain"
+    if symbol := re.search(r"undefined symbol: (\w+)", output):
+        fix = f"add the file or the library that defines {symbol[1]} to the build\nor: {fix}"
+    return CheckFailed(summary, cause="build-failed", evidence=evidence, fix=fix)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,7 +138,7 @@ def compile_wheel(
         except BackendFailed as failure:
             place.rename_in(session.log.path)
             output = session.log.numbered(place.renamed(failure.output))
-            error = explained("the build failed", output, verify=_verify(session), empty_submodules=empty)
+            error = explain_failure("the build failed", output, verify=_verify(session), empty_submodules=empty)
             error.findings += port_advice(session, original, options)
             raise error from None
         place.rename_in(session.log.path)
@@ -150,14 +154,16 @@ def compile_wheel(
             find_layout(unpacked, original, used, written, places.links(changed), modules) if snapshot.folder else None
         )
         placed = {name: unpacked / member for member, name in layout.placed.items()} if layout else {}
-        binaries = _checked_binaries(session, unpacked, modules)
-        found = inputs.find_inputs(observed, places, snapshot, placed)
-        if found.unknown:
-            found = _with_conda_packages(found, snapshot)
-        elif saved := inputs.changed_between(found, snapshot, written, start, _now(session)):
-            found = _outdated(found, f"{saved[0]} was saved during the build")
+        libraries = _make_portable(session, unpacked)
+        # Loading waits for an import of torch, which leaves time to read the inputs.
+        with ThreadPoolExecutor(1) as pool:
+            loading = pool.submit(_load_binaries, session, unpacked, modules, libraries)
+            found = inputs.find_inputs(observed, places, snapshot, placed)
+        binaries = loading.result()
+        if saved := inputs.changed_between(found, snapshot, written, start, _now(session)):
+            found = replace(found, unknown=found.unknown or f"{saved[0]} was saved during the build")
         elif references and _asks_git(observed) and references != fetch.references(original):
-            found = _outdated(found, "a commit or a tag was made during the build")
+            found = replace(found, unknown=found.unknown or "a commit or a tag was made during the build")
         faults = missing_kernels(place.folder, unpacked, binaries, observed, session.environment.variables)
         if errors(faults):
             raise CheckFailed.of([*faults, *port_advice(session, original, options)])
@@ -197,25 +203,19 @@ def _asks_git(observed: Observed) -> bool:
     return any(event.kind == "run" and Path(event.details[0]).stem == "git" for event in observed.events)
 
 
-def _outdated(found: Inputs, reason: str) -> Inputs:
-    """Return inputs that never match again, since no file has this digest."""
-    return replace(found, unknown=reason, compiled={question("file", "setup.py"): reason})
-
-
-def _with_conda_packages(found: Inputs, snapshot: Snapshot) -> Inputs:
-    """Add the list of conda packages to unknown inputs, since the build may have read any of their files."""
-    listing = question("list", "{prefix}/conda-meta", "*.json")
-    return replace(found, compiled={**found.compiled, listing: snapshot.answer(listing, found)})
-
-
-def _checked_binaries(session: Session, unpacked: Path, announced: list[str]) -> list[Binary]:
-    """Take this machine's folders out of the wheel's binaries, and load them."""
+def _make_portable(session: Session, unpacked: Path) -> list[Path]:
+    """Take this machine's folders out of the wheel's binaries. Return the other packages' folders that they need."""
     libraries = []
     for member in wheels.members(unpacked):
         place = (session.site / member).parent
         entries = rpath.make_portable(session, unpacked / member, place)
         own = session.site / member.partition("/")[0]
         libraries += [folder for folder in rpath.reached(entries, place) if not folder.is_relative_to(own)]
+    return libraries
+
+
+def _load_binaries(session: Session, unpacked: Path, announced: list[str], libraries: Sequence[Path]) -> list[Binary]:
+    """Load the wheel's binaries, and raise if one of its modules fails."""
     paths = [unpacked / member for member in wheels.members(unpacked) if wheels.is_binary(member)]
     loads = examine(session, unpacked, paths, announced, libraries)
     # Where setuptools named its modules, any other binary is data that the package ships, perhaps for another system.
@@ -224,7 +224,7 @@ def _checked_binaries(session: Session, unpacked: Path, announced: list[str]) ->
         if binary.loading == "failed":
             summary = f"{binary.module} was built, but does not load, so it was not installed"
             log.info("%s", summary)
-            raise explained(summary, session.log.numbered(output), verify=_verify(session))
+            raise explain_failure(summary, session.log.numbered(output), verify=_verify(session))
     return [replace(binary, path=binary.path.relative_to(unpacked)) for binary, _ in loads]
 
 

@@ -42,12 +42,12 @@ class Installed:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sorted:
+class SortedRequirements:
     for_pip: list[str]
     warnings: list[Finding]
 
 
-def sort_requirements(texts: Iterable[str], installed: Installed) -> Sorted:
+def sort_requirements(texts: Iterable[str], installed: Installed) -> SortedRequirements:
     for_pip, warnings = [], []
     for requirement in applicable(texts, installed.markers):
         name = canonicalize_name(requirement.name)
@@ -62,7 +62,7 @@ def sort_requirements(texts: Iterable[str], installed: Installed) -> Sorted:
         else:
             requirement.marker = None
             for_pip.append(str(requirement))
-    return Sorted(for_pip=for_pip, warnings=warnings)
+    return SortedRequirements(for_pip=for_pip, warnings=warnings)
 
 
 def constraints(installed: Installed) -> str:

@@ -29,7 +29,7 @@ class Environment:
     system_toolkit: bool = False
 
 
-def foreign(python: Path, environ: Mapping[str, str]) -> Environment:
+def existing_environment(python: Path, environ: Mapping[str, str]) -> Environment:
     """Describe an environment that provision did not make. Only its own programs, such as ninja, join the PATH."""
     folders = [folder for folder in environ.get("PATH", "").split(os.pathsep) if folder]
     own = [str(folder) for folder in (python.parent, python.parent / "Scripts") if folder.is_dir()]

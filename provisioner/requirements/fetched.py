@@ -43,9 +43,7 @@ class FetchedExtensions:
     def provides(self, name: str, stated: Requirement) -> bool:
         """Return whether an extension that the user or the repository's folders gave answers a requirement."""
         theirs = {canonicalize_name(extension.name) for extension in self.extensions} - set(self.before.values())
-        return bool(name) and (
-            name in theirs - set(self.now.values()) or (name == self.own_name and not stated.version)
-        )
+        return bool(name) and name in {*(theirs - set(self.now.values())), self.own_name}
 
     def is_known(self, stated: Requirement) -> bool:
         """Return whether it is on the list of extensions, and so needs no consent."""

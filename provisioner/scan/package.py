@@ -15,6 +15,7 @@ _WITH_TORCH = re.compile(r"cpp_extension|torch\.utils\.ffi|^(?:import torch\b|fr
 _COMPILES = re.compile(r"cpp_extension|torch\.utils\.ffi|\bext_modules\b|\bskbuild\b|\brust_extensions\b")
 _COMPILING_BACKEND = re.compile(r"build-backend\s*=\s*.(?:scikit_build_core|mesonpy|maturin)|\bext-modules\b")
 _COMPILED_MODULE = re.compile(r"""Extension\(\s*(?:name\s*=\s*)?f?["']([A-Za-z_]\w*)""")
+_SETUP_REQUIRES = re.compile(r"setup[_-]requires|fetch_build_eggs|setup\(.*\*\*")
 _COMMON_FOLDERS = {"utils", "tests", "test", "tools", "models"}
 
 
@@ -69,6 +70,12 @@ class Package:
         """The top-level modules that its setup.py imports anywhere."""
         script = self.tree.setup_script(self.folder)
         return script.imports if script else set()
+
+    @property
+    def has_setup_requires(self) -> bool:
+        """Whether setuptools may be given build requirements: by name, or among arguments that are computed."""
+        config = self.tree.read(posixpath.normpath(posixpath.join(self.folder, "setup.cfg")))
+        return bool(_SETUP_REQUIRES.search(self._setup_code + (config.text if config else "")))
 
     @property
     def modules(self) -> set[str]:

@@ -78,7 +78,7 @@ def ready_in(folder: Path) -> Toolchain | None:
     return found if whole else None
 
 
-def fitting(torch: Stack, packages: Collection[str], source: str) -> Iterator[Toolchain]:
+def find_toolchains(torch: Stack, packages: Collection[str], source: str) -> Iterator[Toolchain]:
     """Yield the ready toolchains that can build for a torch, the smallest first. An empty `source` accepts any."""
     ready = filter(None, map(ready_in, sorted(toolchains_folder().glob("*"))))
     for toolchain in sorted(ready, key=lambda found: (found.source == "system", len(found.packages))):

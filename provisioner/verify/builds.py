@@ -16,18 +16,18 @@ from provisioner.rules.cuda import driver_runs_cuda
 from provisioner.rules.stack import Gpu
 from provisioner.rules.torch import floors
 from provisioner.rules.versions import dotted
-from provisioner.verify.bench import (
+from provisioner.verify.ownership import describe, mismatches, read_stamps
+from provisioner.verify.tools import PROGRAM, CheckedTools
+from provisioner.verify.workspace import (
     ANSWER_SECONDS,
-    Bench,
     Command,
     StageResult,
+    Workspace,
     failure,
     passed,
     raise_on_errors,
     skipped,
 )
-from provisioner.verify.ownership import describe, mismatches, read_stamps
-from provisioner.verify.tools import PROGRAM, CheckedTools
 
 _WINDOWS = sys.platform == "win32"
 _MODULE = "pyd" if _WINDOWS else "so"
@@ -37,32 +37,36 @@ _SUMS = [str(total) for total in accumulate(range(1, 65))]
 _STUB_LIBRARY, _NO_DEVICE, _INVALID_DEVICE = 34, 100, 101
 
 
-def kernel(bench: Bench, tools: CheckedTools) -> StageResult:
+def kernel(workspace: Workspace, tools: CheckedTools) -> StageResult:
     """Compile a bare kernel for every architecture of the list, which costs little."""
-    ours = bench.environment.toolchain is not None
+    ours = workspace.environment.toolchain is not None
     flags = [flag for entry in tools.targets.listed for flag in entry.nvcc_flags]
     if not ours and tools.host.source == "CC":
-        flags += ["-ccbin", bench.variables["CC"], "-lstdc++"]  # torch names this compiler, and nvcc alone would not.
+        flags += [
+            "-ccbin",
+            workspace.variables["CC"],
+            "-lstdc++",
+        ]  # torch names this compiler, and nvcc alone would not.
     what = "a bare kernel does not compile and link"
-    bench.require(what, [tools.nvcc, *flags, "kernel.cu", "-o", PROGRAM])
-    bench.require("the bare kernel's program does not start", [bench.folder / PROGRAM], timeout=ANSWER_SECONDS)
+    workspace.require(what, [tools.nvcc, *flags, "kernel.cu", "-o", PROGRAM])
+    workspace.require("the bare kernel's program does not start", [workspace.folder / PROGRAM], timeout=ANSWER_SECONDS)
     if ours and not _WINDOWS:
         # As a JIT build links, with no LDFLAGS. It is not loaded, which would take a driver.
         what = "CUDA's libraries cannot be linked by name"
-        bench.require(what, [bench.variables["CXX"], "-shared", "-lcudart", "-lcuda", "-o", "libraries.so"])
-    return _check_stamps(bench, tools, PROGRAM, ["kernel.cu"], f"built for {tools.targets}")
+        workspace.require(what, [workspace.variables["CXX"], "-shared", "-lcudart", "-lcuda", "-o", "libraries.so"])
+    return _check_stamps(workspace, tools, PROGRAM, ["kernel.cu"], f"built for {tools.targets}")
 
 
-def extension(bench: Bench, tools: CheckedTools) -> StageResult:
-    options = cudnn_options(bench.environment, find_cudnn(tools.python, str(tools.nvcc.parents[1])))
+def extension(workspace: Workspace, tools: CheckedTools) -> StageResult:
+    options = cudnn_options(workspace.environment, find_cudnn(tools.python, str(tools.nvcc.parents[1])))
     settings = {"architecture": str(tools.targets.one or ""), "cudnn": options}
-    bench.require(
+    workspace.require(
         "a torch extension does not build through setuptools and load",
-        [bench.environment.python, "with_setuptools.py", json.dumps(settings)],
+        [workspace.environment.python, "with_setuptools.py", json.dumps(settings)],
         variables=_one_architecture(tools) if tools.targets.supplied else {},
     )
     done = "built and loaded" if options else "built and loaded; cuDNN skipped, since its headers are not installed"
-    return _check_stamps(bench, tools, f"extension/verify_extension*.{_MODULE}", ["scan.cu", "module.cpp"], done)
+    return _check_stamps(workspace, tools, f"extension/verify_extension*.{_MODULE}", ["scan.cu", "module.cpp"], done)
 
 
 def cudnn_options(environment: Environment, cudnn: Cudnn | None) -> dict[str, list[str]] | None:
@@ -79,40 +83,42 @@ def cudnn_options(environment: Environment, cudnn: Cudnn | None) -> dict[str, li
     return {**options, "extra_objects": [str(cudnn.library)], "extra_link_args": [f"-Wl,-rpath,{cudnn.library.parent}"]}
 
 
-def cmake(bench: Bench, tools: CheckedTools) -> StageResult:
-    program = bench.which("cmake")
+def cmake(workspace: Workspace, tools: CheckedTools) -> StageResult:
+    program = workspace.which("cmake")
     if not program:
         return skipped("CMake is not installed")
     variables = _one_architecture(tools)
     options = [
-        *(["-G", "Ninja"] if bench.which("ninja") else []),
+        *(["-G", "Ninja"] if workspace.which("ninja") else []),
         "-DCMAKE_BUILD_TYPE=Release",
         f"-DCMAKE_PREFIX_PATH={(tools.torch.folder / 'share' / 'cmake').as_posix()}",
         f"-DVERIFY_STANDARD={floors(tools.stack.torch).get('std', 17)}",
     ]
     what = "CMake cannot configure a project that uses CUDA and torch"
-    bench.require(what, [program, "-S", ".", "-B", "cmake", *options], variables=variables)
-    bench.require("a torch library does not build through CMake", [program, "--build", "cmake"], variables=variables)
+    workspace.require(what, [program, "-S", ".", "-B", "cmake", *options], variables=variables)
+    workspace.require(
+        "a torch library does not build through CMake", [program, "--build", "cmake"], variables=variables
+    )
     library = f"cmake/verify_library.{'dll' if _WINDOWS else 'so'}"
-    command: Command = [bench.environment.python, "with_ctypes.py", bench.folder / library, *_device(tools)]
-    result = bench.attempt(command, timeout=5 * ANSWER_SECONDS)
+    command: Command = [workspace.environment.python, "with_ctypes.py", workspace.folder / library, *_device(tools)]
+    result = workspace.attempt(command, timeout=5 * ANSWER_SECONDS)
     if result.ok:
         done = _check_output(result.output, tools, "the CMake library")
     elif tools.python.devices.status is None and "libcuda.so.1" in result.output:
         done = "linked, not loaded: torch's CMake files link the driver, and this machine has none"
     else:
         raise failure("the library that CMake built does not load and run", command, result)
-    return _check_stamps(bench, tools, library, ["scan.cu", "library.cpp"], done)
+    return _check_stamps(workspace, tools, library, ["scan.cu", "library.cpp"], done)
 
 
-def jit(bench: Bench, tools: CheckedTools) -> StageResult:
-    output = bench.require(
+def jit(workspace: Workspace, tools: CheckedTools) -> StageResult:
+    output = workspace.require(
         "an extension that includes torch/extension.h does not build through torch's JIT and run",
-        [bench.environment.python, "with_jit.py", *_device(tools)],
+        [workspace.environment.python, "with_jit.py", *_device(tools)],
         variables=_one_architecture(tools),
     )
     return _check_stamps(
-        bench, tools, f"jit/verify_jit.{_MODULE}", ["jit.cu"], _check_output(output, tools, "the JIT extension")
+        workspace, tools, f"jit/verify_jit.{_MODULE}", ["jit.cu"], _check_output(output, tools, "the JIT extension")
     )
 
 
@@ -132,9 +138,11 @@ def _check_output(output: str, tools: CheckedTools, what: str) -> str:
     return f"right result on {gpu}"
 
 
-def _check_stamps(bench: Bench, tools: CheckedTools, pattern: str, sources: list[str], done: str) -> StageResult:
+def _check_stamps(
+    workspace: Workspace, tools: CheckedTools, pattern: str, sources: list[str], done: str
+) -> StageResult:
     """Return a pass if the binary holds these sources, and the stack's own tools compiled them."""
-    binary = next(bench.folder.glob(pattern), None)
+    binary = next(workspace.folder.glob(pattern), None)
     found = read_stamps(binary.read_bytes()) if binary else {}
     for source in sources:
         if source not in found or (Path(source).suffix == ".cu" and not found[source].nvcc):
@@ -142,18 +150,18 @@ def _check_stamps(bench: Bench, tools: CheckedTools, pattern: str, sources: list
                 f"the build succeeded, but {pattern} has no code from {source}", cause="built-without-cuda"
             )
     stamps = [found[source] for source in sources]
-    strict = bench.environment.toolchain is not None
+    strict = workspace.environment.toolchain is not None
     findings = [finding for stamp in stamps for finding in mismatches(stamp, tools.stack, strict=strict)]
     return passed(f"{done} ({describe(stamps)})", findings)
 
 
-def run_on_gpus(bench: Bench, tools: CheckedTools) -> StageResult:
+def run_on_gpus(workspace: Workspace, tools: CheckedTools) -> StageResult:
     devices, targets = tools.python.devices, tools.targets
     gpus = devices.gpus
     if not gpus:
-        return without_gpu(devices.status, bench.variables.get("CUDA_VISIBLE_DEVICES"), probe_driver())
+        return without_gpu(devices.status, workspace.variables.get("CUDA_VISIBLE_DEVICES"), probe_driver())
     served = {index: gpu for index, gpu in enumerate(gpus) if any(entry.serves(gpu) for entry in targets.listed)}
-    locked = bench.environment.prefix is not None
+    locked = workspace.environment.prefix is not None
     findings = raise_on_errors(
         [
             *driver_runs_cuda(replace(tools.stack, driver_cuda=devices.cuda)),
@@ -167,10 +175,10 @@ def run_on_gpus(bench: Bench, tools: CheckedTools) -> StageResult:
     # One GPU of each model: the others run the same code.
     models = {gpu: index for index, gpu in reversed(served.items())}
     for gpu, index in models.items():
-        _run_and_check(bench, "the bare kernel", gpu, bench.folder / PROGRAM, str(index))
+        _run_and_check(workspace, "the bare kernel", gpu, workspace.folder / PROGRAM, str(index))
     assert targets.device is not None
     _run_and_check(
-        bench, "the extension", gpus[targets.device], bench.environment.python, "on_gpu.py", str(targets.device)
+        workspace, "the extension", gpus[targets.device], workspace.environment.python, "on_gpu.py", str(targets.device)
     )
     return passed(f"right results on {', '.join(map(str, reversed(models)))}", findings)
 
@@ -217,8 +225,8 @@ def check_sums(output: str, what: str, gpu: Gpu) -> None:
         )
 
 
-def _run_and_check(bench: Bench, what: str, gpu: Gpu, *command: str | Path) -> None:
-    check_sums(bench.require(f"{what} does not run on {gpu}", command, timeout=5 * ANSWER_SECONDS), what, gpu)
+def _run_and_check(workspace: Workspace, what: str, gpu: Gpu, *command: str | Path) -> None:
+    check_sums(workspace.require(f"{what} does not run on {gpu}", command, timeout=5 * ANSWER_SECONDS), what, gpu)
 
 
 def _gpu_not_in_list(gpu: Gpu, listed: str, *, fatal: bool, locked: bool) -> Finding:

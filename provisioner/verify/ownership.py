@@ -16,7 +16,7 @@ from provisioner.portable.plan import Problem
 from provisioner.portable.toolkits import inspect, layout
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import Version, cuda_version, dotted, version
-from provisioner.verify.bench import Bench
+from provisioner.verify.workspace import Workspace
 
 _STAMP = re.compile(rb"provision-stamp ([\w.]{1,40})((?: [a-z]{1,10}=[0-9.]{1,20}){1,10});")
 _OVERRIDDEN = f"remove any setting of your own that overrides it in the manifest's activation\nor: {REPAIR_PROJECT}"
@@ -95,15 +95,15 @@ def describe(stamps: list[Stamp]) -> str:
     return ", ".join(dict.fromkeys(said))
 
 
-def check_own_tools(bench: Bench, torch: Torch, cuda: Cuda) -> Iterator[Finding]:
+def check_own_tools(workspace: Workspace, torch: Torch, cuda: Cuda) -> Iterator[Finding]:
     """Check that every name by which a build can reach a tool leads to the stack's own."""
-    environment = bench.environment
+    environment = workspace.environment
     assert cuda.at_root
-    yield from _check_nvccs(bench, cuda, cuda.at_root)
+    yield from _check_nvccs(workspace, cuda, cuda.at_root)
     if environment.prefix:
-        yield from _check_python(bench, torch, environment.prefix)
+        yield from _check_python(workspace, torch, environment.prefix)
     if environment.toolchain:
-        yield from _check_compilers(bench, Path(identity(cuda.at_root)), environment.toolchain)
+        yield from _check_compilers(workspace, Path(identity(cuda.at_root)), environment.toolchain)
     elif (toolkit := cuda.at_root.toolkit) and toolkit.include and not layout(cuda.root.path)[0]:
         yield Finding(
             cause="cuda-home-malformed",
@@ -114,30 +114,30 @@ def check_own_tools(bench: Bench, torch: Torch, cuda: Cuda) -> Iterator[Finding]
         )
 
 
-def _check_python(bench: Bench, torch: Torch, prefix: Path) -> Iterator[Finding]:
-    if not _is_inside(python := bench.which("python"), prefix):
+def _check_python(workspace: Workspace, torch: Torch, prefix: Path) -> Iterator[Finding]:
+    if not _is_inside(python := workspace.which("python"), prefix):
         yield _not_ours("python", python, "wrong-tool", prefix)
     if not _is_inside(torch.folder, prefix):
         fix = "take it out of PYTHONPATH, or uninstall it from your user site-packages"
         yield _not_ours("torch", torch.folder, "wrong-tool", prefix, fix)
 
 
-def _check_compilers(bench: Bench, nvcc: Path, toolchain: Path) -> Iterator[Finding]:
+def _check_compilers(workspace: Workspace, nvcc: Path, toolchain: Path) -> Iterator[Finding]:
     # A Python that we did not make may bring its own ninja.
-    places = {"ninja": bench.which("ninja")} if bench.environment.prefix else {}
+    places = {"ninja": workspace.which("ninja")} if workspace.environment.prefix else {}
     if sys.platform != "win32":
-        places |= {name: bench.which(name) for name in ("gcc", "g++", "c++")}
-        places |= {name: bench.which(bench.variables.get(name, "")) for name in ("CC", "CXX", "CUDAHOSTCXX")}
+        places |= {name: workspace.which(name) for name in ("gcc", "g++", "c++")}
+        places |= {name: workspace.which(workspace.variables.get(name, "")) for name in ("CC", "CXX", "CUDAHOSTCXX")}
     for name, place in places.items():
         if not _is_inside(place, toolchain):
             yield _not_ours(name, place, "ninja-missing" if name == "ninja" and not place else "wrong-tool", toolchain)
-    if not (bench.environment.system_toolkit or _is_inside(nvcc, toolchain)):
+    if not (workspace.environment.system_toolkit or _is_inside(nvcc, toolchain)):
         yield _not_ours("the nvcc of CUDA_HOME", nvcc, "cuda-home-wrong", toolchain)
 
 
-def check_own_compiler(bench: Bench, host: HostCompiler) -> Iterator[Finding]:
+def check_own_compiler(workspace: Workspace, host: HostCompiler) -> Iterator[Finding]:
     """Check that nvcc's host compiler is the stack's: on Windows, the toolset that activation chose."""
-    home, toolset = bench.environment.toolchain, bench.variables.get("VCTOOLSINSTALLDIR")
+    home, toolset = workspace.environment.toolchain, workspace.variables.get("VCTOOLSINSTALLDIR")
     if home and host.kind == "msvc":
         home = Path(toolset) if toolset else None
     if home and not _is_inside(Path(host.path), home):
@@ -158,15 +158,15 @@ def compare_with_lock(found: Stack, locked: Stack) -> Iterator[Finding]:
             yield Finding(cause=cause, summary=summary, fix=REPAIR_PROJECT)
 
 
-def _check_nvccs(bench: Bench, cuda: Cuda, own: Nvcc) -> Iterator[Finding]:
-    ours = bench.environment.toolchain is not None
+def _check_nvccs(workspace: Workspace, cuda: Cuda, own: Nvcc) -> Iterator[Finding]:
+    ours = workspace.environment.toolchain is not None
     reached = {
         "nvcc on PATH": cuda.on_path.path if cuda.on_path else "",
         "PYTORCH_NVCC": cuda.used.path if cuda.used else "",
     }
     for name in ("CUDACXX", "CUDA_PATH", "CUDAToolkit_ROOT"):
-        value = bench.variables.get(key(name), "")
-        reached[name] = str(bench.which(value) or value)
+        value = workspace.variables.get(key(name), "")
+        reached[name] = str(workspace.which(value) or value)
     for name, place in reached.items():
         if place in ("", own.path, identity(own), cuda.root.path):
             continue

@@ -15,8 +15,8 @@ from provisioner.errors import BadInput, CheckFailed
 from provisioner.findings import Finding, errors
 from provisioner.machine.environment import Environment
 from provisioner.verify import builds
-from provisioner.verify.bench import UNEXPLAINED, Bench, CommandFailed, Stage, StageResult, skipped
 from provisioner.verify.tools import CheckedTools, check_tools
+from provisioner.verify.workspace import UNEXPLAINED, CommandFailed, Stage, StageResult, Workspace, skipped
 
 _BUILDS = {"kernel": builds.kernel, "extension": builds.extension, "cmake": builds.cmake, "jit": builds.jit}
 
@@ -28,49 +28,54 @@ def stage_names(*, full: bool, windows: bool = sys.platform == "win32") -> list[
 
 def verify_environment(environment: Environment, names: list[str], report: Callable[[Stage], None]) -> None:
     """Report each stage as it ends. A failure skips the rest, keeps the folder and raises CheckFailed."""
-    bench = Bench(environment)
+    workspace = Workspace(environment)
     try:
-        ended = _run_stages(bench, names, report)
+        ended = _run_stages(workspace, names, report)
     except BaseException:
-        bench.discard()
+        workspace.discard()
         raise
     last = ended[-1]
     if last.outcome.status != "failed":
-        bench.discard()
+        workspace.discard()
         return
     for name in names[len(ended) :]:
         report(Stage(name=name, outcome=skipped(f"the {last.name} stage failed")))
-    bench.write("\n".join(f"\n{found.severity}: {found.summary}\n{found.evidence}" for found in last.outcome.findings))
-    findings = _failure_findings(last, bench)
-    if bench.python and not environment.toolchain:
-        findings = with_toolchain_offer(findings, bench.python, bench.python.devices.gpus)
+    workspace.write(
+        "\n".join(f"\n{found.severity}: {found.summary}\n{found.evidence}" for found in last.outcome.findings)
+    )
+    findings = _failure_findings(last, workspace)
+    if workspace.python and not environment.toolchain:
+        findings = with_toolchain_offer(findings, workspace.python, workspace.python.devices.gpus)
     raise CheckFailed.of(findings)
 
 
-def _failure_findings(stage: Stage, bench: Bench) -> list[Finding]:
+def _failure_findings(stage: Stage, workspace: Workspace) -> list[Finding]:
     """Return the causes, and last of all what failed and where its files are."""
     causes = [finding for finding in stage.outcome.findings if finding.cause != UNEXPLAINED]
     commands = (finding for finding in stage.outcome.findings if finding.cause == UNEXPLAINED)
     last = next(commands, Finding(cause=UNEXPLAINED, summary=f"the {stage.name} stage failed"))
     quoted = [] if errors(causes) else last.evidence.splitlines()
-    return [*causes, replace(last, evidence="\n".join([*quoted, f"folder: {bench.folder}", f"log: {bench.path}"]))]
+    return [
+        *causes,
+        replace(last, evidence="\n".join([*quoted, f"folder: {workspace.folder}", f"log: {workspace.path}"])),
+    ]
 
 
-def _run_stages(bench: Bench, names: list[str], report: Callable[[Stage], None]) -> list[Stage]:
+def _run_stages(workspace: Workspace, names: list[str], report: Callable[[Stage], None]) -> list[Stage]:
     """Run the stages up to the first that fails."""
     start = time.perf_counter()
     try:
-        tools, outcome = check_tools(bench)
+        tools, outcome = check_tools(workspace)
     except CheckFailed as error:
-        tools, outcome = None, _failed(bench, error)
+        tools, outcome = None, _failed(workspace, error)
     ended = [Stage(name="tools", outcome=outcome, seconds=time.perf_counter() - start)]
     report(ended[0])
     if not tools:
         return ended
 
     others = set(psutil.Process().children())
-    pool = ThreadPoolExecutor(1 if bench.variables.get("MAX_JOBS") == "1" else 2)
-    timed = partial(_time_stage, bench, tools)
+    pool = ThreadPoolExecutor(1 if workspace.variables.get("MAX_JOBS") == "1" else 2)
+    timed = partial(_time_stage, workspace, tools)
     building = {name: pool.submit(timed, name, _BUILDS[name]) for name in names if name in _BUILDS}
     try:
         for name in names[1:]:
@@ -79,7 +84,7 @@ def _run_stages(bench: Bench, names: list[str], report: Callable[[Stage], None])
             if ended[-1].outcome.status == "failed":
                 break
     finally:
-        bench.closed = True
+        workspace.closed = True
         while not all(future.done() for future in building.values()):
             for child in set(psutil.Process().children()) - others:
                 process.end(child.pid)
@@ -96,20 +101,20 @@ def _wait_for(future: Future[Stage]) -> Stage:
 
 
 def _time_stage(
-    bench: Bench, tools: CheckedTools, name: str, stage: Callable[[Bench, CheckedTools], StageResult]
+    workspace: Workspace, tools: CheckedTools, name: str, stage: Callable[[Workspace, CheckedTools], StageResult]
 ) -> Stage:
     start = time.perf_counter()
     try:
-        outcome = stage(bench, tools)
+        outcome = stage(workspace, tools)
     except CheckFailed as error:
-        outcome = _failed(bench, error)
+        outcome = _failed(workspace, error)
     return Stage(name=name, outcome=outcome, seconds=time.perf_counter() - start)
 
 
-def _failed(bench: Bench, error: CheckFailed) -> StageResult:
+def _failed(workspace: Workspace, error: CheckFailed) -> StageResult:
     findings = error.findings
     if isinstance(error, CommandFailed):
-        findings = [*_explain_log(bench.numbered(error.detail)), *findings]
+        findings = [*_explain_log(workspace.numbered(error.detail)), *findings]
     return StageResult(status="failed", detail=error.findings[0].summary, findings=tuple(findings))
 
 

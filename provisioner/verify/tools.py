@@ -5,26 +5,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from provisioner.checks import builds, gcc, windows
+from provisioner.checks import builds, gcc, toolkit, windows
 from provisioner.checks.builds import activation_findings
 from provisioner.checks.phrases import REPAIR_PROJECT
 from provisioner.checks.python import import_failures, torch_findings
 from provisioner.errors import BadInput, CheckFailed
+from provisioner.findings import Finding, errors
 from provisioner.machine.compilers import HostCompiler
-from provisioner.machine.cuda import Cuda, Nvcc, identity, root_at
+from provisioner.machine.cuda import Nvcc, identity, root_at
 from provisioner.machine.gpus import probe_driver
 from provisioner.machine.python import Python, probe_python, read_python
 from provisioner.machine.survey import Machine, probe_tools
 from provisioner.machine.torch import Torch
 from provisioner.portable.common import parse_architectures
-from provisioner.portable.toolkits import NVCC
 from provisioner.rules import architectures
 from provisioner.rules.architectures import Architecture
 from provisioner.rules.judge import judge
 from provisioner.rules.stack import Gpu, Stack
 from provisioner.rules.versions import dotted
 from provisioner.verify import ownership
-from provisioner.verify.bench import Bench, StageResult, passed, raise_on_errors
+from provisioner.verify.workspace import StageResult, Workspace, passed, raise_on_errors
 
 PROGRAM = "kernel.exe" if sys.platform == "win32" else "kernel"
 """The bare kernel, once it is built."""
@@ -78,25 +78,25 @@ class CheckedTools:
     targets: Targets
 
 
-def check_tools(bench: Bench) -> tuple[CheckedTools, StageResult]:
-    environment = bench.environment
+def check_tools(workspace: Workspace) -> tuple[CheckedTools, StageResult]:
+    environment = workspace.environment
     if environment.toolchain:
-        raise_on_errors(activation_findings(bench.variables))
-    python, torch = _python_and_torch(bench)
-    tools = probe_tools(python, root_at(str(_find_cuda_home(bench, torch)), "torch"))
-    nvcc, host = _find_nvcc(tools.cuda, python), tools.host
+        raise_on_errors(activation_findings(workspace.variables))
+    python, torch = _python_and_torch(workspace)
+    tools = probe_tools(python, root_at(str(_find_cuda_home(workspace, torch)), "torch"))
     # What concerns a GPU waits for the gpu stage, so that compiling is verified even where running fails.
     stack = replace(tools.stack_with(python), cudnn=environment.expected.cudnn if environment.expected else ())
     machine = Machine(platform=stack.platform, python=python, tools=tools)
-    findings = list(raise_on_errors(ownership.check_own_tools(bench, torch, tools.cuda)))
+    nvcc, host = _find_nvcc(machine), tools.host
+    findings = list(raise_on_errors(ownership.check_own_tools(workspace, torch, tools.cuda)))
     findings += raise_on_errors(windows.unusable(machine, stack) if machine.windows else gcc.unusable(machine))
     findings += builds.unusable_ninja(machine)
-    findings += ownership.check_own_compiler(bench, host)
+    findings += ownership.check_own_compiler(workspace, host)
     if environment.expected:
         findings += ownership.compare_with_lock(stack, environment.expected)
     findings += judge(stack)
 
-    chosen = choose_targets(bench.variables.get("TORCH_CUDA_ARCH_LIST", ""), stack, python.devices.gpus)
+    chosen = choose_targets(workspace.variables.get("TORCH_CUDA_ARCH_LIST", ""), stack, python.devices.gpus)
     said = {"Python": stack.python, "torch": stack.torch, "nvcc": stack.cuda, "gcc": stack.gcc, "MSVC": stack.msvc}
     detail = ", ".join(f"{name} {dotted(value)}" for name, value in said.items() if value)
     if chosen.supplied:
@@ -105,10 +105,10 @@ def check_tools(bench: Bench) -> tuple[CheckedTools, StageResult]:
     return checked, passed(detail, findings)
 
 
-def _python_and_torch(bench: Bench) -> tuple[Python, Torch]:
-    environment = bench.environment
+def _python_and_torch(workspace: Workspace) -> tuple[Python, Torch]:
+    environment = workspace.environment
     try:
-        python = read_python(environment.python, bench.variables, devices=True)
+        python = read_python(environment.python, workspace.variables, devices=True)
     except BadInput as error:
         fix = REPAIR_PROJECT if environment.prefix else ""
         raise CheckFailed.of([replace(error.findings[0], cause="wrong-tool", fix=fix)]) from None
@@ -116,20 +116,20 @@ def _python_and_torch(bench: Bench) -> tuple[Python, Torch]:
     faults = torch_findings(python, (), probe_driver())
     raise_on_errors(fault.with_fix(REPAIR_PROJECT) if environment.prefix else fault for fault in faults)
     # Only torch can say where it looks for a toolkit. That costs an import, which a toolchain of ours is spared.
-    if not (environment.toolchain and bench.variables.get("CUDA_HOME")):
-        python = replace(probe_python(environment.python, bench.variables), devices=python.devices)
-        bench.write(python.output)
+    if not (environment.toolchain and workspace.variables.get("CUDA_HOME")):
+        python = replace(probe_python(environment.python, workspace.variables), devices=python.devices)
+        workspace.write(python.output)
         # A start-up hook may have changed the variables that this Python's builds will see.
-        bench.variables = dict(python.environ)
-    bench.python = python
+        workspace.variables = dict(python.environ)
+    workspace.python = python
     raise_on_errors(import_failures(python))
     assert python.torch
     return python, python.torch
 
 
-def _find_cuda_home(bench: Bench, torch: Torch) -> Path:
+def _find_cuda_home(workspace: Workspace, torch: Torch) -> Path:
     """Return the toolkit that torch will use."""
-    home = torch.builder.cuda_home if torch.imported else bench.variables["CUDA_HOME"]
+    home = torch.builder.cuda_home if torch.imported else workspace.variables["CUDA_HOME"]
     if not home:
         raise CheckFailed(
             "torch finds no CUDA toolkit",
@@ -140,19 +140,10 @@ def _find_cuda_home(bench: Bench, torch: Torch) -> Path:
     return Path(home).absolute()
 
 
-def _find_nvcc(cuda: Cuda, python: Python) -> Nvcc:
-    """Return the nvcc that compiles."""
-    at_root, used, root = cuda.at_root, cuda.used, Path(cuda.root.path)
-    if not (at_root and at_root.version):
-        raise CheckFailed(
-            f"torch takes its CUDA toolkit from {root}, which has no working nvcc",
-            cause="cuda-home-malformed",
-            evidence=f"{root / 'bin' / NVCC} {at_root.problem if at_root else 'is missing'}",
-            fix=f"set CUDA_HOME to {cuda.root.meant or 'the folder that holds ' + str(Path('bin', NVCC))}",
-        )
-    if not (used and used.version):
-        evidence = f"it is {python.environ.get('PYTORCH_NVCC')}"
-        raise CheckFailed(
-            "PYTORCH_NVCC names no working nvcc", cause="cuda-home-wrong", evidence=evidence, fix="unset it"
-        )
+def _find_nvcc(machine: Machine) -> Nvcc:
+    """Return the nvcc that compiles. Without one that works, raise what `doctor` says."""
+    at_root, used = machine.tools.cuda.at_root, machine.tools.cuda.used
+    if not (at_root and at_root.version and used and used.version):
+        unusable = Finding(cause="cuda-home-wrong", summary="the nvcc that torch takes does not tell its version")
+        raise CheckFailed.of(errors(toolkit.check(machine)) or [unusable])
     return at_root if identity(used) == identity(at_root) else used

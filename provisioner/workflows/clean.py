@@ -51,7 +51,7 @@ def removable_size(entries: list[Kept]) -> int:
     return sum({file: size for entry in entries if entry.removable for file, size in entry.files.items()}.values())
 
 
-def kept() -> list[Kept]:
+def list_kept() -> list[Kept]:
     """List what provision made in its cache, and the shared store of wheels."""
     toolchains = sorted({*_ours(toolchains_folder(), _TOOLCHAINS), *filter(ready_in, toolchains_folder().glob("*"))})
     groups = [(_toolchain_name(folder), folder, [folder]) for folder in toolchains]

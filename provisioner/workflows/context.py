@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from provisioner.resolve.resolver import ChosenStack
     from provisioner.resolve.search import Resolution
     from provisioner.sources.extension import Extension
-    from provisioner.verify.bench import Stage
+    from provisioner.verify.workspace import Stage
 
 log = logging.getLogger(__name__)
 

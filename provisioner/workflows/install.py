@@ -21,7 +21,7 @@ from provisioner.install.installed import (
 from provisioner.install.repair import dropped_extensions, find_strays, note_exact, remove_strays
 from provisioner.install.with_conda import find_conda, install_with_conda
 from provisioner.install.with_pixi import ignore_state, place_environment
-from provisioner.machine.environment import Environment, foreign
+from provisioner.machine.environment import Environment, existing_environment
 from provisioner.machine.python import find_python
 from provisioner.pixi.runner import get_pixi
 from provisioner.portable.plan import WINDOWS, host_platform, toolkit_choice_file
@@ -41,7 +41,11 @@ UNCHANGED = "nothing has changed since it passed"
 
 def verify(python: str | None, reporter: Reporter, *, full: bool) -> None:
     """Verify the project's environment, or a Python as it is. A failed stage raises CheckFailed."""
-    environment = installed.environment(find_project()) if python is None else foreign(find_python(python), os.environ)
+    environment = (
+        installed.environment(find_project())
+        if python is None
+        else existing_environment(find_python(python), os.environ)
+    )
     run_stages(environment, reporter, full=full)
 
 

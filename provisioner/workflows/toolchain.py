@@ -29,7 +29,7 @@ from provisioner.toolchain.store import (
     Toolchain,
     choose_toolkit,
     chosen_toolkit,
-    fitting,
+    find_toolchains,
     pair,
     torch_site,
     watched_files,
@@ -195,7 +195,7 @@ def _toolkit_source(toolkit: str, own: Stack) -> tuple[str, str]:
 
 
 def _cached(own: Stack, packages: Sequence[str], source: str, named: str) -> Toolchain | None:
-    for toolchain in fitting(own, packages, source):
+    for toolchain in find_toolchains(own, packages, source):
         if toolchain.source != "system":
             return toolchain
         if version(toolchain.cuda)[:2] in _installed_minors(named or chosen_toolkit(toolchain)):

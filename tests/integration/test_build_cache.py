@@ -86,8 +86,10 @@ def test_what_a_program_read_is_unknown_so_it_is_built_each_time(lab, caplog):
     assert not (lab.folder / "cache/wheels").exists()
 
     commit = parse_target(f"git+{source.as_uri()}")
-    statuses = [lab.build(commit, recorded=recorded).status for recorded in (True, True, False)]
-    assert statuses == ["built", "current", "built"]
+    assert lab.build(commit, recorded=True).status == "built"
+    write_tree(outside, {"v.h": "#define V 3"})
+    assert lab.build(commit, recorded=True).status == "built"
+    assert lab.evaluate("ops._C.value") == "3"
 
 
 @pytest.mark.parametrize("saved", ["m.c", "more/new.c"])

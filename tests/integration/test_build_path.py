@@ -12,6 +12,7 @@ from provisioner.errors import AlreadyReported, CheckFailed
 from provisioner.extensions.cache.freshness import current
 from provisioner.extensions.request import Copy, Editable, WheelDir
 from provisioner.extensions.targets import parse_target
+from provisioner.scan.package import Package
 from provisioner.sources.extension import Extension, Folder
 from provisioner.workflows.extensions import BuildPlan, build_extensions
 from tests.support.building import Lab, package
@@ -94,6 +95,7 @@ def test_the_users_python_gets_only_what_it_lacks_and_keeps_the_old_version_afte
     with pytest.raises(CheckFailed) as failure:
         own.build(source, Copy())
     assert "undefined symbol: absent" in failure.value.findings[0].evidence
+    assert "the library that defines absent" in failure.value.findings[0].fix
     assert own.evaluate("ops._C.value") == "1"
 
 
@@ -215,6 +217,19 @@ def test_kernels_that_are_compiled_on_first_use_or_belong_to_another_package_are
     inner = {"vendor/lib/setup.py": ""}
     own.build(write_tree(own.folder / "outer", package() | KERNEL | inner), WheelDir(own.folder / "out"))
     assert len(own.warnings) == 1
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"setup.py": "from setuptools import setup\nsetup(name='ops', setup_requires=['tool'])"},
+        {"setup.py": "from setuptools import setup\nsetup(**{'name': 'ops', 'setup_' + 'requires': ['tool']})"},
+        {"setup.py": "setup(name='ops')", "setup.cfg": "[options]\nsetup_requires = tool"},
+    ],
+)
+def test_setuptools_is_asked_for_its_tools_wherever_it_may_have_some(tmp_path, files):
+    assert Package.at(write_tree(tmp_path / "with", files)).has_setup_requires
+    assert not Package.at(write_tree(tmp_path / "without", package())).has_setup_requires
 
 
 def test_a_tool_that_the_backend_asks_for_is_fetched(own):

@@ -9,7 +9,7 @@ import pytest
 from provisioner.checks.visual_studio import _find_objections
 from provisioner.explain.causes import explain
 from provisioner.machine import survey
-from provisioner.machine.environment import foreign
+from provisioner.machine.environment import existing_environment
 from provisioner.machine.gpus import Driver
 from provisioner.portable.visual_studio import Toolset
 from provisioner.rules.jobs import Room, choose_jobs
@@ -34,7 +34,7 @@ def commands(rig, monkeypatch):
 
     def run(**variables):
         monkeypatch.setattr(os, "environ", rig.environ | variables)
-        verified = verify_environment(foreign(rig.python, os.environ), ["tools"])
+        verified = verify_environment(existing_environment(rig.python, os.environ), ["tools"])
         return doctor(str(rig.python), timeout=60).findings, verified.findings[:-1] or verified.warnings
 
     return run

@@ -117,6 +117,7 @@ def test_in_a_project(user, clone, name):
 
 
 @needs_python_3_11
+@pytest.mark.slow
 def test_in_a_repository(user, folder, tmp_path):
     offer_packages(user, tmp_path)
     write_tree(folder, REPOSITORY_FILES | {"old/a.cpp": "#include <torch/extension.h>\nvoid f() { AT_CHECK(true); }\n"})

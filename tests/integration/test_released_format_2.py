@@ -52,6 +52,7 @@ def test_it_passes_check_until_a_requirement_changes(user, released):
 
 
 @needs_python_3_11
+@pytest.mark.slow
 def test_it_installs_and_builds_unchanged(user, installable):
     before = committed_files(installable)
     for status in ("built", "current"):
@@ -63,6 +64,7 @@ def test_it_installs_and_builds_unchanged(user, installable):
 
 
 @needs_python_3_11
+@pytest.mark.slow
 def test_an_update_keeps_all_of_it_and_its_format(user, installable):
     user.provision("update", "--gpu", "8.9", "--no-verify", "--build", cwd=installable, expect=0)
     manifest = (installable / "pixi.toml").read_text()

@@ -91,6 +91,14 @@ def test_pypi_does_not_stand_in_for_what_the_author_built(run, folder):
     assert {"private", "plain", "helper"} & set(versions(folder)) == {"helper"}
 
 
+@pytest.mark.parametrize("line", ["private==9.0", "Private>=0.1", "private[dev]"])
+def test_the_repositorys_own_name_is_never_taken_from_the_index(run, folder, line):
+    environment = f"dependencies:\n- pip:\n  - {line}\n  - helper"
+    write_tree(folder, {"environment.yml": environment, "setup.py": "setup(name='private')"})
+    run(*CREATE)
+    assert {"private", "helper"} & set(versions(folder)) == {"helper"}
+
+
 def test_what_an_index_does_not_say_outright(run, folder):
     write_tree(
         folder,

@@ -90,7 +90,7 @@ def test_an_installed_toolkit_may_lie_outside_but_has_to_be_the_locked_version(s
     [
         ({"PROVISION_PROBLEM": "none fits", "PROVISION_CAUSE": "msvc-missing"}, "tools", "msvc-missing", "none fits"),
         ({"PROVISION_PROBLEM": "no MSVC toolset fits"}, "tools", "activation-failed", "no MSVC toolset fits"),
-        ({"CUDA_HOME": "/nowhere"}, "tools", "cuda-home-malformed", "/nowhere"),
+        ({"CUDA_HOME": "/nowhere"}, "tools", "cuda-home-wrong", "/nowhere"),
         ({"torch": {"cuda": ""}}, "tools", "torch-cpu-only", "CPU-only"),
         ({"torch": {"version": "2.9.1"}}, "tools", "wrong-tool", "torch is 2.9.1, and the lock has 2.10.0"),
         ({"torch": {"folder": "/home/a/.local/torch"}}, "tools", "wrong-tool", "/home/a/.local/torch"),

@@ -61,14 +61,14 @@ def cache(tmp_path, monkeypatch):
 
 
 def left_by_clean(folder):
-    clean.remove(clean.kept())
-    assert clean.kept() == []
+    clean.remove(clean.list_kept())
+    assert clean.list_kept() == []
     return {name for name in committed_files(folder) if not name.startswith("locks/")}
 
 
 def test_what_the_last_release_kept_goes_and_the_users_files_stay(cache):
     write_tree(cache, dict.fromkeys([*RELEASED, *USERS], "x"))
-    assert clean.removable_size(clean.kept()) == len(RELEASED)
+    assert clean.removable_size(clean.list_kept()) == len(RELEASED)
     assert left_by_clean(cache) == set(USERS)
 
 
@@ -102,5 +102,5 @@ def test_all_that_a_build_keeps_is_known_to_clean(tmp_path, monkeypatch):
     lab = Lab(tmp_path, monkeypatch, own=True)
     (tmp_path / "cache/bytecode").unlink()
     lab.build(Git(url=repository(tmp_path / "ops", package()).as_uri()))
-    assert {Path(entry.path).name for entry in clean.kept()} >= {"wheels", "sources", "built", "bytecode"}
+    assert {Path(entry.path).name for entry in clean.list_kept()} >= {"wheels", "sources", "built", "bytecode"}
     assert left_by_clean(tmp_path / "cache") == set()

@@ -49,6 +49,14 @@ def test_a_word_stays_in_a_librarys_stringifying_macro_and_after_a_digraph(tmp_p
     )
 
 
+def test_a_check_that_quotes_its_call_reports_the_call_that_ran_and_is_listed(tmp_path):
+    source = f"{MACROS}int f(int n) {{ return n; }}\nint main() {{\nSHOW(f(sizeof(long)));\n}}\n"
+    write_tree(tmp_path, {"op.cpp": source, "use.cpp": "auto p = t.data_ptr<long>();"})
+    plan = plan_port(tmp_path, WINDOWS)
+    assert b"SHOW(f(sizeof(int64_t)))" in plan.files["op.cpp"].data
+    assert [finding.cause for finding in plan.findings] == ["port-changes-text"]
+
+
 def test_windows_edits_keep_strings_and_pasted_names(tmp_path):
     statements = [
         "REG(uint); REG(ushort); REG(const ulong*); ALIAS(uint); LATE(uint); SECOND(uint, uint); ALL(int, uint, and)",

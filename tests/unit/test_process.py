@@ -27,6 +27,7 @@ def build(arguments):
         [future.result() for future in [pool.submit(job, number) for number in range(3)]]
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 main._dispatch = build
 main.main()
 """

@@ -12,7 +12,7 @@ from provisioner.machine.python import Python, read_python
 from provisioner.rules.stack import Gpu, Stack
 from provisioner.toolchain.installing import _drop_run_path, keep_headers
 from provisioner.toolchain.needs import dev_packages, libraries_in, named_libraries, refusals
-from provisioner.toolchain.store import Toolchain, fitting, toolchains_folder
+from provisioner.toolchain.store import Toolchain, find_toolchains, toolchains_folder
 from provisioner.workflows import clean, toolchain
 from tests.support.cli import linux_only
 from tests.support.existing_python import make_venv, torch_files
@@ -58,9 +58,9 @@ def test_the_smallest_toolchain_that_passes_the_rules_is_shared():
     large, small = store("a", packages=["ninja", "cudnn"]), store("b")
     store("c", gcc="15.2.0"), store("d", cuda="13.0.88", serves=["13.0"]), store("e", platform="linux-aarch64")
     (store("f").prefix / "bin/nvcc").unlink()
-    assert list(fitting(TORCH, [], "")) == [small, large]
-    assert list(fitting(TORCH, ["cudnn"], "")) == [large]
-    assert not list(fitting(TORCH, [], "system"))
+    assert list(find_toolchains(TORCH, [], "")) == [small, large]
+    assert list(find_toolchains(TORCH, ["cudnn"], "")) == [large]
+    assert not list(find_toolchains(TORCH, [], "system"))
 
 
 def test_gcc_writes_no_path_of_the_toolchain_and_pixis_cache_keeps_its_copy(tmp_path):
@@ -110,6 +110,6 @@ def test_clean_keeps_shared_wheels_and_downloads_that_others_use(cache, tmp_path
     store("a", downloaded=[str(tmp_path / "pkgs" / name) for name in ("used", "unused")])
     write_tree(cache, {f"wheels/team/{'a' * 32}/{'b' * 32}/record.json": "x"})
     monkeypatch.setenv("PROVISION_WHEELS", str(cache / "wheels/team"))
-    clean.remove(clean.kept())
+    clean.remove(clean.list_kept())
     assert os.listdir(tmp_path / "pkgs") == ["used"]
-    assert [(entry.path, entry.size) for entry in clean.kept()] == [(Path(cache, "wheels/team").resolve(), 1)]
+    assert [(entry.path, entry.size) for entry in clean.list_kept()] == [(Path(cache, "wheels/team").resolve(), 1)]

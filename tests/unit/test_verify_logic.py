@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from provisioner.errors import CheckFailed
 from provisioner.machine.cuda import find_cudnn
-from provisioner.machine.environment import Environment, foreign
+from provisioner.machine.environment import Environment, existing_environment
 from provisioner.machine.gpus import Driver
 from provisioner.machine.python import Python
 from provisioner.rules.architectures import Architecture, known_capabilities
@@ -127,9 +127,12 @@ def test_a_gpu_that_cuda_cannot_use_is_a_failure(status, visible):
 
 def test_another_environment_gains_only_its_own_folder(tmp_path):
     python = tmp_path / "python"
-    assert foreign(python, {"PATH": "a", "CC": "x"}).variables == {"PATH": f"{tmp_path}{os.pathsep}a", "CC": "x"}
+    assert existing_environment(python, {"PATH": "a", "CC": "x"}).variables == {
+        "PATH": f"{tmp_path}{os.pathsep}a",
+        "CC": "x",
+    }
     already = {"PATH": f"a{os.pathsep}{tmp_path}"}
-    assert foreign(python, already).variables == already
+    assert existing_environment(python, already).variables == already
 
 
 @linux_only

@@ -85,10 +85,10 @@ def clean_command(
       provision clean
       provision clean --all
     """
-    from provisioner.workflows.clean import kept, removable_size, remove
+    from provisioner.workflows.clean import list_kept, removable_size, remove
 
     output.start(as_json, verbose)
-    entries = kept()
+    entries = list_kept()
     total = removable_size(entries)
     listed = [
         {"what": entry.what, "path": str(entry.path), "bytes": entry.size, "removable": entry.removable}

@@ -43,11 +43,10 @@ class Note:
     def editable(self) -> bool:
         return self.asked_editable and self.record.layout is not None
 
-    def why_outdated(self, snapshot: Snapshot, options: Options) -> str:
+    def why_outdated(self, snapshot: Snapshot) -> str:
         """Return what has changed in the inputs or the installed package, or why that cannot be told."""
         inputs = self.record.inputs
-        # A commit or an archive that the manifest pins is installed once, like the packages of the lock.
-        if inputs.unknown and (snapshot.folder or not options.recorded):
+        if inputs.unknown:
             return inputs.unknown
         damaged = (path for path, value in self.installed.items() if snapshot.content(path) != value)
         changed = next(damaged, "") or snapshot.first_change(inputs, packaged=not self.editable)
@@ -85,7 +84,7 @@ def current(prefix: Path, extension: Extension, options: Options) -> Built | Non
             return None
     except BadInput:
         return None
-    if note.why_outdated(snapshot, options):
+    if note.why_outdated(snapshot):
         return None
     if snapshot.known != note.known:
         _write(path, replace(note, known=snapshot.known))

@@ -1,4 +1,4 @@
-"""The stages' working folder (the bench), their log, and their results."""
+"""The stages' working folder, their log, and their results."""
 
 import re
 import shutil
@@ -62,7 +62,7 @@ class CommandFailed(CheckFailed):
     """A program failed, and only its output, which is `detail`, can say why."""
 
 
-class Bench(RunLog):
+class Workspace(RunLog):
     """A fresh copy of the sources in templates/verify. Several stages may use it at once."""
 
     def __init__(self, environment: Environment) -> None:
