@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from provisioner.rules.stack import PLATFORMS
+
 if TYPE_CHECKING:
     from provisioner.workflows.context import Context
 
@@ -20,9 +22,9 @@ InstallMsvc = Annotated[
 ]
 
 
-def _value(name: str, metavar: str, about: str) -> object:
-    """Declare an option that takes a value."""
-    return Option(name, metavar=metavar, help=about)
+def _value(name: str, metavar: str, about: str, *choices: str) -> object:
+    """Declare an option that takes a value. The shell completes `choices`."""
+    return Option(name, metavar=metavar, help=about, autocompletion=(lambda: list(choices)) if choices else None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,16 +85,19 @@ class StackOptions(ChangeOptions):
     ] = None
     torch: Annotated[str | None, _value("--torch", "VERSION", "Default: the newest that fits.")] = None
     torch_from: Annotated[
-        str | None, _value("--torch-from", "SOURCE", "conda or wheels. Default: conda where it meets every need.")
+        str | None,
+        _value(
+            "--torch-from", "SOURCE", "conda or wheels. Default: conda where it meets every need.", "conda", "wheels"
+        ),
     ] = None
     python: Annotated[str | None, _value("--python", "VERSION", "Default: the nearest to 3.12.")] = None
     gcc: Annotated[str | None, _value("--gcc", "VERSION", "Default: 12 or older, where it fits.")] = None
     toolkit: Annotated[
         str | None, _value("--toolkit", "SOURCE", "Where nvcc comes from: conda-forge, nvidia, system, or a folder.")
     ] = None
-    platform: Annotated[list[str], _value("--platform", "NAME", "linux-64, win-64 or linux-aarch64. Repeatable.")] = (
-        field(default_factory=list)
-    )
+    platform: Annotated[
+        list[str], _value("--platform", "NAME", "linux-64, win-64 or linux-aarch64. Repeatable.", *PLATFORMS)
+    ] = field(default_factory=list)
     gpu: Annotated[list[str], _value("--gpu", "GPU", 'A name ("RTX 4090") or a capability (8.9). Repeatable.')] = field(
         default_factory=list
     )

@@ -32,6 +32,7 @@ _LOADING = {
     "needs-driver": "loading skipped: it needs the NVIDIA driver",
 }
 _MOST_NAMES = 30
+_SHOWN_BYTES = 1_000_000
 
 
 class Terminal:
@@ -105,7 +106,7 @@ class Terminal:
 
             def show(done: float) -> None:
                 """Print a line for each fifth, since a log cannot show a bar."""
-                if total and (fifths := int(5 * done / total)) > shown[0]:
+                if total >= _SHOWN_BYTES and (fifths := int(5 * done / total)) > shown[0]:
                     shown[0] = fifths
                     output.note(f"downloaded {20 * fifths}% of {output.size(total)}")
 

@@ -118,8 +118,10 @@ class _Build:
         note = self.note
         if not note or self.options.force or isinstance(self.to, WheelDir):
             return None
-        if (note.key, note.asked_editable) != (self.key, self.editable) or not self._same_variables(note.record):
-            reason = "the stack, a setting or a variable has changed"
+        if (note.key, note.asked_editable) != (self.key, self.editable):
+            reason = "the stack, a build setting or a compiler's variable, such as CXXFLAGS, has changed"
+        elif not self._same_variables(note.record):
+            reason = "a variable that its build script reads has changed"
         else:
             reason = note.why_outdated(self.snapshot)
         if reason:

@@ -161,7 +161,8 @@ def install(locked: Locked, pixi: Pixi, prefix: Path, progress: Progress, *, rep
             log.info("repairing %s: %s is missing or altered", records[record].name, file)
             record.unlink()
     if count := len(missing) + len(wheels):
-        log.info("installing %d packages, %d of them from the cache", count, count - len(wanted))
+        packages_text = "1 package" if count == 1 else f"{count} packages"
+        log.info("installing %s, %d from the cache", packages_text, count - len(wanted))
     run_pixi_install(project, pixi, wanted, progress, prefix=prefix)
     if suspect:
         _repair_wheels(locked, pixi, prefix, progress, read_contents=repair)

@@ -70,7 +70,9 @@ def reasons(
     else:
         why_torch += f"; from {channel_name(choice.packages['pytorch'].channel)}"
 
-    why_python = f"the nearest to {dotted(BEST_PYTHON)} with this torch that fits"
+    why_python = f"{dotted(BEST_PYTHON)} suits most existing code"
+    if stack.python[:2] != BEST_PYTHON:
+        why_python += ", and this is the nearest that fits"
     last = newest_cudnn(stack)
     return [
         Reason("CUDA", dotted(stack.cuda), why_cuda),

@@ -117,19 +117,25 @@ class IndexClient:
         return self._owners[name]
 
     def folders_of(self, name: str, *, stores: bool = True) -> list[Source]:
-        """Return the folders that own a name. A store's mere copies of public packages leave theirs to the indexes."""
+        """Return the folders that own a name.
+
+        A store of public packages comes after every private index, and leaves its mere copies to the public one.
+        """
         having = [source for source in self.folders if self.listing(source, name)]
         if not having or not self.order or not all(map(self._is_store, having)):
             return having
-        return having if stores and not is_public(name) and not self._is_copied(name, having) else []
+        if not stores or is_public(name) or self.is_on_private_index(name) or self._is_copied(name, having):
+            return []
+        return having
 
     def has(self, name: str) -> bool:
         return bool(self.owners(name))
 
     def is_private(self, name: str) -> bool:
         """Return whether a source of the user's own has it. No index with the public packages is asked for it."""
-        if name in self.indexes.pinned or self.folders_of(name):
-            return True
+        return bool(name in self.indexes.pinned or self.folders_of(name)) or self.is_on_private_index(name)
+
+    def is_on_private_index(self, name: str) -> bool:
         return any(self.listing(source, name) is not None for source in self.order if not self._carries_public(source))
 
     def files(self, name: str) -> list[File]:
@@ -146,6 +152,11 @@ class IndexClient:
     def index_of(self, name: str) -> str:
         sources = self.owners(name) or self.indexes.displaced or self.order[-1:] or self.folders
         return sources[0].url if sources else ""
+
+    def origin_of(self, name: str) -> str:
+        """Name a package's index or folder, for a message."""
+        url = self.index_of(name)
+        return "PyPI" if url == default_index() else str(local_path(url)) if url.startswith("file:") else redact(url)
 
     def is_default(self) -> bool:
         return self.order == [Source(default_index())] and not self.folders_of("torch")

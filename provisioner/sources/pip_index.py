@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from provisioner.errors import ProvisionError, Unreachable
 from provisioner.sources.client import IndexClient
-from provisioner.sources.index import File
+from provisioner.sources.index import File, is_public
 from provisioner.sources.logins import BEARER, login_for, netrc_variables, split_login
 from provisioner.sources.settings import pip_options
 
@@ -66,6 +66,9 @@ def _offered(client: IndexClient, name: str) -> list[File]:
     folders = [source for source in ([pinned] if pinned else client.folders) if source.is_local or not client.offline]
     stored = client.files_on(folders, name)
     if client.offline:
+        if stored and not (pinned or is_public(name) or client.folders_of(name, stores=False)):
+            # A store's public package must not stand in for a private one.
+            stored = [] if client.is_on_private_index(name) else stored
         local = (source for source in client.indexes.main if source.is_local)
         return stored or client.files_on(local, name)
     if client.is_private(name):

@@ -141,7 +141,8 @@ class _Adding:
         self.manifest = with_dependency(self.manifest, kind, name, value)
         if value == "*":
             self.unlimited.append((kind, name))
-        log.info("adding %s from %s", name, "conda" if kind == "conda" else "PyPI")
+        place = "conda" if kind == "conda" else table.get("url") or table.get("path")
+        log.info("adding %s from %s", name, place or self.catalog.index.origin_of(name))
 
     def _solvers(self, without: str) -> list[CondaSolver]:
         return [
@@ -166,7 +167,8 @@ class _Adding:
         if not all(builds):
             where = ", ".join(solvers[0].channels) + (" or the Python index" if tried_pypi else "")
             platform = solvers[builds.index([])].stack.platform
-            return NoStack(f"no package matches {spec} for {platform} on {where}", cause="package-not-found")
+            fix = "check its name and version" + ("" if tried_pypi else ", or leave --conda out")
+            return NoStack(f"no package matches {spec} for {platform} on {where}", cause="package-not-found", fix=fix)
         if solvers[0].limits and any(needed.split()[0] == "pytorch" for needed in builds[0][-1].depends):
             fix = process.quote(["provision", "add", "--pypi", pypi_name(spec.name) or spec.name])
             return NoStack(f"conda's {spec.name} would bring a second torch beside this project's wheel", fix=fix)

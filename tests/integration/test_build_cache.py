@@ -73,6 +73,7 @@ def test_after_any_changes_a_build_gives_what_a_forced_one_gives(lab, every, see
         assert answer and answer == lab.evaluate(ANSWER), name
 
 
+@pytest.mark.slow
 def test_what_a_program_read_is_unknown_so_it_is_built_each_time(lab, caplog):
     caplog.set_level("INFO")
     outside = write_tree(lab.folder / "outside", {"v.h": "#define V 1"})
@@ -106,6 +107,7 @@ def test_a_file_saved_during_the_build_is_compiled_by_the_next(lab, saved):
 
 
 @pytest.mark.parametrize("port", [False, True])
+@pytest.mark.slow
 def test_a_file_that_the_build_made_and_the_user_edited_is_kept(lab, port):
     script = "import shutil\nos.path.exists('ops/settings.py') or shutil.copy('template.py', 'ops/settings.py')"
     files = package(script=script) | {"template.py": "level = 1"}
@@ -118,6 +120,7 @@ def test_a_file_that_the_build_made_and_the_user_edited_is_kept(lab, port):
     assert (second / "ops/settings.py").read_text() == "level = 1"
 
 
+@pytest.mark.slow
 def test_a_binary_that_the_user_built_in_place_is_kept_and_ours_is_not(lab, caplog):
     source = write_tree(lab.folder / "ops", package())
     binary = lab.build(source, root=source).binaries[0].path

@@ -212,6 +212,17 @@ def test_a_machines_copies_of_public_packages_stay_out_of_the_lock(run, folder, 
     assert versions(folder)["acme-core"] == "1.0"
 
 
+def test_a_store_of_public_packages_never_stands_in_for_a_private_index(run, folder, mirror, private, tmp_path):
+    store = links(tmp_path / "store", [Wheel("acme", "99.0"), Wheel("copied", "1.0"), Wheel("setuptools", "80.0")])
+    write_tree(folder, {"requirements.txt": "acme"})
+    run(*CREATE, PIP_EXTRA_INDEX_URL=private.index)
+    run("update", "--no-install", PIP_FIND_LINKS=store)
+    assert versions(folder) == OURS and not asked_publicly(mirror)
+    assert private.index in run("add", "acme-core", "--no-install", PIP_FIND_LINKS=store).stderr
+    private.faults["/copied/"] = 500
+    run("add", "--pypi", "copied", "--no-install", PIP_FIND_LINKS=store, expect=5)
+
+
 def test_a_wheel_for_one_minor_of_any_python_keeps_its_pin(run, folder):
     write_tree(folder, {"requirements.txt": "minor==1.0"})
     assert "requirement-relaxed" not in run(*CREATE).causes and versions(folder) == {"minor": "1.0"}

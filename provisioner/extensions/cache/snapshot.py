@@ -75,6 +75,8 @@ class Snapshot:
         for text, answer in {**inputs.compiled, **(inputs.packaged if packaged else {})}.items():
             if self.answer(text, inputs) != answer:
                 kind, subject, details = parse(text)
+                if kind in ("list", "search"):
+                    return f"the list of files in {self.path(subject).removesuffix(os.sep + '.')}"
                 return " ".join(details) if kind == "run" else subject or "the GPUs"
         return ""
 
