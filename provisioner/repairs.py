@@ -12,25 +12,25 @@ class AddPackages:
     """Add packages to the project."""
 
     names: tuple[str, ...]
-    from_pypi: bool = False
+    """Known CUDA packages, which come from wherever a build fits."""
+    from_pypi: tuple[str, ...] = ()
 
     @property
     def command(self) -> str:
-        source = ["--pypi"] if self.from_pypi else []
-        return quote(["provision", "add", *source, *self.names])
+        lists = ((("--pypi",), self.from_pypi), ((), self.names))
+        return "\n".join(quote(["provision", "add", *flags, *names]) for flags, names in lists if names)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RebuildExtension:
-    """Compile an installed extension again, for the torch that a Python now has."""
+    """Replace an installed extension with a build for the torch that a Python now has."""
 
     python: Path
     name: str
 
     @property
     def command(self) -> str:
-        flags = ["--force-reinstall", "--no-deps", "--no-build-isolation", "--no-binary", self.name]
-        return quote([self.python, "-m", "pip", "install", *flags, self.name])
+        return quote(["provision", "build", "--python", self.python, self.name])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from provisioner.checks.visual_studio import msvc_findings
 from provisioner.errors import MachineLacks
 from provisioner.findings import Finding, errors, errors_first
+from provisioner.machine.binaries import host_glibc
 from provisioner.machine.gpus import probe_driver
 from provisioner.portable import toolkits
 from provisioner.portable.plan import Plan, Problem, host_platform, toolkit_choice_file
@@ -97,9 +98,7 @@ def _errors_for_gpu(stack: Stack, gpu: Gpu) -> list[Finding]:
 def _check_glibc(packages: Mapping[str, Package]) -> Iterator[Finding]:
     if not host_platform().startswith("linux"):
         return
-    import platform
-
-    here = os.environ.get("CONDA_OVERRIDE_GLIBC") or platform.libc_ver()[1]
+    here = dotted(host_glibc())
     for package in packages.values():
         for needed in (spec for spec in package.depends if re.match(r"__glibc\b", spec)):
             if not version(here) or not parse_spec(needed).allows(dotted(version(here))):

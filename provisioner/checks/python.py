@@ -14,11 +14,12 @@ from provisioner.machine.survey import Machine
 from provisioner.machine.torch import Torch
 from provisioner.repairs import InstallTorch, RebuildExtension, with_repair
 from provisioner.rules import architectures
+from provisioner.rules.binary_fit import Host, label_misfit
 from provisioner.rules.judge import fitting_wheel
 from provisioner.rules.stack import COMPANIONS, Gpu, Stack
 from provisioner.rules.tables import causes
 from provisioner.rules.torch import torch_has_cuda
-from provisioner.rules.versions import dotted, undotted, version
+from provisioner.rules.versions import dotted
 
 _REINSTALL = "reinstall torch, from one source, in a fresh environment"
 _WITHOUT_TORCH = "name a Python that has torch with --python, or make a project with `provision create`"
@@ -111,28 +112,22 @@ def _crash_finding(python: Python) -> Finding:
 
 def _check_wheel_fits_torch(machine: Machine, torch: Torch, name: str, package: InstalledPackage) -> Iterator[Finding]:
     """Warn of a wheel whose version names another torch: 2.1.2+pt21cu118, or 2.5.8+cu122torch2.3cxx11abiFALSE."""
-    tag = package.release.partition("+")[2].lower()
-    with_dot = re.search(r"(?:torch|pt)([0-9]\.[0-9]+)", tag)
-    without_dot = re.search(r"pt([12])([0-9]{1,2})(?![0-9.])", tag)
-    built = with_dot[1] if with_dot else f"{without_dot[1]}.{without_dot[2]}" if without_dot else package.torch_pin
-    cuda, abi = re.search(r"cu([0-9]{2,3})(?![0-9])", tag), re.search(r"cxx11abi(true|false)", tag)
-    major = undotted(cuda[1].ljust(3, "0"))[0] if cuda and cuda[1].startswith("1") else 0
-    if built and version(built)[:2] != torch.version[:2]:
-        cause, made, here = "binary-torch-mismatch", f"torch {built}", torch.release
-    elif major and torch.cuda and major != torch.cuda[0] and (built or name.startswith("torch")):
-        cause, made, here = "binary-cuda-runtime-mismatch", f"CUDA {major}", f"built with CUDA {dotted(torch.cuda)}"
-    elif abi and torch.cxx11_abi is not None and (abi[1] == "true") != torch.cxx11_abi:
-        cause, made, here = "cxx11-abi-mismatch", "the other C++ ABI", f"built with CXX11_ABI={torch.cxx11_abi:d}"
-    else:
-        return
-    finding = Finding(
-        cause=cause,
-        severity="warning",
-        summary=f"{name} {package.release} was made for {made}",
-        evidence=f"this torch is {here}, so importing {name} is likely to fail",
-        fix="or: install its prebuilt wheel for this torch",
-    )
-    yield with_repair(finding, RebuildExtension(python=machine.python.executable, name=name))
+    host = Host(stack=machine.python.stack, cxx11_abi=torch.cxx11_abi)
+    label = package.release.partition("+")[2].lower()
+    label += f".torch{package.torch_pin}" if package.torch_pin else ""
+    misfit = label_misfit(label, host) if re.search("torch|pt|pyt", name + label) else None
+    if misfit and misfit.cause != "built-without-cuda":
+        finding = Finding(
+            cause=misfit.cause,
+            severity="warning",
+            summary=f"{name} {package.release}{misfit.reason.removeprefix('it')}",
+            evidence=f"this torch is {torch.release}, with CUDA {dotted(torch.cuda)}: importing {name} may fail",
+            fix="or: install its prebuilt wheel for this torch"
+            if name not in COMPANIONS
+            else "install it from where torch came",
+        )
+        rebuild = RebuildExtension(python=machine.python.executable, name=name)
+        yield with_repair(finding, None if name in COMPANIONS else rebuild)
 
 
 def with_toolchain_offer(found: Sequence[Finding], python: Python, gpus: Sequence[Gpu]) -> list[Finding]:

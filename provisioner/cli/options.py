@@ -17,6 +17,10 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object; progress go
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show each command that is run, and tools' own output.")]
 Offline = Annotated[bool, Option("--offline", help="Use only what is cached.")]
 NoVerify = Annotated[bool, Option("--no-verify", help="Install, but do not verify by compiling.")]
+FindLinks = Annotated[
+    list[str] | None,
+    Option("--find-links", "-f", metavar="PLACE", help="A folder or page of prebuilt wheels to consider. Repeatable."),
+]
 InstallMsvc = Annotated[
     bool, Option("--install-msvc", help="On Windows, install MSVC if none fits. Accepts Microsoft's licence.")
 ]
@@ -62,7 +66,7 @@ class PythonOptions(CommonOptions):
     toolkit: Annotated[
         str, _value("--toolkit", "SOURCE", "With --python: conda-forge, nvidia, system, or a folder.")
     ] = ""
-    yes: Annotated[bool, Option("--yes", "-y", help="With --python: consent to NVIDIA's channel, if needed.")] = False
+    yes: Annotated[bool, Option("--yes", "-y", help="Consent to makers' pages and NVIDIA's channel.")] = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +81,15 @@ class ChangeOptions(CommonOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StackOptions(ChangeOptions):
+class PackageOptions(ChangeOptions):
+    """The options of the commands that may bring CUDA packages into a project."""
+
+    find_links: FindLinks = None
+    force: Annotated[bool, Option("--force", help="Compile CUDA packages, even where a prebuilt one fits.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackOptions(PackageOptions):
     """The options of create and update."""
 
     cuda: Annotated[

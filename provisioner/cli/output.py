@@ -98,6 +98,13 @@ def findings(found: Iterable[Finding], *, stream: TextIO | None = None) -> None:
             _write(stream, label, text)
 
 
+def record_package(name: str, source: str, files: int | None) -> str:
+    """Add to the JSON result how a package is got, and return that in words. A prebuilt one has no `files`."""
+    status = "prebuilt" if files is None else "compiles"
+    result.setdefault("packages", []).append({"name": name, "source": source, "status": status, "files": files or 0})
+    return status if files is None else f"compiles {files} file{'s' * (files != 1)}"
+
+
 def failure(error: ProvisionError) -> None:
     if error.detail and settings.verbose:
         note(error.detail)

@@ -56,7 +56,12 @@ class Terminal:
 
         show_stack(planned, resolution, sizes)
 
-    def repository(self, requirements: Sequence["FittedRequirement"], extensions: Sequence["Extension"]) -> None:
+    def repository(
+        self,
+        requirements: Sequence["FittedRequirement"],
+        extensions: Sequence["Extension"],
+        packages: Sequence[tuple[str, str, int | None]],
+    ) -> None:
         from provisioner.extensions.targets import describe, name_of
 
         if requirements:
@@ -64,10 +69,16 @@ class Terminal:
             names = sorted({each.name for each in requirements if each.status == "locked"})
             more = f", and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
             output.say(f"the repository's requirements: {', '.join(names[:_MOST_NAMES]) or 'none'}{more}")
+        if packages:
+            output.result["packages"] = []
+            lines = [
+                (name, source, output.record_package(name, source, files))
+                for name, source, files in dict.fromkeys(packages)
+            ]
+            output.table(["Extension", "From", ""], lines)
         if extensions:
             rows = [(name_of(extension), describe(extension.source)) for extension in extensions]
             output.result["recorded"] = [{"name": name, "source": source} for name, source in rows]
-            output.table(["Extension", "From"], rows)
             output.say(
                 "change this list with `provision add --extension` and `provision remove`, or in [tool.provision]"
             )
@@ -160,11 +171,11 @@ def _stage_entry(stage: Stage) -> dict[str, object]:
 
 def _show_built(built: "Built") -> None:
     package = f"{built.name} {built.version}"
-    if built.status == "current":
+    if built.status == "current" or (built.status == "prebuilt" and not built.origin):
         output.say(f"{package} is current")
         return
     editable = ", editable" if built.editable else ""
-    origin = ", from the store" if built.status == "stored" else ""
+    origin = {"stored": ", from the store", "prebuilt": f", prebuilt, from {built.origin}"}.get(built.status, "")
     output.say(f"installed {package}{editable}{origin}")
     for binary in built.binaries:
         output.say(f"  {binary.module}: {_LOADING[binary.loading]}; {_describe_device_code(binary)}")
@@ -205,6 +216,4 @@ def _built_entry(built: "Built") -> dict[str, Any]:
 
 
 def _describe_device_code(binary: "Binary") -> str:
-    if binary.architectures is None:
-        return "has device code, which no cuobjdump could list"
     return f"device code for {', '.join(binary.architectures)}" if binary.architectures else "no device code"

@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 from provisioner.explain.log import Log, densify
 from provisioner.explain.signatures import NEAR, pattern, reading_rules
 from provisioner.redact import printable
-from provisioner.rules.known_packages import KnownPackage, known_packages, package_of, provider_of
+from provisioner.rules.known_packages import KnownPackage, known_packages
 from provisioner.rules.stack import Gpu, Stack
 from provisioner.rules.versions import Version, dotted, undotted, version
 
@@ -271,5 +271,5 @@ def _look_up(name: str) -> KnownPackage | None:
         spellings = map(canonicalize_name, [package.name, *package.modules, *package.other_names])
         if (package.built_from or package.prebuilt) and canonicalize_name(name) in spellings:
             return package
-    module = name.replace("-", "_")
-    return provider_of(module) if package_of(module) else None
+    provider = known_packages().providing(name.replace("-", "_"))
+    return provider if provider and not provider.on_index else None

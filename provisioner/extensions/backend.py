@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -182,6 +183,8 @@ def build_wheel(
 
     out, records = session.scratch / "dist", set(_egg_infos(folder))
     out.mkdir()
+    # Newer releases of pyproject-hooks repeat the backend's warnings in this process. They are for its makers.
+    warnings.filterwarnings("ignore", category=getattr(pyproject_hooks, "BuildBackendWarning", ImportWarning))
     try:
         warn(unmet := fetch_tools(system["requires"]))
         # Asking costs a run of setup.py, with its import of torch. setuptools would only repeat setup_requires.

@@ -1,10 +1,10 @@
 """Examine what a build made: whether it loads, which GPUs it has code for, and whether kernels were left out."""
 
 import json
-import mmap
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from provisioner.extensions import wheels
@@ -12,16 +12,15 @@ from provisioner.extensions.backend import Observed
 from provisioner.extensions.request import Binary, Loading
 from provisioner.extensions.session import Session
 from provisioner.findings import Finding
+from provisioner.machine.binaries import read_binary
 from provisioner.machine.environment import RunLog
-from provisioner.portable.common import parse_architectures
 from provisioner.rendering import template_path
 from provisioner.rules.architectures import Architecture
+from provisioner.rules.known_packages import KnownPackages
 from provisioner.rules.stack import Gpu
 from provisioner.rules.versions import dotted, version
 from provisioner.scan.tree import LIBRARY, Tree
 
-_FAT_BINARY = b"\x50\xed\x55\xba\x01\x00\x10\x00"
-_LISTED = re.compile(r"(?m)^(ELF|PTX) file .*\.sm_([0-9]{2,3}a?)f?\.(?:cubin|ptx)\s*$")
 _TIMEOUT = 600
 _KERNEL = re.compile(rb"__global__|<<<")
 _NOT_BUILT = re.compile(rf"docs?|examples?|samples?|tests?|bench(?:marks?)?|{LIBRARY.pattern}", re.IGNORECASE)
@@ -80,31 +79,16 @@ def module_name(path: Path, modules: Sequence[str]) -> str:
     return ".".join(parts[-depth - 1 :])
 
 
-def _architectures(session: Session, path: Path) -> tuple[str, ...] | None:
-    if not path.stat().st_size:
-        return ()
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        if data.find(_FAT_BINARY) < 0:
-            return ()
-    program = session.log.which("cuobjdump")
-    result = session.log.run([program, "--list-elf", "--list-ptx", path], timeout=_TIMEOUT) if program else None
-    if not (program and result and result.ok):
-        return None
-    if "ELF file" in result.output:
+def _architectures(session: Session, path: Path) -> tuple[str, ...]:
+    architectures = tuple(read_binary(path, path).architectures)
+    if architectures and (program := session.log.which("cuobjdump")):
         # nvcc makes an image for each architecture even of a file whose kernels are all under a false #ifdef.
-        kernels = session.log.run([program, "--list-text", path], timeout=_TIMEOUT)
-        if kernels.ok and "text section" not in kernels.output:
+        images, kernels = (
+            session.log.run([program, each, path], timeout=_TIMEOUT) for each in ("--list-elf", "--list-text")
+        )
+        if "ELF file" in images.output and kernels.ok and "text section" not in kernels.output:
             return ()
-    return listed_architectures(result.output) or None
-
-
-def listed_architectures(listing: str) -> tuple[str, ...]:
-    """Parse the output of `cuobjdump --list-elf --list-ptx`."""
-    found = parse_architectures(
-        " ".join(f"{number}+PTX" if kind == "PTX" else number for kind, number in _LISTED.findall(listing))
-    )
-    distinct = (entry for entry in found if f"{entry}+PTX" not in found)
-    return tuple(sorted(distinct, key=lambda entry: (version(entry), entry)))
+    return architectures
 
 
 def shared_architectures(binaries: Sequence[Binary]) -> list[str]:
@@ -128,17 +112,26 @@ def missing_gpu_findings(binaries: Sequence[Binary], gpus: Sequence[Gpu]) -> Ite
                 severity="warning",
                 summary=f"{lacking[0].module} has no code for {gpu}"
                 + (f", nor have {len(lacking) - 1} more" if lacking[1:] else ""),
-                evidence=f"it is built for {', '.join(lacking[0].architectures or ())}",
+                evidence=f"it is built for {', '.join(lacking[0].architectures)}",
                 fix=f"unset PROVISION_ARCHS, and remove any fixed -gencode or -arch from the build script\n"
                 f"or give --gpu {dotted(gpu.capability)} to `provision update`, or to `provision build --python`",
             )
+
+
+def missing_proof(name: str, binaries: Sequence[Binary], known: KnownPackages) -> list[Finding]:
+    """Warn where a known package was compiled without the module that holds its kernels."""
+    kernels = package.kernels if (package := known.named(name)) else ""
+    if not (kernels and binaries) or any(fnmatchcase(binary.module, kernels) for binary in binaries):
+        return []
+    summary = f"this build of {name} lacks {kernels.replace('*', '')}, which usually has its kernels"
+    return [Finding(cause="built-without-cuda", severity="warning", summary=summary)]
 
 
 def missing_kernels(
     folder: Path, unpacked: Path, binaries: Sequence[Binary], observed: Observed, variables: Mapping[str, str]
 ) -> list[Finding]:
     """Return an error if kernels gave no device code, or a warning if they may be compiled on first use."""
-    if any(binary.architectures != () for binary in binaries) or variables.get("FORCE_CUDA") == "0":
+    if any(binary.architectures for binary in binaries) or variables.get("FORCE_CUDA") == "0":
         return []
     tree = Tree(folder, warn=False)
     compiled = [Path(source) for module in observed.modules for source in module.sources if source.endswith(".cu")]

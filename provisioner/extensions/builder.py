@@ -1,13 +1,15 @@
 """Build one extension: reuse or compile its wheel, then install the wheel or write it to a folder."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from provisioner.errors import CheckFailed, ProvisionError
 from provisioner.extensions import fetch, pip, targets
-from provisioner.extensions.binaries import missing_gpu_findings, shared_architectures
+from provisioner.extensions.binaries import missing_gpu_findings, missing_proof, shared_architectures
 from provisioner.extensions.cache import freshness, key, store
 from provisioner.extensions.cache.record import WheelRecord
 from provisioner.extensions.cache.snapshot import Snapshot
@@ -42,9 +44,25 @@ log = logging.getLogger(__name__)
 
 def build(environment: Environment, extension: Extension, to: Destination, options: Options, warn: Warn) -> Built:
     """Build an extension. `warn` gets each warning as soon as it is known. A failure leaves the installed version."""
+    with _open_build(environment, extension, to, options, warn) as one:
+        return one.run()
+
+
+def stored_build(
+    environment: Environment, extension: Extension, to: Destination, options: Options, warn: Warn
+) -> Built | None:
+    """Do as `build` does where that compiles nothing, and otherwise return None."""
+    with _open_build(environment, extension, to, options, warn) as one:
+        return None if one.has_to_compile() else one.run()
+
+
+@contextmanager
+def _open_build(
+    environment: Environment, extension: Extension, to: Destination, options: Options, warn: Warn
+) -> Iterator["_Build"]:
     store.size_limit()
     log_to = log_path(extension, options)
-    environment = replace(environment, variables=build_variables(environment.variables, extension))
+    environment = replace(environment, variables=build_variables(environment.variables, extension, options.known))
     python = read_python(environment.python, {**environment.variables, "PYTHONDONTWRITEBYTECODE": "1"})
     try:
         extension = replace(extension, source=fetch.pin(extension.source, options.index, python=python.version))
@@ -58,10 +76,9 @@ def build(environment: Environment, extension: Extension, to: Destination, optio
         exclusive_build(str(folder or describe(extension.source))),
         open_session(environment, python, log_to) as session,
     ):
-        built = _Build(session, extension, to, options, warn).run()
+        yield _Build(session, extension, to, options, warn)
     if session.log.write_error:
         log.warning("the log is incomplete: %s", session.log.write_error.strerror)
-    return built
 
 
 class _Build:
@@ -83,10 +100,15 @@ class _Build:
             known=self.note.known if self.note else {},
         )
 
+    def has_to_compile(self) -> bool:
+        return not (self._current_note or self._stored)
+
     def run(self) -> Built:
-        session, note = self.session, self._current_note()
-        record, jobs = (note.record, 0) if note else self._find_or_compile()
+        session, note = self.session, self._current_note
+        found = note.record if note else self._stored
+        record, jobs = (found, 0) if found else self._compile()
         self._warn_of_missing_gpus(record, compiled=bool(jobs))
+        self.warn(missing_proof(record.name, record.binaries, self.options.known) if jobs else ())
         built = Built(
             name=record.name,
             version=record.version,
@@ -101,8 +123,12 @@ class _Build:
             return replace(built, wheel=label_wheel(self.wheels / record.wheel, session.stack, self.to.folder, covered))
         with exclusive_build(str(session.site)):
             if self.options.dependencies:
-                requires = with_extras(record.requires, extras_of(self.extension.source))
-                self.warn(pip.install_requirements(session, requires, record.name, self.options.index))
+                package = self.options.known.named(record.name)
+                requires = [*record.requires, *(package.requires if package else ())]
+                requires = with_extras(requires, extras_of(self.extension.source))
+                lacking, warnings = pip.plan_requirements(session, requires, record.name, self.options)
+                pip.install_lacking(session, lacking, record.name, self.options.index)
+                self.warn(warnings)
             built, faults = (note.built(built.log), []) if note else self._install(record, built)
         if not errors(faults):
             freshness.write_note(
@@ -113,6 +139,7 @@ class _Build:
         self.warn([replace(fault, severity="warning") for fault in faults])
         return built
 
+    @cached_property
     def _current_note(self) -> freshness.Note | None:
         """Return the note of the installed build, if that can stay."""
         note = self.note
@@ -136,14 +163,17 @@ class _Build:
         packaged = not (editable and record.layout)
         return self._same_variables(record) and not self.snapshot.first_change(record.inputs, packaged=packaged)
 
-    def _find_or_compile(self) -> tuple[WheelRecord, int]:
-        """Return the wheel's record, and how many files were compiled at once: none for a stored wheel."""
-        session, options = self.session, self.options
+    @cached_property
+    def _stored(self) -> WheelRecord | None:
         self.wheels.mkdir()
         fits = partial(self._fits, editable=self.editable)
-        if not options.force and (record := store.find(self.key, fits, self.wheels)):
-            session.log.path.write_text(f"{record.wheel} came from the store\n", encoding="utf-8")
-            return record, 0
+        if record := None if self.options.force else store.find(self.key, fits, self.wheels):
+            self.session.log.path.write_text(f"{record.wheel} came from the store\n", encoding="utf-8")
+        return record
+
+    def _compile(self) -> tuple[WheelRecord, int]:
+        """Return the wheel's record, and how many files were compiled at once."""
+        session, options = self.session, self.options
         session.log.path.write_bytes(b"")
         jobs, crowded = choose_jobs(measure_room(), options.jobs, session.environment.variables.get("MAX_JOBS", ""))
         self.warn(crowded)

@@ -23,6 +23,7 @@ from provisioner.extensions.session import Session
 from provisioner.extensions.targets import describe
 from provisioner.findings import Finding, errors
 from provisioner.folders import user_cache
+from provisioner.machine.binaries import is_binary
 from provisioner.port.copy import ported_copy
 from provisioner.port.plan import plan_port
 from provisioner.portable.plan import WINDOWS
@@ -216,7 +217,7 @@ def _make_portable(session: Session, unpacked: Path) -> list[Path]:
 
 def _load_binaries(session: Session, unpacked: Path, announced: list[str], libraries: Sequence[Path]) -> list[Binary]:
     """Load the wheel's binaries, and raise if one of its modules fails."""
-    paths = [unpacked / member for member in wheels.members(unpacked) if wheels.is_binary(member)]
+    paths = [unpacked / member for member in wheels.members(unpacked) if is_binary(member)]
     loads = examine(session, unpacked, paths, announced, libraries)
     # Where setuptools named its modules, any other binary is data that the package ships, perhaps for another system.
     required = [load for load in loads if load[0].module in announced]

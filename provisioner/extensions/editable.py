@@ -14,6 +14,7 @@ from pathlib import Path
 from provisioner.errors import CheckFailed
 from provisioner.extensions import rpath, wheels
 from provisioner.extensions.cache.record import Layout
+from provisioner.machine.binaries import is_binary
 from provisioner.rendering import render
 
 
@@ -57,7 +58,7 @@ def find_layout(
             # A library that the package brings is the user's file, like its sources.
             is_compiled = member.partition(".")[0].replace("/", ".") in modules or source not in origins(member)
             if (
-                (wheels.is_binary(member) and is_compiled)
+                (is_binary(member) and is_compiled)
                 or source in written
                 or (not (folder / source).exists() and not (member in scripts and origins(member)))
             ):
@@ -103,7 +104,7 @@ def place_files(unpacked: Path, folder: Path, site: Path, layout: Layout) -> dic
     for member, place in places.items():
         draft = unpacked.with_name("placing")
         shutil.copy(unpacked / member, draft)
-        if wheels.is_binary(member):
+        if is_binary(member):
             rpath.keep_reach(draft, (site / member).parent, site / member.partition("/")[0])
         if not is_same_file(draft, place):
             replace_file(draft, place)

@@ -43,6 +43,10 @@ def remote_commit(source: Git) -> str:
     return str(commit)
 
 
+def remote_tags(source: Git) -> list[str]:
+    return re.findall(r"(?m)\trefs/tags/([^\s^]+)$", _git(source, "ls-remote", "--tags", "--", source.url))
+
+
 def check_out(source: Git, folder: Path) -> str:
     """Fill an empty folder with the revision and its submodules, and return the full commit."""
     _git(source, "init", "--quiet", cwd=folder)

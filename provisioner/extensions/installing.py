@@ -22,8 +22,8 @@ from provisioner.extensions.targets import Source
 from provisioner.findings import Finding
 from provisioner.machine.gpus import probe_driver
 from provisioner.machine.probe import ImportResult, probe_imports
-from provisioner.repairs import AddPackages, with_repair
-from provisioner.rules.known_packages import package_of
+from provisioner.repairs import with_repair
+from provisioner.rules.known_packages import KnownPackages
 from provisioner.sources.extension import Folder, Git
 from provisioner.state import file_digest
 
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 _WANTS_GPU = re.compile(r"(?i)cuda|gpu|nvidia|driver|compute capability")
 
 
-class _Backup:
+class Backup:
     """Copies of a package's installed files, and of those among the sources that an editable install replaces."""
 
     def __init__(self, session: Session, name: str, others: Iterable[Path]) -> None:
@@ -84,20 +84,20 @@ def install(
             _keep_unless_ours(file, ours, options.logs / "replaced")
     replaced = targets.values()
     packages = [name for name in record.packages if (unpacked / name / "__init__.py").is_file()]
-    old = _Backup(session, record.name, replaced)
+    old = Backup(session, record.name, replaced)
     try:
         binaries = _install_unpacked(session, record, unpacked, source, options, folder)
         required = _required_modules(record, binaries)
         # A package under another name may be one that never imports by itself, so only a change for the worse counts.
         others = [name for name in packages if old.has_package and name not in (*required, "test", "tests")]
-        faults = _import_faults(session, [*required, *others], binaries, options)
+        faults = import_faults(session, [*required, *others], binaries, options)
     except BaseException:
         old.restore()
         raise
     if faults and old.has_package:
-        new = _Backup(session, record.name, replaced)
+        new = Backup(session, record.name, replaced)
         old.restore()
-        still = _import_faults(session, list(faults), binaries, options, locate=False)
+        still = import_faults(session, list(faults), binaries, options, locate=False)
         if worse := [fault for module, fault in faults.items() if module not in still]:
             summary = f"the new {record.name} does not import, so the installed version stays"
             raise CheckFailed.of([replace(worse[0], severity="error", summary=summary)])
@@ -166,7 +166,7 @@ def _required_modules(record: WheelRecord, binaries: Sequence[Binary]) -> list[s
     return list(dict.fromkeys([*(binary.module for binary in loaded), *own]))
 
 
-def _import_faults(
+def import_faults(
     session: Session, modules: Sequence[str], binaries: Sequence[Binary], options: Options, *, locate: bool = True
 ) -> dict[str, Finding]:
     """Import modules from the top folder. With `locate`, a compiled one has to be the very file that was installed."""
@@ -188,7 +188,7 @@ def _import_faults(
     for module, result in results.items():
         if result.error:
             session.log.write(f"\nimport {module}\n{result.traceback}\n")
-            fault = _not_importable(session, module, result)
+            fault = _not_importable(session, module, result, options.known)
             # A crash is reported with the module's name, which often holds "cuda".
             said = result.error.replace(f"importing {module}", "")
             wants_gpu = not result.is_import_error and _WANTS_GPU.search(said) and not probe_driver().gpus
@@ -205,13 +205,13 @@ def _import_faults(
     return faults
 
 
-def _not_importable(session: Session, module: str, result: ImportResult) -> Finding:
+def _not_importable(session: Session, module: str, result: ImportResult, known: KnownPackages) -> Finding:
     finding = Finding(
         cause="import-failed", summary=f"{module} is installed, but importing it fails", evidence=result.error[:500]
     )
     name = result.missing.partition(".")[0]
     if name in ("", module.partition(".")[0]):
         return finding
-    if session.environment.prefix and (package := package_of(name)):
-        return with_repair(finding, AddPackages(names=(package,)))
+    if session.environment.prefix and (package := known.providing(result.missing)):
+        return with_repair(finding, known.to_add([package]))
     return finding.with_fix(f"install the package that has {name}")

@@ -10,13 +10,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from packaging.utils import canonicalize_name
+
 from provisioner import process
 from provisioner.errors import CheckFailed, NetworkOrDisk, ProvisionError
+from provisioner.extensions.request import Options
 from provisioner.extensions.requirements import Installed, constraints, sort_requirements
 from provisioner.extensions.session import Session, bytecode_folder
 from provisioner.findings import Finding
 from provisioner.folders import user_cache
 from provisioner.portable.plan import WINDOWS
+from provisioner.rules.known_packages import is_misleading
 from provisioner.rules.versions import dotted
 from provisioner.sources.settings import pip_folder
 from provisioner.state import appearing_whole
@@ -43,14 +47,25 @@ _OLDEST_PYTHON = (3, 10)
 """The oldest Python that provision's own pip is sure to run on."""
 
 
-def install_requirements(session: Session, texts: Iterable[str], name: str, index: "IndexClient") -> list[Finding]:
-    """Add what the package `name` lacks, and warn of what only a change to an installed package could give."""
+def plan_requirements(
+    session: Session, texts: Iterable[str], name: str, options: Options
+) -> tuple[list[str], list[Finding]]:
+    """Return what the package `name` lacks, each at one version, and warnings of what pip may not or cannot give."""
     installed = session.installed().without(name)
-    wanted = sort_requirements(texts, installed)
-    if wanted.for_pip and (lacking := resolve(session, wanted.for_pip, installed, index)):
-        log.info("installing what %s requires: %s", name, ", ".join(lacking))
-        install(session, lacking, installed, index)
-    return wanted.warnings
+    wanted = sort_requirements(texts, installed, options.known, lambda name: options.index.is_private(name))
+    return resolve(session, wanted.for_pip, installed, options.index) if wanted.for_pip else [], wanted.warnings
+
+
+def install_lacking(session: Session, pins: Sequence[str], name: str, index: "IndexClient") -> None:
+    if pins:
+        log.info("installing what %s requires: %s", name, ", ".join(pins))
+        install(session, pins, session.installed(), index)
+
+
+def replace_rivals(session: Session, rivals: Sequence[str], name: str) -> None:
+    for rival in rivals:
+        log.info("removing %s, since %s brings the same modules", rival, name)
+        uninstall(session.environment.python, rival)
 
 
 def resolve(session: Session, texts: Sequence[str], installed: Installed, index: "IndexClient") -> list[str]:
@@ -178,6 +193,14 @@ def _failure(output: str, installed: Installed, offline: bool) -> ProvisionError
             cause="requirement-unmet",
             evidence="\n".join([line for line in lines if line.startswith("Collecting")][-1:]),
             fix=f"give it as a TARGET, before the package\n{skip}",
+        )
+    unoffered = re.search(r"No matching distribution found for ([\w.-]+)", output)
+    if unoffered and is_misleading(canonicalize_name(unoffered[1])):
+        return CheckFailed(
+            f"one of the package's requirements needs {unoffered[1]}, which pip would not get right",
+            cause="requirement-unmet",
+            evidence=evidence,
+            fix=f"give {unoffered[1]} as a TARGET, before the package\n{skip}",
         )
     if "DO NOT MATCH THE HASHES" in output:
         hashes = "\n".join(lines[-5:]).strip()

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Literal
 from provisioner.extensions.targets import label
 from provisioner.findings import Finding
 from provisioner.portable.common import architecture_variables, parse_architectures
-from provisioner.rules.known_packages import build_variable_templates
+from provisioner.rules.known_packages import KnownPackages, known_packages
 from provisioner.rules.versions import Version
+from provisioner.rules.wanted import fill
 from provisioner.sources.extension import Extension, Folder
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from provisioner.sources.index import Indexes
 
 Warn = Callable[[Iterable[Finding]], None]
-Status = Literal["built", "stored", "current"]
+Status = Literal["built", "stored", "current", "prebuilt"]
 Loading = Literal["loaded", "loaded-with-stub", "needs-driver", "failed"]
 _ARCHITECTURES = "TORCH_CUDA_ARCH_LIST"
 
@@ -65,7 +66,12 @@ class Options:
     indexes: Callable[[], "Indexes"] | None = None
     """Reads where archives, requirements and build tools come from. By default, the user's own settings say."""
     prefix: Path | None = None
-    """The user's own environment, whose pip.conf counts."""
+    """The user's own environment, whose pip.conf counts. None in a project."""
+    known: KnownPackages = field(default_factory=known_packages)
+
+    @property
+    def is_project(self) -> bool:
+        return self.prefix is None
 
     @cached_property
     def index(self) -> "IndexClient":
@@ -80,8 +86,8 @@ class Binary:
     path: Path
     module: str
     loading: Loading
-    architectures: tuple[str, ...] | None
-    """In torch's spelling. None for device code that no cuobjdump was there to list."""
+    architectures: tuple[str, ...]
+    """In torch's spelling."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +115,8 @@ class Built:
     log: Path
     wheel: LabelledWheel | None = None
     """What was written to a WheelDir."""
+    origin: str = ""
+    """Where a prebuilt wheel came from."""
 
 
 def destination(extension: Extension) -> Editable | Copy:
@@ -129,16 +137,18 @@ def log_path(extension: Extension, options: Options) -> Path:
     return options.logs / f"build-{plain}.log"
 
 
-def package_variables(architectures: Sequence[str]) -> dict[str, str]:
+def package_variables(architectures: Sequence[str], known: KnownPackages) -> dict[str, str]:
     numbers = architecture_variables(list(architectures))["CUDAARCHS"]
-    return {name: value.format(architectures=numbers) for name, value in build_variable_templates().items()}
+    capabilities = ";".join(entry.removesuffix("+PTX").removesuffix("a") for entry in architectures)
+    values = {"architectures": numbers, "capabilities": capabilities}
+    return {name: fill(value, **values) for name, value in known.variables().items()}
 
 
-def build_variables(activated: Mapping[str, str], extension: Extension) -> dict[str, str]:
+def build_variables(activated: Mapping[str, str], extension: Extension, known: KnownPackages) -> dict[str, str]:
     """Return a build's variables: the extension's over the user's over ours. The architectures are always ours."""
     listed = architectures({**activated, **extension.variables})
-    ours = package_variables(listed)
-    chosen = {name for name, value in build_variable_templates().items() if "{" in value}
+    ours = package_variables(listed, known)
+    chosen = {name for name, value in known.variables().items() if value != ours[name]}
     kept = {name: value for name, value in ours.items() if value and (name in chosen or name not in activated)}
     own = architecture_variables(listed) if listed and _ARCHITECTURES in extension.variables else {}
     return {**activated, **kept, **own, **extension.variables}

@@ -1,7 +1,7 @@
 """Decide which of a package's requirements pip may install without changing what has to stay."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from packaging.utils import canonicalize_name
 
 from provisioner import process
 from provisioner.findings import Finding
+from provisioner.rules.known_packages import KnownPackages
 from provisioner.rules.requirement_syntax import marker_holds, parse_release, parse_requirements
 from provisioner.rules.stack import COMPANIONS
 
@@ -38,7 +39,15 @@ class Installed:
     def satisfies(self, requirement: Requirement) -> bool:
         present = self.versions.get(canonicalize_name(requirement.name))
         # In the user's own Python, an installed package meets a URL requirement, wherever it came from.
-        return present is not None and (bool(self.python) if requirement.url else _allows(requirement, present))
+        return present is not None and (
+            bool(self.python) if requirement.url else allows_installed(requirement, present)
+        )
+
+    def has_any_build(self, requirement: Requirement, known: KnownPackages) -> bool:
+        """Tell whether a package is installed under any of its names, such as cupy-cuda12x for cupy."""
+        package = known.named(requirement.name)
+        names = {canonicalize_name(requirement.name), package.name if package else ""}
+        return any(name in names or (package and package.is_rival(name)) for name in self.versions)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +56,29 @@ class SortedRequirements:
     warnings: list[Finding]
 
 
-def sort_requirements(texts: Iterable[str], installed: Installed) -> SortedRequirements:
+def special_names(texts: Iterable[str], known: KnownPackages) -> list[str]:
+    """Return the requirements that only the catalogue gets right. pip may have a variant that is spelled out."""
+    return [
+        str(requirement)
+        for requirement in parse_requirements(texts)
+        if (package := known.special(requirement.name)) and not requirement.url
+        if not package.is_variant(canonicalize_name(requirement.name))
+    ]
+
+
+def sort_requirements(
+    texts: Iterable[str],
+    installed: Installed,
+    known: KnownPackages | None = None,
+    is_private: Callable[[str], bool] = lambda name: False,
+) -> SortedRequirements:
     for_pip, warnings = [], []
     for requirement in applicable(texts, installed.markers):
         name = canonicalize_name(requirement.name)
+        is_absent = name not in installed.versions
+        if known and is_absent and special_names([str(requirement)], known) and not is_private(name):
+            warnings += [] if installed.has_any_build(requirement, known) else [_needs_build(name, installed.python)]
+            continue
         present = installed.versions.get(name)
         satisfied = installed.satisfies(requirement)
         ours = name == "torch" or name in installed.locked or name in _barred(installed)
@@ -93,13 +121,23 @@ def applicable(texts: Iterable[str], markers: Mapping[str, str]) -> list[Require
     return [requirement for requirement in parse_requirements(texts) if marker_holds(requirement.marker, markers)]
 
 
-def _allows(requirement: Requirement, present: str) -> bool:
+def allows_installed(requirement: Requirement, present: str) -> bool:
     """Return whether a version fits. conda-forge's 2.5.1.post303 and a wheel's 2.5.1+cu118 both count as 2.5.1."""
     parsed = parse_release(present)
     if not parsed:
         return True
     clauses = Requirement("x" + ",".join(str(clause).partition("+")[0] for clause in requirement.specifier)).specifier
     return any(clauses.contains(text, prereleases=True) for text in (parsed.public, parsed.base_version))
+
+
+def _needs_build(name: str, python: Path | None) -> Finding:
+    return Finding(
+        cause="requirement-unmet",
+        severity="warning",
+        summary=f"the package asks for {name}, and the environment has none",
+        evidence="pip was not allowed to install it: it has to be the build for this torch and CUDA",
+        fix=process.quote(["provision", *(["build", "--python", python] if python else ["add"]), name]),
+    )
 
 
 def _left_alone(requirement: Requirement, present: str | None, python: Path | None) -> Finding:

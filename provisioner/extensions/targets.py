@@ -90,6 +90,12 @@ def describe(source: Source) -> str:
     return source.path if isinstance(source, Folder) else source.requirement
 
 
+def is_named(extension: Extension) -> bool:
+    """Tell whether it is only a package's name and limits, and not sources that were spelled out or recorded."""
+    source = extension.source
+    return isinstance(source, Archive) and not source.sha256 and "://" not in source.requirement
+
+
 def extras_of(source: Source) -> set[str]:
     is_requirement = isinstance(source, Archive) and not _URL.match(source.requirement)
     return Requirement(describe(source)).extras if is_requirement else set()

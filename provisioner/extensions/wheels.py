@@ -1,10 +1,9 @@
 """Unpack and pack wheels, and label one with the torch, CUDA and glibc that it needs."""
 
-import io
 import re
 import shutil
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from email import message_from_bytes, message_from_string
 from email.policy import EmailPolicy
@@ -12,25 +11,18 @@ from importlib import metadata
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
-from elftools.common.exceptions import ELFError
-from elftools.elf.elffile import ELFFile
-from elftools.elf.gnuversions import GNUVerNeedSection
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from wheel.wheelfile import WheelFile
 
 from provisioner.errors import BadInput
 from provisioner.extensions.request import LabelledWheel
+from provisioner.machine.binaries import is_binary, read_binary
 from provisioner.rules.requirement_syntax import name_in
 from provisioner.rules.stack import Stack
-from provisioner.rules.versions import Version, dotted, version
+from provisioner.rules.versions import dotted
 
 _HEADERS = EmailPolicy(utf8=True, max_line_length=0, refold_source="none")
 _ARCHITECTURES = "CUDA-Architectures"
-_OLDEST_GLIBC = (2, 17)
-# A manylinux tag promises a libstdc++ too. The oldest tag for a GLIBCXX version, from auditwheel's policies.
-_GLIBC_FOR_GLIBCXX = {(3, 4, 19): (2, 17), (3, 4, 22): (2, 24), (3, 4, 24): (2, 27), (3, 4, 28): (2, 31)}
-_GLIBC_FOR_GLIBCXX |= {(3, 4, 29): (2, 34), (3, 4, 30): (2, 35), (3, 4, 33): (2, 39)}
-_NEWEST_GLIBC = (2, 41)
 
 
 def unpack(wheel: Path, folder: Path) -> None:
@@ -65,10 +57,6 @@ def members(folder: Path) -> list[str]:
     return sorted(file for file in files if not file.partition("/")[0].endswith((".dist-info", ".data")))
 
 
-def is_binary(name: str) -> bool:
-    return bool(re.search(r"\.(?:so(?:\.[0-9]+)*|pyd|dll)$", name))
-
-
 def is_module(name: str) -> bool:
     """Return whether a binary may be one that Python loads by itself."""
     return name.endswith((".so", ".pyd"))
@@ -83,8 +71,9 @@ def label_wheel(built: Path, stack: Stack, out: Path, architectures: Sequence[st
     torch = f"torch=={dotted(stack.torch)}.*"
     stem = f"{name.replace('-', '_')}-{new_version}"
     with ZipFile(built) as source:
-        libraries = (source.read(member) for member in source.namelist() if re.search(r"\.so(\.[0-9]+)*$", member))
-        glibc = glibc_floor(needed for library in libraries for needed in _symbol_versions(library))
+        scratch = built.with_name("libraries")
+        libraries = [Path(source.extract(member, scratch)) for member in filter(is_binary, source.namelist())]
+        glibc = max((read_binary(library, library).glibc for library in libraries), default=())
         python, abi, platform = built.stem.split("-")[-3:]
         if glibc and platform.startswith("linux_"):
             platform = f"manylinux_{glibc[0]}_{glibc[1]}{platform.removeprefix('linux')}"
@@ -138,29 +127,6 @@ def _check_replaceable(wheel: Path, architectures: Sequence[str]) -> None:
             evidence="the new wheel was not written",
             fix="give another --out, delete that file, or name all the GPUs for one wheel with --gpu",
         )
-
-
-def glibc_floor(symbol_versions: Iterable[str]) -> Version:
-    """Return the oldest glibc that has these symbol versions, such as GLIBC_2.14 and GLIBCXX_3.4.21."""
-    floors: list[Version] = []
-    for text in symbol_versions:
-        library, _, number = text.partition("_")
-        floors.append(_OLDEST_GLIBC)
-        if library == "GLIBC":
-            floors.append(version(number)[:2])
-        elif library == "GLIBCXX":
-            fitting = (glibc for newest, glibc in _GLIBC_FOR_GLIBCXX.items() if version(number) <= newest)
-            floors.append(next(fitting, _NEWEST_GLIBC))
-    return max(floors, default=())
-
-
-def _symbol_versions(library: bytes) -> Iterator[str]:
-    try:
-        for section in ELFFile(io.BytesIO(library)).iter_sections():
-            if isinstance(section, GNUVerNeedSection):
-                yield from (needed.name for _, versions in section.iter_versions() for needed in versions)
-    except ELFError:
-        return  # A linker script, or a library for another system.
 
 
 def _metadata(content: bytes, new_version: str, torch: str) -> bytes:

@@ -177,7 +177,7 @@ def find_strays(locked: Locked, prefix: Path) -> Strays:
     except ValueError:
         return Strays()  # Damaged records are for --repair to mend.
     wheels = set(map(canonicalize_name, locked.lock.wheels.get(host_platform(), ())))
-    recorded = {canonicalize_name(extension.name) for extension in locked.settings.extensions}
+    recorded = {canonicalize_name(extension.name) for extension in locked.settings.extensions_for(host_platform())}
     in_lock = {*wheels, *map(_name, of_conda)} - recorded
     with_conda = conda_marker(prefix).exists()
 
@@ -205,7 +205,7 @@ def note_exact(locked: Locked, prefix: Path) -> None:
 def dropped_extensions(locked: Locked, prefix: Path) -> set[str]:
     """Name the extensions that have left the project since `note_exact`, unless the lock now has their names."""
     host, before = host_platform(), (read_note(prefix / _NOTE) or {}).get("extensions", ())
-    listed = (extension.name for extension in locked.settings.extensions)
+    listed = (extension.name for extension in locked.settings.extensions_for(host_platform()))
     return set(before) - {"", *listed, *locked.lock.packages[host], *locked.lock.wheels.get(host, ())}
 
 
@@ -262,5 +262,5 @@ def _name(folder: Path) -> str:
 def _state(locked: Locked, prefix: Path) -> dict[str, list[str]]:
     return {
         "folders": [f"{folder.name} {folder.lstat().st_mtime_ns}" for folder in _folders(prefix)],
-        "extensions": [extension.name for extension in locked.settings.extensions],
+        "extensions": [extension.name for extension in locked.settings.extensions_for(host_platform())],
     }

@@ -80,6 +80,14 @@ def scan(root: Path, skip: Collection[str] = (), folders: Iterable[str] = ()) ->
     return _merge_equal_needs([*needs, *_find_companion_needs(tree, paths), *declared])
 
 
+def library_needs(root: Path) -> list[Need]:
+    """Return the libraries whose headers some sources include and do not bring."""
+    tree = Tree(root, warn=False)
+    return _merge_equal_needs(
+        _needs_of_occurrences(survey(tree, tree.own_files(), Stack(), lambda rule: bool(rule.package)))
+    )
+
+
 def _sets_a_limit(rule: Rule) -> bool:
     return rule.effect == "breaks" and (rule.subject is not None or rule.kind == "architectures")
 

@@ -34,7 +34,7 @@ def changes_for(target: Target, environ: Mapping[str, str]) -> Changes:
     # Again, since a shell's start-up file may have put another Python first.
     changes.prepend("PATH", *path_folders(prefix))
     changes.prepend("LIBRARY_PATH", f"{prefix}/lib")
-    changes.prepend("CPATH", f"{prefix}/include")
+    changes.prepend("CPATH", f"{prefix}/include", *filter(os.path.isdir, [f"{prefix}/include/eigen3"]))
     _drop_other_toolkits(changes, prefix, environ)
     try:
         cxx = _add_gcc(changes, target, environ)

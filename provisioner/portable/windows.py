@@ -127,7 +127,7 @@ def _without_compiler(target: Target, environ: Mapping[str, str]) -> Changes:
     changes.values["PYTHONUTF8"] = "1"
     # torch's check runs cl with no file, which is an error once CL holds flags.
     changes.values["TORCH_DONT_CHECK_COMPILER_ABI"] = "1"
-    changes.prepend("INCLUDE", rf"{library}\include")
+    changes.prepend("INCLUDE", rf"{library}\include", *_existing(library, r"include\eigen3", r"include\openblas"))
     changes.prepend("LIB", rf"{library}\lib", rf"{prefix}\libs")
     changes.prepend("CMAKE_PREFIX_PATH", library)
     try:

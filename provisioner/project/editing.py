@@ -24,7 +24,7 @@ from provisioner.resolve.specs import Spec, merge_specs, parse_spec
 from provisioner.resolve.trial import Choice
 from provisioner.rules.requirement_syntax import name_in
 from provisioner.rules.stack import COMPANIONS
-from provisioner.rules.versions import dotted, version
+from provisioner.rules.versions import Version, dotted, version
 
 _OUR_COMMENT = "# Written by provision"
 _TRAILING = re.compile(r"""(?:[^#"']|"(?:[^"\\]|\\.)*"|'[^']*')+(#.*)""")
@@ -64,11 +64,12 @@ def with_stack(
     try:
         document = tomlkit.parse(text.rstrip("\n") + "\n")
         pixi = _table(document, *stem)
-        extend_workspace(pixi["workspace" if "workspace" in pixi else "project"], resolution)
-        rich = has_rich_platforms(manifest.workspace)
+        extend_workspace(pixi["workspace" if "workspace" in pixi else "project"], resolution, settings.glibc)
+        system = {"cuda": cuda_major(resolution)} | ({"libc": dotted(settings.glibc)} if settings.glibc else {})
+        system = {} if has_rich_platforms(manifest.workspace) else system
         text = _join_environment(document, stem, project.stack_name)
         text = with_settings(text, settings)
-        text = replace_feature(text, stem, _feature_text(stem, resolution, extra, additions or Additions(), rich=rich))
+        text = replace_feature(text, stem, _feature_text(stem, resolution, extra, additions or Additions(), system))
         text = _with_name_map(_with_text(manifest, text), stem)
         _check_nothing_else_changed(manifest, toml.loads(text))
     except (TOMLKitError, toml.TOMLDecodeError, ValueError) as error:
@@ -132,7 +133,7 @@ def has_rich_platforms(workspace: Mapping[str, Any]) -> bool:
     return any(isinstance(entry, Mapping) for entry in workspace.get("platforms", ()))
 
 
-def _extend_platforms(workspace: MutableMapping[str, Any], resolution: Resolution) -> None:
+def _extend_platforms(workspace: MutableMapping[str, Any], resolution: Resolution, glibc: Version) -> None:
     workspace.setdefault("platforms", [])
     rich, cuda = has_rich_platforms(workspace), cuda_major(resolution)
     for platform in resolution.choices:
@@ -150,6 +151,10 @@ def _extend_platforms(workspace: MutableMapping[str, Any], resolution: Resolutio
                 entries[at] = new
             elif not isinstance(old := entries[at].get("cuda", ""), Mapping) and version(str(old)) < version(cuda):
                 entries[at]["cuda"] = cuda
+    for entry in workspace["platforms"] if rich and glibc else ():
+        is_linux = isinstance(entry, MutableMapping) and str(entry.get("platform")).startswith("linux")
+        if is_linux and version(str(entry.get("glibc", ""))) < glibc:
+            entry["glibc"] = dotted(glibc)
 
 
 def _appended(array: Any, value: Any) -> Any:
@@ -163,9 +168,9 @@ def _appended(array: Any, value: Any) -> Any:
     return array
 
 
-def extend_workspace(workspace: MutableMapping[str, Any], resolution: Resolution) -> None:
+def extend_workspace(workspace: MutableMapping[str, Any], resolution: Resolution, glibc: Version = ()) -> None:
     workspace.setdefault("channels", ["conda-forge"])
-    _extend_platforms(workspace, resolution)
+    _extend_platforms(workspace, resolution, glibc)
     # An older pixi would solve again, and silently write the lock in its own format.
     floor, required = f">={dotted(OLDEST_PIXI)}", str(workspace.get("requires-pixi", "*"))
     theirs = Spec("pixi", required)
@@ -207,7 +212,7 @@ def _join_environment(document: tomlkit.TOMLDocument, stem: list[str], name: str
 
 
 def _feature_text(
-    stem: list[str], resolution: Resolution, extra: Sequence[Spec], additions: Additions, *, rich: bool
+    stem: list[str], resolution: Resolution, extra: Sequence[Spec], additions: Additions, system: dict[str, str]
 ) -> str:
     targets = [
         {
@@ -228,7 +233,7 @@ def _feature_text(
         feature=".".join([*stem, "feature", FEATURE]),
         channels=tomlkit.item(list(dict.fromkeys([*resolution.channels, *additions.channels]))).as_string(),
         tables={"pypi-options": _lines(additions.pypi_options), "tasks": _lines(additions.tasks)},
-        cuda="" if rich else cuda_major(resolution),
+        system=inline_text(system) if system else "",
         targets=targets,
     )
 

@@ -80,6 +80,10 @@ class Locked:
     def stack(self, platform: str) -> Stack:
         return stack_of(self.lock.packages.get(platform, {}), self._known(platform), self.wheel_versions(platform))
 
+    def stack_for_named_gpus(self, platform: str) -> Stack:
+        """Return the stack with only the GPUs that were named or found. No package has to serve all the defaults."""
+        return replace(self.stack(platform), gpus=self.settings.request.gpus)
+
     def findings(self, platform: str) -> list[Finding]:
         """Check one platform's packages against the rules."""
         found = judge_packages(

@@ -18,7 +18,7 @@ from provisioner.resolve.catalog import channel_name
 from provisioner.resolve.constraints import Constraint
 from provisioner.resolve.specs import Spec, parse_spec
 from provisioner.rules.requirement_syntax import parse_requirements
-from provisioner.rules.versions import version
+from provisioner.rules.versions import dotted, version
 from provisioner.sources.index import Indexes, Source, default_index, local_path, pytorch_index
 from provisioner.sources.settings import Role, Setting, combine, gather
 
@@ -115,7 +115,11 @@ class Manifest:
         return [table for feature in self.user_features() for table in for_platform(feature, platform)]
 
     def system(self) -> dict[str, str]:
-        """Return the user's system requirements, as virtual packages."""
+        """Return the system requirements, as virtual packages: the glibc that a wheel needs, under the user's own."""
+        glibc = self.settings.glibc if self.settings else ()
+        return ({"__glibc": dotted(glibc)} if glibc else {}) | self.user_system()
+
+    def user_system(self) -> dict[str, str]:
         found = {}
         rich = [entry for entry in _list(self.workspace, "platforms") if isinstance(entry, dict)]
         for table in (*rich, *(subtable(feature, "system-requirements") for feature in self.user_features())):

@@ -17,7 +17,7 @@ from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest, for_platform
 from provisioner.project.project import subtable
 from provisioner.redact import redact
-from provisioner.rules.known_packages import conda_name_map
+from provisioner.rules.known_packages import conda_name_map, known_packages
 
 NAME_MAP = f"{FOLDER}/pypi-names.json"
 MAP_KEY = "conda-pypi-map"
@@ -29,7 +29,8 @@ def name_map_files(manifest: Manifest) -> dict[str, str]:
     """Return the map's text by its path, where the manifest refers to it."""
     if NAME_MAP not in _maps(manifest.workspace).values():
         return {}
-    return {NAME_MAP: json.dumps(conda_name_map(), sort_keys=True) + "\n"}
+    known = manifest.settings.known if manifest.settings else known_packages()
+    return {NAME_MAP: json.dumps(conda_name_map(known), sort_keys=True) + "\n"}
 
 
 def wanted_maps(manifest: Manifest) -> dict[str, object]:

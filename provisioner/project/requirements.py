@@ -16,6 +16,7 @@ from provisioner.project.project import Project
 from provisioner.state import content_digest
 
 if TYPE_CHECKING:
+    from provisioner.project.settings import Settings
     from provisioner.scan.pip_file import Entry
 
 REPOSITORY_FILE = f"{FOLDER}/repository.json"
@@ -85,6 +86,13 @@ def read_repository_record(project: Project) -> RepositoryRecord:
         return record if all(isinstance(text, str) for text in texts) else RepositoryRecord()
     except (OSError, ValueError, LookupError, TypeError, AttributeError, BadInput):
         return RepositoryRecord()
+
+
+def prebuilt_packages(requirements: Iterable[FittedRequirement], settings: "Settings") -> list[FittedRequirement]:
+    """Return the requirements that are locked to one build of a known package with kernels."""
+    exact = (each for each in requirements if each.status == "locked" and each.version.startswith("=="))
+    chosen = (each for each in exact if each.hashes or each.source or each.kind == "conda")
+    return [each for each in chosen if (package := settings.known.special(each.name)) and package.kernels]
 
 
 def input_digests(entries: Iterable["Entry"], *, complete: bool = True) -> dict[str, str]:

@@ -3,8 +3,9 @@
 import posixpath
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
+from functools import cached_property
 from typing import Any
 
 import tomlkit
@@ -17,6 +18,8 @@ from provisioner.project.project import subtable
 from provisioner.redact import redact
 from provisioner.resolve import request as asked
 from provisioner.resolve.request import Request
+from provisioner.rules.known_packages import KnownPackages, check_row, known_packages
+from provisioner.rules.requirement_syntax import parse_requirement
 from provisioner.rules.versions import Version, dotted
 from provisioner.sources.extension import Archive, Extension, Folder, Git
 
@@ -27,16 +30,20 @@ _EXTENSION_TYPES: dict[str, type] = {
     "settings": list,
     "variables": dict,
     "patches": list,
+    "platforms": list,
 }
 _BELONGS_TO = {"rev": "git", "subdirectory": "git", "sha256": "archive"}
-FORMAT = 2
-"""The newest. A project that uses none of its keys is written as format 1, which earlier releases read."""
+FORMAT = 3
+"""The newest. A project is written in the oldest format that has all its keys, so that earlier releases read it."""
 EXPORTS = ("conda", "docker", "github")
 _TYPES: dict[str, type] = {
     "format": int,
     **dict.fromkeys(("cuda", "torch", "python", "gcc", "toolkit", "torch-from"), str),
     **dict.fromkeys(("platforms", "gpus", "with", "channels", "exports", "sources", "extensions"), list),
     **dict.fromkeys(("scan", "ccache", "port", "requirements"), bool),
+    "glibc": str,
+    **dict.fromkeys(("cuda-packages", "compile", "find-links"), list),
+    "packages": dict,
 }
 _EXAMPLES = {
     int: "1",
@@ -60,6 +67,25 @@ class Settings:
     sources: tuple[str, ...] = ()
     """The indexes and URLs that those files name, and that the user has agreed to."""
     extensions: tuple[Extension, ...] = ()
+    cuda_packages: tuple[str, ...] = ()
+    """Requirements of the user's own on known packages. Each change of stack fits them again."""
+    compile: tuple[str, ...] = ()
+    """The packages that are compiled even where a prebuilt one fits. "*" stands for all."""
+    find_links: tuple[str, ...] = ()
+    packages: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The project's own rows of the catalogue."""
+    glibc: Version = ()
+    """Where a locked wheel needs a newer one than pixi assumes."""
+
+    @cached_property
+    def known(self) -> KnownPackages:
+        return KnownPackages(self.packages) if self.packages else known_packages()
+
+    def compiles(self, name: str) -> bool:
+        return not {"*", name}.isdisjoint(self.compile)
+
+    def extensions_for(self, platform: str) -> tuple[Extension, ...]:
+        return tuple(extension for extension in self.extensions if platform in (extension.platforms or [platform]))
 
     @property
     def extension_folders(self) -> list[str]:
@@ -87,7 +113,11 @@ def read_settings(table: Mapping[str, Any]) -> Settings:
             scan=table.get("scan", True),
             ccache=table.get("ccache", True),
         )
-        for url in table.get("sources", ()):
+        for name, row in table.get("packages", {}).items():
+            check_row(name, row)
+        rows = table.get("packages", {}).values()
+        urls = [*(row.get("git", "") for row in rows), *(page["url"] for row in rows for page in row.get("pages", ()))]
+        for url in (*table.get("sources", ()), *table.get("find-links", ()), *urls):
             refuse_credential(url)
         return Settings(
             request=request,
@@ -96,6 +126,11 @@ def read_settings(table: Mapping[str, Any]) -> Settings:
             requirements=table.get("requirements", False),
             sources=tuple(table.get("sources", ())),
             extensions=read_extensions(table.get("extensions", ())),
+            cuda_packages=asked.parse_each(table.get("cuda-packages", ()), _requirement),
+            compile=asked.parse_each(table.get("compile", ()), canonicalize_name),
+            find_links=asked.parse_each(table.get("find-links", ()), asked.parse_package),
+            packages=table.get("packages", {}),
+            glibc=version("glibc", _glibc),
         )
     except BadInput as error:
         first = error.findings[0]
@@ -116,8 +151,16 @@ def settings_table(settings: Settings) -> dict[str, Any]:
         "sources": list(settings.sources),
         "extensions": list(map(extension_table, settings.extensions)),
     }
+    format_3 = {
+        "glibc": dotted(settings.glibc),
+        "cuda-packages": list(settings.cuda_packages),
+        "compile": list(settings.compile),
+        "find-links": list(settings.find_links),
+        "packages": dict(settings.packages),
+    }
+    is_format_3 = any(format_3.values()) or any(extension.platforms for extension in settings.extensions)
     table = {
-        "format": 2 if any(format_2.values()) else 1,
+        "format": 3 if is_format_3 else 2 if any(format_2.values()) else 1,
         "cuda": dotted(request.cuda),
         "torch": dotted(request.torch),
         "python": dotted(request.python),
@@ -134,7 +177,7 @@ def settings_table(settings: Settings) -> dict[str, Any]:
     return (
         {key: value for key, value in table.items() if value}
         | switched_off
-        | {key: value for key, value in format_2.items() if value}
+        | {key: value for key, value in (format_2 | format_3).items() if value}
     )
 
 
@@ -163,6 +206,7 @@ def extension_table(extension: Extension) -> dict[str, Any]:
         "settings": list(extension.settings),
         "variables": dict(extension.variables),
         "patches": list(extension.patches),
+        "platforms": list(extension.platforms),
     }
     return {key: value for key, value in table.items() if value} | ({} if extension.editable else {"editable": False})
 
@@ -204,6 +248,7 @@ def _extension(entry: Any) -> Extension:
         settings=tuple(entry.get("settings", ())),
         variables=dict(entry.get("variables", {})),
         patches=tuple(map(_relative_path, entry.get("patches", ()))),
+        platforms=asked.parse_each(entry.get("platforms", ()), asked.parse_platform),
     )
 
 
@@ -219,6 +264,20 @@ def _check_extension_shape(entry: Any) -> None:
             raise BadInput(f"an extension's {key} holds a control character")
         if _BELONGS_TO.get(key, key) not in entry:
             raise BadInput(f"an extension has {key}, which goes only with {_BELONGS_TO[key]}")
+
+
+def _requirement(text: str) -> str:
+    if not (requirement := parse_requirement(text)) or requirement.url:
+        raise BadInput(
+            f"{redact(text)!r} is not a requirement", evidence='write it like "xformers" or "flash-attn<2.8"'
+        )
+    return text
+
+
+def _glibc(text: str) -> Version:
+    if not re.fullmatch(r"2\.[0-9]{1,2}", text):
+        raise BadInput(f"{text!r} is not a version of glibc", evidence='write it like "2.35"')
+    return tuple(map(int, text.split(".")))
 
 
 def _relative_path(path: str) -> str:
@@ -252,7 +311,7 @@ def _check_keys(table: Mapping[str, Any], types: Mapping[str, type], owner: str,
                 cause="unknown-key",
                 evidence=f"did you mean {near[0]!r}?" if near else f"the keys are {', '.join(types)}",
             )
-        texts = () if key == "extensions" else _items(value)
+        texts = () if key in ("extensions", "packages") else _items(value)
         if type(value) is not types[key] or not all(isinstance(text, str) for text in texts):
             example = '[{ path = "models/ops" }]' if key == "extensions" else _EXAMPLES[types[key]]
             raise BadInput(f"{of_owner} {key} cannot be {value!r}", evidence=f"write it like {example}")

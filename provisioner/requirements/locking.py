@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from provisioner.errors import BadInput, CheckFailed, NoStack, ProvisionError
@@ -18,7 +19,9 @@ from provisioner.requirements.pypi import IndexFitter
 from provisioner.requirements.uv_errors import LockFailure, parse_lock_failure
 from provisioner.resolve.specs import Spec
 from provisioner.rules.known_packages import needs_numpy_1
+from provisioner.rules.requirement_syntax import parse_release
 from provisioner.rules.versions import version
+from provisioner.rules.wanted import Wanted
 
 log = logging.getLogger(__name__)
 
@@ -168,7 +171,7 @@ class Locking:
     def _constrain(self, locked: Locked) -> bool:
         """Turn each constraint that the lock breaks into a requirement, and return whether any was."""
         before = self.record.requirements
-        for limit in (*self.constraints, *_unstated_limits(locked)):
+        for limit in (*self.constraints, *_unstated_limits(locked, self.index)):
             key, python = (limit.platform, limit.name), self.solvers[limit.platform].stack.python
             present = _locked_version(locked, *key)
             if key in self._constrained or not present or spec_of(limit.name, limit.version).allows(present):
@@ -230,9 +233,20 @@ def _locked_version(locked: Locked, platform: str, name: str) -> str:
     return package.version if package else ""
 
 
-def _unstated_limits(locked: Locked) -> Iterator[FittedRequirement]:
+def _unstated_limits(locked: Locked, index: IndexFitter) -> Iterator[FittedRequirement]:
     for platform, wheels in locked.lock.wheels.items():
         for name, wheel in wheels.items():
+            package, release = locked.settings.known.special(name), parse_release(wheel.version)
+            if package and package.limits and release and not package.kernels and not is_stack_package(name, "pypi"):
+                stack = locked.stack_for_named_gpus(platform)
+                wanted = Wanted.of(package, Requirement(name), stack, keep_variant=True)
+                suited = [] if wanted.allows(release) else [file.release for file in index.client.wheels(wanted.name)]
+                if newest := max(filter(wanted.allows, suited), default=None):
+                    why = f"{name} {wheel.version} is for another torch or CUDA"
+                    limit = f"=={newest}"
+                    yield FittedRequirement(
+                        name=wanted.name, kind="pypi", platform=platform, place=name, version=limit, why=why
+                    )
             if needs_numpy_1(name, version(wheel.version)):
                 why = f"{name} {wheel.version} loads only beside NumPy 1"
                 yield FittedRequirement(name="numpy", kind="pypi", platform=platform, place=name, version="<2", why=why)

@@ -46,10 +46,13 @@ class IndexFitter:
     root: Path
     glibc: Version = ()
     """Where the manifest asks for a newer one than pixi assumes."""
+    fixed_glibc: Version = ()
+    """The one that the user has written there, if any. Nothing may need a newer one."""
 
     @classmethod
     def of(cls, manifest: Manifest, index: IndexClient) -> "IndexFitter":
-        return cls(index, manifest.project.root, version(manifest.system().get("__glibc", "")))
+        glibc, fixed = (version(system.get("__glibc", "")) for system in (manifest.system(), manifest.user_system()))
+        return cls(index, manifest.project.root, glibc, fixed)
 
     def _no_wheel(self, fitted: FittedRequirement, python: Version) -> str:
         wheels = [wheel for wheel in self.client.wheels(fitted.name) if wheel.suits(python)]

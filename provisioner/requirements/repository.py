@@ -1,11 +1,13 @@
 """Read a repository's requirements and extensions, fit them to the chosen stack, and say what became of each."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from packaging.requirements import Requirement as Parsed
+
 from provisioner import process
-from provisioner.errors import NetworkOrDisk
+from provisioner.errors import MachineLacks, NetworkOrDisk, NoStack
 from provisioner.findings import Finding
 from provisioner.project.editing import user_names
 from provisioner.project.generated import read_record
@@ -20,21 +22,27 @@ from provisioner.project.requirements import (
 from provisioner.project.settings import Settings
 from provisioner.redact import redact
 from provisioner.requirements.conda import CondaSolver, no_second_torch, spec_of
+from provisioner.requirements.cuda_packages import CudaPackages
 from provisioner.requirements.fetched import FetchedExtensions, pin_extension
 from provisioner.requirements.fitting import Fitting
 from provisioner.requirements.locking import Locking
+from provisioner.requirements.names import is_stack_package
 from provisioner.requirements.pypi import IndexFitter
 from provisioner.resolve.catalog import Catalog, ChannelCatalog
 from provisioner.resolve.consent import Consent
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import parse_spec
-from provisioner.rules.stack import COMPANIONS, Need
+from provisioner.rules.requirement_syntax import parse_limits
+from provisioner.rules.stack import COMPANIONS, Need, Stack
+from provisioner.rules.versions import Version, dotted
+from provisioner.rules.wanted import Wanted
 from provisioner.scan.metadata import package_name
 from provisioner.scan.pip_file import COMPUTED, INVALID, Entry
 from provisioner.scan.repository import Repo, folder_of, in_build_order, read_repo, required_names
-from provisioner.scan.requirements import indexes_in_files
+from provisioner.scan.requirements import Requirement, Requirements, classify, indexes_in_files
 from provisioner.scan.tree import Tree
 from provisioner.sources.extension import Extension
+from provisioner.sources.index import ASSUMED_GLIBC
 
 log = logging.getLogger(__name__)
 
@@ -47,11 +55,27 @@ class Repository:
     """What the last change decided."""
     requirements: bool
     """Whether they are locked."""
+    typed: Sequence[Requirement] = ()
+    """The requirements in [tool.provision], which are always locked."""
+
+    @property
+    def declared(self) -> Requirements:
+        return self.repo.requirements if self.requirements else Requirements()
+
+    def cuda_packages(self, settings: Settings, stack: Stack) -> Iterator[tuple[Wanted, str]]:
+        """Yield the known packages that are asked for by name, each with its place."""
+        built = [settings.known.named(each.name) for each in self.repo.extensions if folder_of(each)]
+        for stated in (*self.typed, *self.declared.packages):
+            package = settings.known.special(stated.name) if stated.kind in ("pypi", "conda") else None
+            if package and package not in built and not is_stack_package(stated.name, "pypi"):
+                limits = parse_limits(stated.version if stated.kind == "pypi" else "")
+                requirement = Parsed(f"{package.name}{limits}")
+                yield Wanted.of(package, requirement, stack, keep_variant=False), stated.place
 
     @property
     def places(self) -> Sequence[Entry]:
         """The indexes and channels that the files name, where the requirements are locked."""
-        return self.repo.requirements.places if self.requirements else []
+        return self.declared.places
 
     @property
     def folders(self) -> list[str]:
@@ -60,7 +84,7 @@ class Repository:
     @property
     def needs(self) -> list[Need]:
         """torchvision and torchaudio come with the stack."""
-        named = {stated.name: stated for stated in reversed(self.repo.requirements.packages) if self.requirements}
+        named = {stated.name: stated for stated in reversed(self.declared.packages)}
         places = {name: named[name].place.rpartition(":") for name in COMPANIONS if name in named}
         return [
             Need(subject="package", package=name, why="it requires it", path=path, line=int(line))
@@ -86,7 +110,8 @@ def read_repository(
     """
     project, is_new = manifest.project, manifest.settings is None
     before = read_repository_record(project)
-    if not (is_new or requirements or build or stored.requirements or stored.extensions or before.found):
+    in_use = stored.requirements or stored.extensions or stored.cuda_packages or before.found or before.requirements
+    if not (is_new or requirements or build or in_use):
         return None
     repo = read_repo(
         Tree(project.root, read_record(project).files), stored.extensions, before.found, project.manifest.name
@@ -94,7 +119,16 @@ def read_repository(
     if requirements is None:
         declared = repo.requirements
         requirements = stored.requirements or (is_new and bool(declared.packages or declared.unread or repo.extensions))
-    return Repository(manifest=manifest, repo=repo, before=before, requirements=requirements)
+    name = project.manifest.name
+    entries = [Entry(name, _line_of(text, manifest), "pip", text) for text in stored.cuda_packages]
+    typed = [replace(each, kind="pypi", location="") for each in classify(Tree(project.root), {".": entries}).packages]
+    return Repository(manifest=manifest, repo=repo, before=before, requirements=requirements, typed=typed)
+
+
+def _line_of(text: str, manifest: Manifest) -> int:
+    """Return the line that has a value of [tool.provision], or else that table's own."""
+    table = max(manifest.text.find("[tool.provision]"), 0)
+    return manifest.text.count("\n", 0, max(manifest.text.find(f'"{text}"', table), table)) + 1
 
 
 def fit_repository(
@@ -106,10 +140,13 @@ def fit_repository(
     *,
     refit: bool,
     edited: bool,
+    added: Collection[str] = (),
+    dry_run: bool = False,
 ) -> FittedRepository:
     """Fit the requirements to a stack. What was decided for the same files and stack stays, unless `refit` is set.
 
-    `edited` says that the user added a package. If the earlier decisions stay, none gives way to it.
+    `edited` says that the user added a package. If the earlier decisions stay, none gives way to it. `added` are the
+    known packages among them, which have to be got.
     """
     offline = catalog.offline
     manifest, repo, before = repository.manifest, repository.repo, repository.before
@@ -121,33 +158,52 @@ def fit_repository(
         own_name=package_name(entry for entry in repo.requirements.entries if "/" not in entry.path),
         index=catalog.index,
         root=manifest.project.root,
+        known=settings.known,
+        platforms=list(solvers),
     )
     record, fitting = RepositoryRecord(found=repo.found), None
     settings = replace(settings, requirements=repository.requirements, extensions=tuple(fetched.extensions))
-    if repository.requirements:
+    declared = repository.declared
+    if repository.requirements or repository.typed or (manifest.settings and manifest.settings.cuda_packages):
         users = {platform: user_names(manifest, settings, platform) for platform in solvers}
-        inputs = input_digests(repo.requirements.entries)
+        inputs = input_digests(declared.entries)
 
         def key(now: Settings) -> str:
             stacks = [
                 (solver.stack.platform, solver.stack.python[:2], solver.stack.torch) for solver in solvers.values()
             ]
-            declared = {stated.name for stated in repo.requirements.packages}
-            decided = sorted(declared & {name for names in users.values() for name in names})
+            stated = {stated.name for stated in declared.packages}
+            decided = sorted(stated & {name for names in users.values() for name in names})
             sources = sorted((extension.name, repr(extension.source)) for extension in now.extensions)
             indexes = sorted({source.url for source in catalog.index.indexes.sources if not source.is_local})
-            return digest_of(
-                [inputs, stacks, index.glibc, now.request.torch_from, decided, now.sources, sources, *indexes]
-            )
+            glibc = index.fixed_glibc or now.glibc
+            parts = [inputs, stacks, glibc, now.request.torch_from, decided, now.sources, sources, *indexes]
+            if (
+                any(now.known.special(stated.name) for stated in (*repository.typed, *declared.packages))
+                or now.find_links
+            ):
+                cudas = [(solver.stack.torch_cuda, now.request.gpus) for solver in solvers.values()]
+                parts += [cudas, now.cuda_packages, now.compile, now.find_links, now.packages]
+            return digest_of(parts)
 
         same = key(settings) == before.fitted_to
-        if same and (offline or not (refit or before.waiting)):
+        if same and not added and (offline or not (refit or before.waiting)):
             record = replace(before, found=repo.found)
             solvers = {
                 name: replace(solver, channels=[*solver.channels, *record.channels]) for name, solver in solvers.items()
             }
         else:
+            kept = [
+                each
+                for each in before.requirements
+                if edited and (settings.known.special(each.name) or each).name not in added
+            ]
+            cuda = CudaPackages(
+                settings=settings, solvers=solvers, index=index, consent=consent, dry_run=dry_run, kept=kept
+            )
             fitting = Fitting(
+                cuda=cuda,
+                typed=repository.typed,
                 solvers=solvers,
                 index=index,
                 consent=consent,
@@ -157,11 +213,14 @@ def fit_repository(
                 offline=offline,
             )
             try:
-                fitting.fit(repo.requirements)
+                fitting.fit(declared)
             except NetworkOrDisk as error:
                 fix = f"{error.findings[0].fix}\n--no-requirements leaves the repository's requirements out"
                 raise NetworkOrDisk.of([replace(error.findings[0], fix=fix.strip())]) from None
-            settings = replace(settings, extensions=tuple(fetched.kept()), sources=tuple(consent.used))
+            _require(added, fitting)
+            sources = dict.fromkeys([*(settings.sources if edited else ()), *consent.used])
+            settings = replace(settings, extensions=tuple(fetched.kept()), sources=tuple(sources))
+            settings = _with_glibc(settings, max(cuda.glibc, settings.glibc if edited else ()), index)
             record = RepositoryRecord(
                 inputs=inputs,
                 found=repo.found,
@@ -169,7 +228,7 @@ def fit_repository(
                 fitted_to=key(settings),
                 requirements=fitting.results,
                 channels=fitting.channels,
-                pypi_options=_named_by_files(manifest, repo),
+                pypi_options=_named_by_files(manifest, declared),
                 computed=any(entry.text == COMPUTED for entry in fitting.unread),
             )
     else:
@@ -185,10 +244,36 @@ def fit_repository(
     return FittedRepository(settings=settings, locking=locking, repository=repository, fitting=fitting)
 
 
-def _named_by_files(manifest: Manifest, repo: Repo) -> dict[str, object]:
+def _require(added: Collection[str], fitting: Fitting) -> None:
+    """Raise unless each package that the user has just added is got, on at least one platform."""
+    for name in added:
+        results = [each for each in fitting.results if fitting.cuda.family(each.name) == name]
+        if len(results) == len(fitting.solvers) and all(each.status != "locked" for each in results):
+            why = results[0].why
+            if "consent" in why:
+                raise MachineLacks(
+                    f"{name} cannot be added", cause="consent-needed", evidence=why, fix=f"provision add --yes {name}"
+                )
+            raise NoStack(f"{name} cannot be added", cause="package-unsupported", evidence=why)
+
+
+def _with_glibc(settings: Settings, needed: Version, index: IndexFitter) -> Settings:
+    """Record the glibc that the chosen wheels need, where pixi would assume an older one."""
+    glibc = needed if needed > ASSUMED_GLIBC and not index.fixed_glibc else ()
+    if glibc > settings.glibc:
+        log.warning(
+            "a wheel needs glibc %s, which this machine has. A teammate's Linux has to be as new; to forbid that, put "
+            'libc = "%s" in [system-requirements]',
+            dotted(glibc),
+            dotted(ASSUMED_GLIBC),
+        )
+    return replace(settings, glibc=glibc)
+
+
+def _named_by_files(manifest: Manifest, declared: Requirements) -> dict[str, object]:
     """Return the indexes that the files name, so that a later change can tell them from those of a user's settings."""
     root = manifest.project.root
-    sources = indexes_in_files(root, repo.requirements.places).sources
+    sources = indexes_in_files(root, declared.places).sources
     options = {
         "extra-index-urls": [redact(source.url) for source in sources if not (source.flat or source.is_local)],
         "find-links": [location_of(redact(source.url), root) for source in sources if source.flat],
@@ -283,11 +368,11 @@ def _is_relaxed(requirement: FittedRequirement) -> bool:
 def _unread_findings(fitted: FittedRepository, consent_fix: str) -> Iterator[Finding]:
     if not fitted.fitting:
         return
-    if refused := fitted.fitting.consent.refused:
+    if refused := fitted.fitting.consent.missed:
         yield Finding(
             cause="consent-needed",
             severity="warning",
-            summary="the repository's files name places that were not contacted, since that needs your consent",
+            summary="some places were not contacted, since that needs your consent",
             evidence="\n".join(f"{place}: {address}" for address, place in refused.items()),
             fix=consent_fix,
         )

@@ -61,11 +61,13 @@ class Consent:
         self._channel_answers: dict[ExtraChannels, str] = {}
         self._channels_refused = False
         self.agreed: list[str] = []
-        """The addresses in a repository's files that may be contacted."""
+        """The addresses, from a repository's files or the catalogue, that may be contacted."""
         self.used: list[str] = []
         """Those of them that were needed."""
         self.refused: dict[str, str] = {}
         """The addresses that may not, each with the file and line that name it."""
+        self.missed: dict[str, str] = {}
+        """Those of them that were needed."""
 
     def ask_for_channels(self, extra: ExtraChannels) -> str:
         """Ask about NVIDIA's and PyTorch's own sources, and return the answer as `Ask` describes it."""
@@ -101,12 +103,12 @@ class Consent:
         self.agreed = list(dict.fromkeys([*self.agreed, *addresses]))
 
     def ask_for_addresses(self, named: Iterable[tuple[str, str]]) -> None:
-        """Ask one question about all that a repository's files name. Each is an address, and its file and line."""
+        """Ask one question about all of these. Each is an address, and the file and line that name it or what it is."""
         new = {address: place for address, place in named if not self._is_allowed(address)}
         if not new:
             return
         listed = "".join(f"\n  {redact(address)}  ({place})" for address, place in new.items())
-        question = f"The repository's files name places that have their own terms of use:{listed}\nUse them?"
+        question = f"These places would be contacted, and have their own terms of use:{listed}\nUse them?"
         if self._yes or (not self.refused and self._prompter.confirm(question)):
             self.agreed += new
         else:
@@ -126,8 +128,10 @@ class Consent:
 
     def use(self, address: str) -> bool:
         """Return whether an address may be contacted, and if so, note that it is needed."""
+        if address in self.refused:
+            self.missed[address] = self.refused[address]
         if address in self.agreed and address not in self.used:
-            log.info("using %s, which the repository's files name", address)
+            log.info("using %s", address)
             self.used.append(address)
         return self._is_allowed(address)
 

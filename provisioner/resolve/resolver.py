@@ -1,20 +1,24 @@
 """Resolve a request, then fit as much as possible of what the sources need, and warn of the rest."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from provisioner.findings import Finding
 from provisioner.resolve import conflicts
 from provisioner.resolve.conflicts import Command
 from provisioner.resolve.consent import Ask
-from provisioner.resolve.constraints import Constraint, Constraints, constraint_of_need
+from provisioner.resolve.constraints import Constraint, Constraints, Part, constraint_of_need
 from provisioner.resolve.find import find_conda, find_unblocked, try_find
 from provisioner.resolve.request import Request
 from provisioner.resolve.search import Blocked, Finder, Resolution, join_with_and
-from provisioner.resolve.specs import Spec
+from provisioner.resolve.specs import parse_spec
 from provisioner.resolve.trial import CCACHE
-from provisioner.rules.stack import COMPANIONS, Need
+from provisioner.rules.architectures import concerns_gpu
+from provisioner.rules.stack import COMPANIONS, Need, Stack
 from provisioner.rules.versions import Version, dotted
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ def _report_unmet(group: Sequence[Unmet], found: Resolution, request: Request, c
 def _describe_what_was_chosen(miss: Unmet, found: Resolution) -> str:
     need = miss.need
     if need.package:
-        lacking = [name for name, choice in found.choices.items() if need.package not in choice.packages]
+        lacking = [name for name, choice in found.choices.items() if need.name not in choice.packages]
         platforms = list(filter(need.applies_to, lacking)) or list(found.choices)
         return f"no build of it fits the stack on {join_with_and(platforms)}"
     chosen = sorted({dotted(getattr(choice.stack, need.subject)[:3]) for choice in found.choices.values()} - {""})
@@ -115,11 +119,19 @@ class ChosenStack:
     driver_cuda: Version
 
 
-def resolve(finder: Finder, constraints: Constraints, needs: Sequence[Need], ask: Ask, command: Command) -> Resolved:
+def resolve(
+    finder: Finder,
+    constraints: Constraints,
+    needs: Sequence[Need],
+    ask: Ask,
+    command: Command,
+    prebuilt: Mapping[str, Sequence[Constraint]] = {},
+) -> Resolved:
+    """Find a stack. `prebuilt` lists, for each CUDA package, the ways in which a stack would spare compiling it."""
     linux = [platform for platform in constraints.platforms if platform != "win-64"]
     needs = [need for need in needs if any(map(need.applies_to, constraints.platforms))]
     optional = [need for need in needs if need.package and need.package not in COMPANIONS]
-    extras = [(Spec(need.package), list(filter(need.applies_to, constraints.platforms))) for need in optional]
+    extras = [(parse_spec(need.package), list(filter(need.applies_to, constraints.platforms))) for need in optional]
     extras += [(CCACHE, linux)] if finder.request.ccache else []
     finder.extras = [
         Constraint(kind="package", label=spec.name, spec=spec, platform=platform)
@@ -129,10 +141,12 @@ def resolve(finder: Finder, constraints: Constraints, needs: Sequence[Need], ask
 
     limits = sorted((need for need in needs if need not in optional), key=_importance)
     found, met, unmet = _fit_needs(finder, constraints, limits, ask, command)
+    if all(miss.need.package or miss.need.declared for miss in unmet):
+        found = _prefer_prebuilt(finder, _with_needs(constraints, met), found, prebuilt)
     why_wheels = _why_wheels(finder, constraints, met) if found.torch_from == "wheels" else ""
     for need in optional:
         where = filter(need.applies_to, constraints.platforms)
-        if all(need.package in found.choices[platform].packages for platform in where):
+        if all(need.name in found.choices[platform].packages for platform in where):
             met.append(need)
         else:
             unmet.append(Unmet(need))
@@ -195,6 +209,50 @@ def _fit_needs(
         nearest = replace(finder, distance=lambda stack: conflicts.distance(stack, missed))
         found = find_unblocked(nearest, _with_needs(constraints, met)) or found
     return found, met, unmet
+
+
+def _prefer_prebuilt(
+    finder: Finder, constraints: Constraints, found: Resolution, prebuilt: Mapping[str, Sequence[Constraint]]
+) -> Resolution:
+    """Move to a stack for which more packages exist prebuilt, if it meets the same needs and suits the GPUs as well."""
+
+    def stack(resolution: Resolution) -> Stack:
+        return next(iter(resolution.choices.values())).stack
+
+    def strain(resolution: Resolution) -> int:
+        return sum(concerns_gpu(finding) for choice in resolution.choices.values() for finding in choice.findings)
+
+    for name, ways in prebuilt.items():
+        if any(way.kind == "torch" and stack(found).torch in way.span for way in ways):
+            constraints = constraints.plus(*(way for way in ways if way.kind == "torch"))
+            continue
+        others = (find_unblocked(replace(finder), constraints.plus(way)) for way in ways)
+        best = max(
+            (each for each in others if each and strain(each) <= strain(found)),
+            key=lambda each: stack(each).torch,
+            default=None,
+        )
+        if not best:
+            continue
+        # A conda package only showed which stack it is for. Whether it is locked is decided with the requirements.
+        parts: dict[Part, Version] = {
+            "torch": stack(best).torch,
+            "cuda": stack(best).cuda[:1],
+            "python": stack(best).python[:2],
+        }
+        exact = constraints.plus(
+            *(each for part, value in parts.items() for each in Constraints.exactly(part, value).items)
+        )
+        if same := find_unblocked(replace(finder), exact):
+            if (stack(same).torch, stack(same).python[:2]) != (stack(found).torch, stack(found).python[:2]):
+                log.info(
+                    "preferring torch %s and Python %s, for which %s exists prebuilt",
+                    dotted(parts["torch"]),
+                    dotted(parts["python"]),
+                    name,
+                )
+            found, constraints = same, exact
+    return found
 
 
 def _with_needs(constraints: Constraints, needs: Sequence[Need]) -> Constraints:

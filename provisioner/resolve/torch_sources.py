@@ -14,7 +14,7 @@ from packaging.version import Version as Release
 
 from provisioner.resolve.catalog import CONDA_FORGE, Catalog
 from provisioner.resolve.constraints import Constraints
-from provisioner.resolve.specs import Spec
+from provisioner.resolve.specs import Spec, parse_spec
 from provisioner.rules.packages import (
     CARRIED,
     CXX11_ABI_WHEELS,
@@ -321,5 +321,5 @@ class InstalledTorch:
         ]
 
     def pins(self, build: TorchBuild, platform: str, companions: Sequence[Spec]) -> Pins:
-        conda = tuple(Spec(name) for name in self.dev_packages)
+        conda = tuple(map(parse_spec, self.dev_packages))
         return Pins(conda=conda, needless=frozenset(CARRIED) - set(self.dev_packages))

@@ -83,7 +83,7 @@ class Need:
     subject: Subject
     allowed: Span = Span()
     package: str = ""
-    """A conda-forge package's name, where the subject is "package"."""
+    """A conda-forge package's name, and after a space any limits, where the subject is "package"."""
     linux_only: bool = False
     windows_only: bool = False
     why: str
@@ -95,9 +95,13 @@ class Need:
     liftable: bool = False
     """`provision port` has an edit for every place that sets this limit."""
 
+    @property
+    def name(self) -> str:
+        return self.package.partition(" ")[0]
+
     def applies_to(self, platform: str) -> bool:
         return not (self.linux_only if platform.startswith("win") else self.windows_only)
 
     def __str__(self) -> str:
-        what = self.package or f"{'CUDA' if self.subject == 'cuda' else self.subject} {self.allowed}"
+        what = self.name or f"{'CUDA' if self.subject == 'cuda' else self.subject} {self.allowed}"
         return f"{self.path}:{self.line} {'declares' if self.declared else 'needs'} {what}: {self.why}"

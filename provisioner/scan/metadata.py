@@ -13,7 +13,7 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from provisioner import toml
-from provisioner.rules.known_packages import provider_of
+from provisioner.rules.known_packages import known_packages
 from provisioner.rules.versions import dotted, version
 from provisioner.scan.pip_file import COMPUTED, INVALID, MAX_LINES, Entry, Kind, PipFiles, inside
 from provisioner.scan.python import PythonFile
@@ -212,7 +212,7 @@ def _read_setup_py(source: SourceFile, tree: Tree, files: PipFiles) -> Iterator[
         for extra, listed in script.items(node):
             yield from script.requirements(listed, "pip", extra, set())
     for imported in file.texts or ():
-        package = provider_of(imported.value.partition(".")[0])
+        package = known_packages().providing(imported.value.partition(".")[0])
         if package and package.locked_for_builds and imported.given_to == "import" and imported.systems:
             yield Entry(source.path, imported.line, "build", package.name)
 

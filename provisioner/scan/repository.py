@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 
 from packaging.utils import canonicalize_name
 
+from provisioner.rules.known_packages import KnownPackages
+from provisioner.scan.imports import MAX_ENTRIES
 from provisioner.scan.metadata import METADATA, read_folder
 from provisioner.scan.package import Package
 from provisioner.scan.requirements import Requirements, classify, read_requirements
@@ -53,6 +55,16 @@ def find_extensions(tree: Tree) -> FoundExtensions:
         if extensions.setdefault(name or f"/{folder}", extension) is not extension:
             passed_over.append(folder)
     return FoundExtensions(extensions=list(extensions.values()), passed_over=passed_over)
+
+
+def find_own_copies(tree: Tree, known: KnownPackages) -> dict[str, str]:
+    """Return the folder of each known CUDA package that a repository has itself, if only as an empty submodule."""
+    scripts = (path for path in tree.files_ending(METADATA, most=MAX_ENTRIES) if posixpath.basename(path) in METADATA)
+    folders = dict.fromkeys(posixpath.dirname(path) or "." for path in scripts)
+    names = {folder: Package(tree, folder).name or posixpath.basename(folder) for folder in folders}
+    names |= {folder: posixpath.basename(folder) for folder in sorted(tree.submodules) if not tree.names_in(folder)}
+    found = ((known.special(name), folder) for folder, name in reversed(names.items()))
+    return {package.name: folder for package, folder in found if package}
 
 
 def required_names(tree: Tree, folder: str) -> set[str]:

@@ -155,7 +155,9 @@ class IndexClient:
 
     def origin_of(self, name: str) -> str:
         """Name a package's index or folder, for a message."""
-        url = self.index_of(name)
+        return self.describe(self.index_of(name))
+
+    def describe(self, url: str) -> str:
         return "PyPI" if url == default_index() else str(local_path(url)) if url.startswith("file:") else redact(url)
 
     def is_default(self) -> bool:
@@ -216,9 +218,11 @@ class IndexClient:
         # PyTorch's index has one folder for each CUDA, and refuses to say whether another exists.
         variant = index != default_index() and index.startswith(pytorch_index())
         same_server = variant and self.transport.address(index).startswith(self.transport.address(pytorch_index()))
-        show_sources([pytorch_index() if same_server else index], config, self._project, usual=[default_index()])
+        shown = [] if source.may_be_absent else [pytorch_index() if same_server else index]
+        show_sources(shown, config, self._project, usual=[default_index()])
+        usual = () if source.flat else (403, 404) if variant else (404,)
         try:
-            response = self.transport.page(url, absent=() if source.flat else (403, 404) if variant else (404,))
+            response = self.transport.page(url, absent=(403, 404) if source.may_be_absent else usual)
         except NotCached:
             if not variant:
                 raise

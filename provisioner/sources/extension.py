@@ -39,3 +39,5 @@ class Extension:
     variables: Mapping[str, str] = field(default_factory=dict)
     patches: tuple[str, ...] = ()
     """Hand-written patches, relative to the project. They are applied to a copy of the sources."""
+    platforms: tuple[str, ...] = ()
+    """Where it is built. Empty for all of the project's."""

@@ -20,7 +20,7 @@ from provisioner.rules.requirement_syntax import MACHINES, full_python_version, 
 from provisioner.rules.versions import Version
 
 # What pixi assumes of a Linux machine.
-_GLIBC = (2, 28)
+ASSUMED_GLIBC = (2, 28)
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Source:
     needs_consent: bool = field(default=False, compare=False)
     personal: bool = field(default=False, compare=False)
     """Whether only this user's settings name it, and nothing that a team shares."""
+    may_be_absent: bool = field(default=False, compare=False)
+    """Whether it is a page that its makers publish only for some stacks."""
 
     @property
     def is_local(self) -> bool:
@@ -96,7 +98,7 @@ class File:
         """Return whether a wheel is for a platform. `glibc` counts where it is newer than pixi assumes."""
         if {"any", "win_amd64" if platform == "win-64" else f"linux_{MACHINES[platform]}"} & self._platforms:
             return True
-        return () < self.oldest_glibc(platform) <= max(glibc, _GLIBC)
+        return () < self.oldest_glibc(platform) <= max(glibc, ASSUMED_GLIBC)
 
     def oldest_glibc(self, platform: str) -> Version:
         """Return the glibc that a wheel needs, or () unless it is a manylinux wheel for this platform."""

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 from provisioner.errors import ProvisionError, Unreachable
+from provisioner.rules.known_packages import is_misleading
 from provisioner.sources.client import IndexClient
 from provisioner.sources.index import File, is_public
 from provisioner.sources.logins import BEARER, login_for, netrc_variables, split_login
@@ -73,6 +74,8 @@ def _offered(client: IndexClient, name: str) -> list[File]:
         return stored or client.files_on(local, name)
     if client.is_private(name):
         return client.files(name)
+    if is_misleading(name):
+        return []
     for source in (source for source in client.indexes.makers if source.personal):
         with suppress(Unreachable):
             stored += client.listing(source, name) or []

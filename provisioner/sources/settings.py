@@ -17,6 +17,7 @@ from packaging.utils import canonicalize_name
 from provisioner import process, toml
 from provisioner.errors import BadInput
 from provisioner.folders import pixi_settings
+from provisioner.redact import redact
 from provisioner.sources.index import Indexes, Source, local_path
 from provisioner.sources.logins import Login, split_login
 
@@ -125,6 +126,19 @@ def user_indexes(*, prefix: Path | None = None, project: Path | None = None) -> 
     """Read the user's own settings: pip's for the environment at `prefix`, uv's, and pixi's."""
     tools = (_pip_settings(prefix), _uv_user_settings(), _pixi_settings(project))
     return combine(*(gather(settings, personal=True) for settings in tools))
+
+
+def link_urls(texts: Iterable[str], folder: Path) -> list[str]:
+    """Return the URLs of --find-links, whose relative paths start from `folder`. A login goes in .netrc."""
+    urls = []
+    for text in texts:
+        url, login = _locate(Setting("find-links", text.strip().strip('"'), "--find-links", folder))
+        if login or redact(url) != url:
+            raise BadInput("--find-links holds a credential", cause="credential-in-url", fix="put it in your .netrc")
+        if not url.startswith(("http://", "https://")) and not (url.startswith("file:") and local_path(url).exists()):
+            raise BadInput(f"--find-links {text} is neither a folder, a page nor an http(s) URL")
+        urls.append(url)
+    return urls
 
 
 def nearest_settings(start: Path) -> list[Setting]:

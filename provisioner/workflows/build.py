@@ -1,8 +1,8 @@
 """provision build and provision wheel: choose the extensions, and the Python to build them for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -10,18 +10,21 @@ from packaging.utils import canonicalize_name
 from provisioner import process
 from provisioner.errors import BadInput
 from provisioner.extensions import fetch
+from provisioner.extensions.named import count_compiled_files, with_known_settings
 from provisioner.extensions.request import Options, WheelDir, architectures, folder_of
-from provisioner.extensions.targets import Source, describe, find_source, parse_target
+from provisioner.extensions.targets import Source, describe, find_source, is_named, name_of, parse_target
 from provisioner.folders import user_cache
 from provisioner.install import installed
 from provisioner.machine.environment import Environment
 from provisioner.portable.common import architecture_variables
-from provisioner.project.locked import Locked
+from provisioner.portable.plan import host_platform
+from provisioner.project.locked import Locked, host_plan
 from provisioner.project.manifest import Manifest
 from provisioner.project.project import Project, nearest_project
 from provisioner.rules.versions import version
 from provisioner.scan.package import Package
 from provisioner.sources.extension import Archive, Extension, Folder, Git
+from provisioner.sources.settings import link_urls
 from provisioner.state import digest
 from provisioner.workflows.context import Context
 from provisioner.workflows.extensions import BuildPlan, project_options, recorded_plan
@@ -42,6 +45,7 @@ class BuildRequest:
     settings: Sequence[str]
     command: Callable[..., str]
     """Returns the user's own command with more flags, for advice."""
+    find_links: Sequence[str] = ()
     editable: bool | None = None
     """By default a folder is editable in a project, and a copy in the user's own Python."""
     dependencies: bool = True
@@ -51,6 +55,24 @@ class BuildRequest:
     def apply_to(self, options: Options) -> Options:
         flags = replace(options, force=self.force, jobs=self.jobs, dependencies=self.dependencies, command=self.command)
         return replace(flags, port=self.port or options.port)
+
+    @property
+    def compiles(self) -> bool:
+        """Whether no prebuilt wheel will do."""
+        return bool(self.force or self.settings or self.out)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preview:
+    """What `build` would do for one target."""
+
+    name: str
+    source: str
+    """A wheel's URL, or the sources at their version or commit."""
+    files: int | None
+    """How many would be compiled. None for a prebuilt wheel."""
+    unchecked: bool = False
+    """Whether the wheel is too large for a dry run to download and examine."""
 
 
 def plan_build(request: BuildRequest, context: Context) -> BuildPlan:
@@ -62,20 +84,31 @@ def plan_build(request: BuildRequest, context: Context) -> BuildPlan:
         raise BadInput(f"--out needs a folder, and {existing} is a file")
     project = None if request.python is not None else _project_for(sources)
     plan = _in_project(request, project, sources, context) if project else _for_python(request, sources, context)
+    if plan.by_name:
+        plan.by_name.check(plan.extensions)
     if not request.out:
         return plan
     settings = Manifest.read(project).settings if project else None
     names_gpus = request.gpus or (settings and settings.request.gpus)
-    activate = plan.activate if names_gpus else lambda: _with_ptx(plan.activate())
+    activate = plan.activate if names_gpus else lambda extension: _with_ptx(plan.activate(extension))
     return replace(plan, activate=activate, prefix=None, to=WheelDir(request.out))
 
 
-def describe_targets(plan: BuildPlan) -> list[str]:
-    """Return what a dry run would build, each at its version or commit."""
-    # A dry run may not run a project's activation scripts.
-    stack = plan.activate().expected if plan.options.prefix else None
-    python = stack.python if stack else ()
-    return [describe(fetch.pin(extension.source, plan.options.index, python=python)) for extension in plan.extensions]
+def preview_targets(plan: BuildPlan) -> Iterator[Preview]:
+    """Say what each target would take. Nothing is installed, and no package's code or activation script runs."""
+    by_name, index = plan.by_name, plan.options.index
+    assert by_name
+    for at, target in enumerate(plan.extensions):
+        chosen = by_name.preview(target, plan.extensions[at + 1 :]) if is_named(target) else target
+        if not isinstance(chosen, Extension):
+            name = canonicalize_name(chosen.file.name.partition("-")[0])
+            yield Preview(name=name, source=chosen.file.url, files=None, unchecked=not chosen.sha256)
+            continue
+        source = fetch.pin(chosen.source, index, python=by_name.stack.python)
+        folder = folder_of(source, plan.options) if isinstance(source, Folder) else fetch.sources_of(source, index)
+        if not plan.options.is_project:
+            plan.activate(replace(chosen, source=source))  # It tells what the toolchain would take.
+        yield Preview(name=name_of(chosen), source=describe(source), files=count_compiled_files(folder))
 
 
 def _project_for(sources: Sequence[Source]) -> Project | None:
@@ -92,9 +125,9 @@ def _in_project(request: BuildRequest, project: Project, sources: list[Source], 
                 fix=process.quote(["provision", "update", flag, value]),
             )
     settings = Manifest.read(project).settings
-    recorded = settings.extensions if settings else ()
-    options = replace(project_options(project, offline=context.offline), port=bool(settings and settings.port))
-    options = request.apply_to(options)
+    recorded = settings.extensions_for(host_platform()) if settings else ()
+    options = project_options(project, offline=context.offline)
+    options = request.apply_to(replace(options, port=settings.port, known=settings.known) if settings else options)
     if not sources and recorded and _means_all(project):
         chosen = list(recorded)
     else:
@@ -108,11 +141,25 @@ def _in_project(request: BuildRequest, project: Project, sources: list[Source], 
         )
         for extension in chosen
     ]
-    activate = partial(installed.environment, project, offline=context.offline)
-    if context.dry_run or not all(extension in recorded for extension in chosen):
-        return BuildPlan(extensions=extensions, options=options, activate=activate)
-    prefix = installed.active_conda_prefix(project) or installed.installed_prefix(project)
-    return replace(recorded_plan(Locked.read(project), prefix, activate, options), extensions=extensions)
+    activate = cache(partial(installed.environment, project, offline=context.offline))
+    prefix = None if context.dry_run else installed.active_conda_prefix(project) or installed.installed_prefix(project)
+    locked = Locked.read(project)
+    if not prefix or not all(extension in recorded for extension in chosen):
+        from provisioner.workflows.named import ByName
+
+        host_plan(locked)
+        context.consent.recall(locked.settings.sources)
+        by_name = ByName(
+            stack=locked.stack_for_named_gpus(host_platform()),
+            environment=activate,
+            toolchain_at_hand=activate,
+            options=options,
+            context=context,
+            links=[*link_urls(request.find_links, Path.cwd()), *link_urls(locked.settings.find_links, project.root)],
+            compile_only=request.compiles,
+        )
+        return BuildPlan(extensions=extensions, options=options, activate=lambda _: activate(), by_name=by_name)
+    return replace(recorded_plan(locked, prefix, activate, options), extensions=extensions)
 
 
 def _means_all(project: Project) -> bool:
@@ -132,42 +179,75 @@ def _as_recorded(source: Source, recorded: Sequence[Extension], options: Options
             same = source in (extension.source, replace(extension.source, revision=""))
         else:
             names = {canonicalize_name(name) for name in (extension.name, describe(extension.source))}
+            package = options.known.special(describe(source))
             same = isinstance(source, Archive) and canonicalize_name(source.requirement) in names
+            same = same or (package is not None and package == options.known.special(extension.name))
         if same:
             return extension
-    return Extension(source=source)
+    return _as_target(source, options)
+
+
+def _as_target(source: Source, options: Options) -> Extension:
+    """Return the extension for a target. The repository's own copy of a known package wins over its bare name."""
+    from provisioner.workflows.named import own_copy
+
+    folder = own_copy(source.requirement, options) if isinstance(source, Archive) else None
+    extension = Extension(source=Folder(str(find_source(folder))) if folder else source)
+    return extension if is_named(extension) else with_known_settings(extension, options.known)
 
 
 def _for_python(request: BuildRequest, sources: list[Source], context: Context) -> BuildPlan:
+    from provisioner.port.needs import library_needs
     from provisioner.resolve.request import parse_gpus
     from provisioner.toolchain.needs import libraries_in
-    from provisioner.workflows.toolchain import environment_for, offer_active_python
+    from provisioner.workflows.named import ByName
+    from provisioner.workflows.toolchain import ExistingPython, offer_active_python
 
     python = offer_active_python(context.reporter, request.command) if request.python is None else request.python
     sources = sources or [Folder(str(find_source(None, python=python)))]
     folders = [Path(source.path) for source in sources if isinstance(source, Folder)]
-    environment = environment_for(
+    existing = ExistingPython.read(
         python,
         context,
         command=request.command,
         gpus=parse_gpus(request.gpus),
         toolkit=request.toolkit,
-        libraries=libraries_in(folders),
         changes_python=not request.out,
     )
-    beside = environment.python.parent
+    beside = existing.found.executable.parent
     prefix = beside.parent if beside.name in ("bin", "Scripts") else beside
     options = Options(
         root=Path.cwd(),
-        logs=user_cache() / "logs" / digest(str(environment.python))[:8],
+        logs=user_cache() / "logs" / digest(str(existing.found.executable))[:8],
         offline=context.offline,
         prefix=prefix,
         # A dry run builds nothing, so the indexes that the sources' own files name are not asked.
         indexes=partial(python_indexes, prefix, [] if context.dry_run else folders),
     )
-    editable = bool(request.editable)
-    extensions = [Extension(source=source, editable=editable, settings=tuple(request.settings)) for source in sources]
-    return BuildPlan(extensions=extensions, options=request.apply_to(options), activate=lambda: environment)
+    options = request.apply_to(options)
+    by_name = ByName(
+        stack=existing.own,
+        environment=existing.as_it_is,
+        toolchain_at_hand=existing.with_cached_toolchain,
+        options=options,
+        context=context,
+        links=link_urls(request.find_links, Path.cwd()),
+        compile_only=request.compiles,
+    )
+    with_toolchain = cache(existing.with_toolchain)
+
+    def activate(extension: Extension) -> Environment:
+        folder, package = by_name.sources(extension), options.known.named(name_of(extension))
+        needs = library_needs(folder) if folder else []
+        headers = {need.package for need in needs if need.applies_to(host_platform())}
+        headers |= set(package.headers if package else ())
+        return with_toolchain(frozenset(libraries_in([*folders, *filter(None, [folder])])), frozenset(headers))
+
+    extensions = [
+        replace(target, editable=bool(request.editable), settings=(*target.settings, *request.settings))
+        for target in (_as_target(source, options) for source in sources)
+    ]
+    return BuildPlan(extensions=extensions, options=options, activate=activate, by_name=by_name)
 
 
 def _with_ptx(environment: Environment) -> Environment:

@@ -5,27 +5,35 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from provisioner.errors import BadInput, ProvisionError
+from provisioner.extensions.fetch import sources_of
+from provisioner.extensions.named import count_compiled_files
+from provisioner.extensions.targets import describe, name_of
 from provisioner.install.sizes import locked_sizes, planned_sizes
 from provisioner.port.plan import plan_port
 from provisioner.portable.plan import host_platform, toolkit_choice_file
 from provisioner.project.checking import overrides
 from provisioner.project.locked import Locked
-from provisioner.project.manifest import Manifest
+from provisioner.project.manifest import Manifest, location_of
 from provisioner.project.moves import lock_moves, pinned_moves
 from provisioner.project.project import Project
+from provisioner.project.requirements import prebuilt_packages
 from provisioner.requirements.repository import log_passed_over, read_repository, requirement_findings
 from provisioner.resolve.request import Request
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import parse_spec
 from provisioner.rules.versions import dotted, version
+from provisioner.sources.extension import Folder
+from provisioner.sources.settings import link_urls
 from provisioner.workflows.context import Context, working_in
 from provisioner.workflows.extensions import offer_submodules
 from provisioner.workflows.install import Ready, save_toolkit_choice, set_up
 from provisioner.workflows.msvc import ensure_msvc
 from provisioner.workflows.planning import Draft, Plan, open_catalog, plan_project, toolset_findings
+from provisioner.workflows.prebuilt import PrebuiltUnfit
 from provisioner.workflows.toolchain import named_toolkit
 from provisioner.workflows.writing import lock_project
 
@@ -47,6 +55,9 @@ class Change:
     port: bool | None = None
     install: bool = True
     build: bool = False
+    find_links: Sequence[str] = ()
+    force: bool = False
+    """Whether CUDA packages are compiled even where a prebuilt one fits."""
 
 
 def merge_request(stored: Request, fields: Mapping[str, Any], *, afresh: bool) -> Request:
@@ -114,6 +125,7 @@ class CommandLine:
             "--requirements": change.requirements is True,
             "--no-requirements": change.requirements is False,
             "--build": change.build,
+            "--force": change.force,
             "--dry-run": context.dry_run,
             "--no-install": not change.install,
             "--no-verify": not context.verify,
@@ -121,7 +133,10 @@ class CommandLine:
             "--install-msvc": context.install_msvc,
             "--yes": context.yes,
         }
-        return [flag for flag, given in switches.items() if given]
+        return [
+            *(flag for flag, given in switches.items() if given),
+            *(f"--find-links={each}" for each in change.find_links),
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +167,11 @@ def update(project: Project, change: Change, context: Context) -> Changed:
         manifest = Manifest.read(project)
         if not manifest.settings:
             raise BadInput("the project's create never finished", cause="no-project", fix="provision create")
-        bare = not (change.fields or change.build) and change.requirements is None and change.port is None
+        bare = (
+            not (change.fields or change.build or change.find_links or change.force)
+            and change.requirements is None
+            and change.port is None
+        )
         return update_draft(replace(Draft.read(manifest), seek_newer=bare), change, context)
 
 
@@ -171,7 +190,11 @@ def _carry_out(draft: Draft, command: CommandLine) -> Changed:
         asked = replace(command.asked, toolkit="system", cuda=version(toolkit.version)[:2])
         command, nvcc = replace(command, asked=asked), toolkit.nvcc
     port = draft.settings.port if change.port is None else change.port
-    draft = replace(draft, settings=replace(draft.settings, request=command.asked, port=port))
+    links = tuple(dict.fromkeys([*draft.settings.find_links, *_as_recorded(change.find_links, project)]))
+    settings = replace(draft.settings, request=command.asked, port=port, find_links=links)
+    draft = replace(
+        draft, settings=replace(settings, compile=("*",)) if change.force and not draft.edited else settings
+    )
     empty_submodules = []
     if not draft.edited and (command.verb == "create" or change.build):
         may_fetch = not (context.dry_run or context.offline)
@@ -212,13 +235,50 @@ def _carry_out(draft: Draft, command: CommandLine) -> Changed:
     if not change.install or host_platform() not in locked.plans:
         reporter.findings(toolset_warnings)
         return Changed(reached="locked-for-others" if change.install else "locked", waiting=waiting)
-    with _advise_install_on_failure():
-        if no_toolset:
-            ensure_msvc(locked.stack(host_platform()), context, lacking=no_toolset)
-        check_imports = command.verb == "create" and command.asked.scan
-        ready = set_up(locked, context, build=change.build, check_imports=check_imports)
+    try:
+        with _advise_install_on_failure():
+            if no_toolset:
+                ensure_msvc(locked.stack(host_platform()), context, lacking=no_toolset)
+            check_imports = command.verb == "create" and command.asked.scan
+            ready = set_up(locked, context, build=change.build, check_imports=check_imports)
+    except PrebuiltUnfit as unfit:
+        if not unfit.compilable or any(map(locked.settings.compiles, unfit.compilable)):
+            raise
+        reporter.warn(replace(finding, severity="warning", fix="") for finding in unfit.findings)
+        log.info("%s will be compiled instead", ", ".join(unfit.compilable))
+        settings = replace(locked.settings, compile=(*locked.settings.compile, *unfit.compilable))
+        again = replace(Draft.edit(locked), settings=settings, added=tuple(unfit.compilable))
+        return _carry_out(again, replace(command, asked=settings.request))
     missing = tuple(dict.fromkeys((*ready.missing, *plan.stack.outcome.lacking)))
     return Changed(reached="installed", waiting=waiting, ready=replace(ready, missing=missing))
+
+
+def _as_recorded(links: Sequence[str], project: Project) -> list[str]:
+    """Return --find-links as a manifest holds them: a folder in the project by its relative path."""
+    return [next(iter(location_of(url, project.root).values())) for url in link_urls(links, Path.cwd())]
+
+
+def _list_packages(plan: Plan) -> Iterator[tuple[str, str, int | None]]:
+    """Yield each prebuilt package and each extension: its name, its source, and how many files it compiles."""
+    assert plan.fitted
+    for each in prebuilt_packages(plan.fitted.locking.record.requirements, plan.settings):
+        origin = (
+            "conda-forge"
+            if each.kind == "conda"
+            else plan.catalog.index.origin_of(each.name)
+            if not each.source
+            else ""
+        )
+        source = (
+            f"{each.name}{each.version} of {origin}" if origin else next(iter(each.source.values())).partition("#")[0]
+        )
+        yield each.name, source, None
+    for extension in plan.settings.extensions:
+        where, root, files = extension.source, plan.draft.manifest.project.root, 0
+        with suppress(ProvisionError):
+            folder = root / where.path if isinstance(where, Folder) else sources_of(where, plan.catalog.index)
+            files = count_compiled_files(folder)
+        yield name_of(extension), describe(where), files
 
 
 def _report_repository(plan: Plan, command: CommandLine) -> None:
@@ -228,9 +288,9 @@ def _report_repository(plan: Plan, command: CommandLine) -> None:
         return
     log_passed_over(fitted, brief=draft.edited)
     if not draft.edited:
-        reporter.repository(fitted.locking.record.requirements, settings.extensions)
-    elif draft.previous and draft.previous.settings.extensions != settings.extensions:
-        reporter.repository((), settings.extensions)
+        reporter.repository(fitted.locking.record.requirements, settings.extensions, list(_list_packages(plan)))
+    elif draft.added or (draft.previous and draft.previous.settings.extensions != settings.extensions):
+        reporter.repository((), settings.extensions, list(_list_packages(plan)))
     reporter.findings(requirement_findings(fitted, command.with_flags("--yes")))
     # A build of a ported copy says by itself what porting cannot mend.
     if settings.extensions and settings.request.scan and not (draft.edited or (settings.port and command.change.build)):

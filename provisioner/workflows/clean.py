@@ -20,7 +20,7 @@ _FOLDERS = {
     "pythons": ("JIT builds and links", "<12> : pip/pip*", "<8>.json", "shell/.zshenv", "shell/.zshrc"),
     "python-headers": ("Python headers", "3.*-*-*64 : include/Python.h", _DRAFT),
     "wheels": ("built wheels", "**/<32>/<32> : record.json", "**/<32>/.<32>", f"**/<32>/.<32>{DISCARDED}"),
-    "sources": ("fetched sources", "<20>", "pins/<24>", _DRAFT),
+    "sources": ("fetched sources", "<20>", "pins/<24>", "wheels/<32>", _DRAFT),
     "copies": ("copies of sources, left by killed builds", "<12>"),
     "built": ("records of what was built", "<16>/<32>.json"),
     "logs": ("build logs", "<8>/build-*.log"),

@@ -45,7 +45,13 @@ class Reporter(Prompter, Protocol):
 
     def stack(self, planned: "ChosenStack", resolution: "Resolution", sizes: dict[str, "StackSize"]) -> None: ...
 
-    def repository(self, requirements: Sequence["FittedRequirement"], extensions: Sequence["Extension"]) -> None: ...
+    def repository(
+        self,
+        requirements: Sequence["FittedRequirement"],
+        extensions: Sequence["Extension"],
+        packages: Sequence[tuple[str, str, int | None]],
+    ) -> None:
+        """`packages` are the prebuilt ones and the extensions: name, source, and how many files each compiles."""
 
     def built(self, extension: "Extension", outcome: "Built | ProvisionError", log: Path) -> None: ...
 

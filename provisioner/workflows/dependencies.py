@@ -10,8 +10,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from provisioner import process
-from provisioner.errors import BadInput, NoStack
-from provisioner.extensions.targets import describe, name_of, parse_target
+from provisioner.errors import BadInput, MachineLacks, NoStack
+from provisioner.extensions.named import addresses_of, source_of, wanted_by_name, with_known_settings
+from provisioner.extensions.targets import describe, is_named, name_of, parse_target
 from provisioner.project.editing import Kind, spec_table, with_dependency, without_dependency
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest
@@ -25,11 +26,13 @@ from provisioner.requirements.pypi import IndexFitter
 from provisioner.resolve.catalog import CONDA_FORGE, ChannelCatalog
 from provisioner.resolve.request import parse_channel, parse_each, parse_package
 from provisioner.resolve.specs import Spec, parse_spec
-from provisioner.rules.requirement_syntax import parse_requirement
+from provisioner.rules.known_packages import ON_INDEX, KnownPackage
+from provisioner.rules.requirement_syntax import name_in, parse_requirement
 from provisioner.rules.stack import COMPANIONS
-from provisioner.rules.versions import version
+from provisioner.rules.versions import dotted, version
+from provisioner.rules.wanted import Wanted
 from provisioner.scan.package import Package
-from provisioner.scan.repository import folder_of
+from provisioner.scan.repository import find_own_copies, folder_of
 from provisioner.scan.tree import Tree
 from provisioner.sources.client import url_hashes
 from provisioner.sources.extension import Archive, Extension, Folder
@@ -47,20 +50,24 @@ def add(project: Project, specs: Sequence[str], kind: Kind | None, change: Chang
     """Add packages. Extensions are built only if one of the packages turns out to be one."""
     with working_in(project, dry_run=context.dry_run):
         locked = Locked.read(project)
-        draft = draft_with_packages(locked, specs, kind, context)
-        build = change.build and draft.settings.extensions != locked.settings.extensions
+        draft = draft_with_packages(locked, specs, kind, context, change)
+        build = change.build and (bool(draft.added) or draft.settings.extensions != locked.settings.extensions)
         return update_draft(draft, replace(change, build=build), context)
 
 
-def draft_with_packages(locked: Locked, specs: Sequence[str], kind: Kind | None, context: Context) -> Draft:
+def draft_with_packages(
+    locked: Locked, specs: Sequence[str], kind: Kind | None, context: Context, change: Change
+) -> Draft:
     """Return a draft with more packages. With no kind, each comes from conda where conda has one that fits."""
     draft = Draft.edit(locked)
     catalog = open_catalog(draft, context, None, consent_fix=_CONSENT_FIX)
-    adding = _Adding(locked=locked, manifest=locked.manifest, settings=locked.settings, catalog=catalog)
+    adding = _Adding(locked=locked, manifest=locked.manifest, settings=locked.settings, catalog=catalog, change=change)
     for text in parse_each(specs, parse_package):
         adding.add(text, kind)
     settings = replace(adding.settings, sources=tuple(context.consent.agreed))
-    return replace(draft, manifest=adding.manifest, settings=settings, unlimited=tuple(adding.unlimited))
+    return replace(
+        draft, manifest=adding.manifest, settings=settings, unlimited=tuple(adding.unlimited), added=tuple(adding.added)
+    )
 
 
 def add_extensions(
@@ -73,6 +80,9 @@ def add_extensions(
         catalog = open_catalog(draft, context, None, consent_fix=_CONSENT_FIX)
         for text in parse_each(targets, str):
             extension = _parse_extension(text, project, settings)
+            if is_named(extension) and stored.known.special(name_of(extension)):
+                extension = _known_source(extension, locked, catalog, context)
+            extension = with_known_settings(extension, stored.known)
             refuse_credential(describe(extension.source))
             stored = _with_extension(stored, pin_extension(extension, catalog.index, python=python))
         stored = replace(stored, sources=tuple(context.consent.agreed))
@@ -90,6 +100,7 @@ def remove(project: Project, names: Sequence[str], kind: Kind | None, change: Ch
             )
             extensions = tuple(other for other in settings.extensions if kind or not _is_called(other, name, project))
             after = replace(settings, request=replace(settings.request, packages=kept), extensions=extensions)
+            after = after if kind else _without_cuda_package(after, name)
             if not without and after == settings:
                 raise _not_removable(name, locked)
             manifest, settings = without or manifest, after
@@ -104,6 +115,8 @@ class _Adding:
     manifest: Manifest
     settings: Settings
     catalog: ChannelCatalog
+    change: Change
+    added: list[str] = field(default_factory=list)
     unlimited: list[tuple[Kind, str]] = field(default_factory=list)
 
     def add(self, text: str, kind: Kind | None) -> None:
@@ -113,6 +126,8 @@ class _Adding:
         on_pypi = parse_requirement(text) if kind != "conda" else None
         if kind == "pypi" and not on_pypi:
             raise BadInput(f"{text!r} is not a PyPI requirement", evidence='write it like tqdm or "tqdm>=4.66"')
+        if on_pypi and not on_pypi.url and self._add_known(on_pypi, kind):
+            return
         spec = spec_of(on_pypi.name.lower(), str(on_pypi.specifier)) if on_pypi else parse_spec(text)
         if spec.name in ("torch", "pytorch", "python"):
             flag = "--python" if spec.name == "python" else "--torch"
@@ -135,6 +150,55 @@ class _Adding:
             if spec.channel and parse_channel(spec.channel) not in (*request.channels, CONDA_FORGE):
                 channels = (*request.channels, parse_channel(spec.channel))
                 self.settings = replace(self.settings, request=replace(request, channels=channels))
+
+    def _add_known(self, requirement: Requirement, kind: Kind | None) -> bool:
+        """Add a CUDA package, or the package that a module's name stands for. Return False for any other name."""
+        known, index, name = self.settings.known, self.catalog.index, canonicalize_name(requirement.name)
+        package = known.named(name)
+        if not package and (provider := known.providing(requirement.name)):
+            exists = index.has(name) or any(solver.builds(name) for solver in self._solvers(name))
+            package = None if exists else provider
+        if package and index.is_private(name):
+            package = None
+        if package and not package.is_special and package.name != name:
+            log.info("%s means %s", requirement.name, package.name)
+            self.add(package.name, kind)
+            return True
+        package = package if package and package.is_special else None
+        if package and kind == "pypi" and package.on_index and not package.is_variant(name):
+            log.warning("%s; `provision add %s` gets the CUDA package", ON_INDEX[package.on_index], package.name)
+        if kind == "pypi" or not (package or self.change.find_links):
+            self.settings = _without_cuda_package(self.settings, name)
+            return False
+        if package:
+            self._refuse_unsupported(package, requirement)
+        family = package.name if package else name
+        if package and family != name and not package.is_variant(name):
+            log.info("%s means %s", requirement.name, family)
+            requirement.name = family
+        self.manifest = without_dependency(self.manifest, ("conda", "pypi"), name) or self.manifest
+        others = _without_cuda_package(self.settings, name)
+        compiled = (*others.compile, family) if self.change.force else others.compile
+        self.settings = replace(others, cuda_packages=(*others.cuda_packages, str(requirement)), compile=compiled)
+        self.added.append(family)
+        return True
+
+    def _refuse_unsupported(self, package: KnownPackage, requirement: Requirement) -> None:
+        """Raise if a package works on none of the platforms, so that the stack never moves for it."""
+        stacks = map(self.locked.stack_for_named_gpus, self.locked.plans)
+        everywhere = [Wanted.of(package, requirement, stack, keep_variant=True) for stack in stacks]
+        if all(wanted.refusal() for wanted in everywhere):
+            wanted, stack = everywhere[0], everywhere[0].stack
+            limits = [need for need in wanted.needs("", 0) if need.subject != "package"]
+            unmet = [need for need in limits if getattr(stack, need.subject) not in need.allowed]
+            nearest = {need.subject: need.allowed.high or need.allowed.low for need in unmet}
+            flags = [word for part, value in nearest.items() for word in (f"--{part}", dotted(value))]
+            raise NoStack(
+                f"{wanted} cannot work on this project's stack",
+                cause="package-unsupported",
+                evidence=wanted.refusal(),
+                fix=process.quote(["provision", "update", *flags]) + "    # then add it again" if flags else "",
+            )
 
     def _put(self, kind: Kind, name: str, table: Mapping[str, object]) -> None:
         value = str(table["version"]) if list(table) == ["version"] else table
@@ -225,6 +289,20 @@ class _Adding:
         self._put("pypi", name, where)
 
 
+def _known_source(extension: Extension, locked: Locked, catalog: ChannelCatalog, context: Context) -> Extension:
+    """Return the sources that a known package's name means: the repository's own copy, or else its makers'."""
+    known, stack = locked.settings.known, locked.stack_for_named_gpus(next(iter(locked.plans)))
+    wanted = wanted_by_name(Requirement(describe(extension.source)), stack, known, catalog.index, typed=True)
+    if folder := find_own_copies(Tree(locked.project.root), known).get(wanted.package.name):
+        return _parse_extension(str(locked.project.root / folder), locked.project, extension.settings)
+    for address, what in addresses_of(wanted, known, compile_only=True):
+        context.consent.ask_for_addresses([(address, what)])
+        if not context.consent.use(address):
+            summary = f"{what} are at {address}, and that needs your consent"
+            raise MachineLacks(summary, cause="consent-needed", evidence=wanted.why_not_on_index, fix=_CONSENT_FIX)
+    return replace(extension, name=wanted.name, source=source_of(wanted, catalog.index))
+
+
 def _parse_extension(text: str, project: Project, settings: Sequence[str] = ()) -> Extension:
     """Return the extension that a target names. A folder gets its package's name, and a path within the project."""
     extension = Extension(source=parse_target(text), settings=tuple(settings))
@@ -254,6 +332,17 @@ def _with_extension(settings: Settings, new: Extension) -> Settings:
         extensions.append(new)
     # What the manifest could not be read back with is refused now.
     return replace(settings, extensions=read_extensions(list(map(extension_table, extensions))))
+
+
+def _without_cuda_package(settings: Settings, name: str) -> Settings:
+    def family(text: str) -> str:
+        package = settings.known.special(name_in(text))
+        return package.name if package else canonicalize_name(name_in(text))
+
+    kept = tuple(text for text in settings.cuda_packages if family(text) != family(name))
+    return replace(
+        settings, cuda_packages=kept, compile=tuple(each for each in settings.compile if each != family(name))
+    )
 
 
 def _is_called(extension: Extension, name: str, project: Project) -> bool:

@@ -3,17 +3,17 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from provisioner import process
 from provisioner.errors import AlreadyReported, NetworkOrDisk, ProvisionError
 from provisioner.extensions.cache.freshness import current
 from provisioner.extensions.request import Built, Destination, Options, destination, log_path
-from provisioner.extensions.targets import empty_submodule_paths, empty_submodules, name_of, repository_of
+from provisioner.extensions.targets import empty_submodule_paths, empty_submodules, is_named, name_of, repository_of
 from provisioner.findings import Finding
 from provisioner.portable.plan import WINDOWS, host_platform
 from provisioner.project.locked import Locked, host_plan
@@ -28,16 +28,21 @@ from provisioner.workflows.indexes import read_indexes
 
 if TYPE_CHECKING:
     from provisioner.machine.environment import Environment
+    from provisioner.workflows.named import ByName
 
 log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, kw_only=True)
 class BuildPlan:
     extensions: Sequence[Extension]
     options: Options
-    activate: Callable[[], "Environment"]
-    """Slow, so it is called only if something has to be built."""
+    activate: Callable[[Extension], "Environment"]
+    """Returns the environment to compile an extension in. Slow, so it is called only if one has to be built."""
+    by_name: "ByName | None" = None
+    """Gets the packages that are only named, and those that an extension requires."""
     prefix: Path | None = None
     """A project's environment, where a build can be seen to be current without activating it."""
     to: Destination | None = None
@@ -52,10 +57,11 @@ def recorded_plan(locked: Locked, prefix: Path, activate: Callable[[], "Environm
     # Only activation tells which compilers Windows or an installed toolkit gives, and what the user's own scripts set.
     computed = any(table.get("scripts") or "$" in str(table.get("env")) for table in _own_activation(locked))
     predictable = not (computed or WINDOWS or host_plan(locked).toolkit == "system")
+    once = cache(activate)
     return BuildPlan(
-        extensions=locked.settings.extensions,
+        extensions=locked.settings.extensions_for(host_platform()),
         options=recorded_options(locked, options),
-        activate=activate,
+        activate=lambda extension: once(),
         prefix=prefix if predictable else None,
     )
 
@@ -77,13 +83,15 @@ def recorded_options(locked: Locked, options: Options) -> Options:
         port=options.port or locked.settings.port,
         dependencies=options.dependencies and needs_pip(locked.settings, read_repository_record(locked.project)),
         recorded=True,
+        known=locked.settings.known,
         stamp=digest([host_plan(locked), repr(_own_activation(locked))]),
     )
 
 
 def needs_pip(settings: Settings, record: RepositoryRecord) -> bool:
     """Return whether the extensions may have requirements that the lock has not settled."""
-    return not settings.requirements or record.computed or bool(record.waiting)
+    unread = not settings.requirements and not all(each.name in record.fetched.values() for each in settings.extensions)
+    return unread or record.computed or bool(record.waiting)
 
 
 def _own_activation(locked: Locked) -> list[Mapping[str, Any]]:
@@ -98,29 +106,70 @@ def build_extensions(plan: BuildPlan, reporter: Reporter) -> None:
         for extension, built in zip(plan.extensions, filter(None, known), strict=True):
             reporter.built(extension, built, built.log)
         return
-    from provisioner.extensions.builder import build
-
-    options, activate, failures = plan.options, cache(plan.activate), {}
-    if options.recorded:
-        offer_submodules(options.root, reporter, yes=False)
-    for extension in _in_build_order(plan) if options.recorded else plan.extensions:
-        # One that looked current may depend on a build before it.
-        outcome: Built | ProvisionError | None = plan.current(extension)
-        if not outcome:
-            environment = activate()
-            try:
-                outcome = build(environment, extension, plan.to or destination(extension), options, reporter.findings)
-            except ProvisionError as error:
-                outcome = error
-            except OSError as error:
-                outcome = NetworkOrDisk(f"{error.filename or 'a file'}: {error.strerror}", cause="disk")
-        reporter.built(extension, outcome, log_path(extension, options))
-        if isinstance(outcome, ProvisionError):
-            failures[name_of(extension)] = outcome
-    if failures:
-        summary = f"{len(failures)} of {len(plan.extensions)} extensions failed: {', '.join(failures)}"
+    if plan.options.recorded:
+        offer_submodules(plan.options.root, reporter, yes=False)
+    builds = _Builds(plan, reporter, _in_build_order(plan) if plan.options.recorded else list(plan.extensions))
+    while builds.pending:
+        builds.get(builds.pending.pop(0))
+    if failures := builds.failures:
+        summary = f"{len(failures)} of {len(builds.begun)} extensions failed: {', '.join(failures)}"
         total = Finding(cause="build-failed", summary=summary, evidence="the next run builds only what is not current")
-        raise AlreadyReported(list(failures.values()), [total] if options.recorded or plan.extensions[1:] else [])
+        raise AlreadyReported(list(failures.values()), [total] if plan.options.recorded or builds.begun[1:] else [])
+
+
+@dataclass
+class _Builds:
+    plan: BuildPlan
+    reporter: Reporter
+    pending: list[Extension]
+    begun: list[Extension] = field(default_factory=list)
+    failures: dict[str, ProvisionError] = field(default_factory=dict)
+
+    def get(self, extension: Extension) -> None:
+        """Install one extension, after any known CUDA packages that it requires, and report the result."""
+        from provisioner.extensions.builder import build
+
+        plan, options = self.plan, self.plan.options
+        self.begun.append(extension)
+        chosen = _or_failure(partial(self._choose, extension))
+        if isinstance(chosen, Extension):
+            extension, to = chosen, plan.to or destination(chosen)
+            environment = plan.activate(extension)
+            outcome = _or_failure(partial(build, environment, extension, to, options, self.reporter.findings))
+        else:
+            outcome = chosen
+        self.reporter.built(extension, outcome, log_path(extension, options))
+        if isinstance(outcome, ProvisionError):
+            self.failures[name_of(extension)] = outcome
+
+    def _choose(self, extension: Extension) -> Built | Extension:
+        by_name = self.plan.by_name
+        if not by_name:
+            # One that looked current may depend on a build before it.
+            return self.plan.current(extension) or extension
+        chosen = by_name.obtain(extension, self.pending, self._get_first) if is_named(extension) else extension
+        if isinstance(chosen, Extension) and not self.plan.to:
+            for needed in by_name.lacking_for(chosen):
+                self._get_first(needed)
+        return chosen
+
+    def _get_first(self, needed: Extension) -> None:
+        """Get a requirement now. A target that provides it moves up, and one that was begun is not tried again."""
+        known = self.plan.options.known
+        package = known.named(name_of(needed))
+        if not any(known.named(name_of(other)) == package for other in self.begun):
+            target = next((other for other in self.pending if known.named(name_of(other)) == package), None)
+            self.pending = [other for other in self.pending if other is not target]
+            self.get(target or needed)
+
+
+def _or_failure(step: Callable[[], _T]) -> _T | ProvisionError:
+    try:
+        return step()
+    except ProvisionError as error:
+        return error
+    except OSError as error:
+        return NetworkOrDisk(f"{error.filename or 'a file'}: {error.strerror}", cause="disk")
 
 
 def _in_build_order(plan: BuildPlan) -> list[Extension]:

@@ -10,8 +10,8 @@ from provisioner.findings import Finding
 from provisioner.install.installed import python_in
 from provisioner.machine.probe import probe_imports
 from provisioner.project.locked import Locked
-from provisioner.repairs import AddPackages, with_repair
-from provisioner.rules.known_packages import is_only_in_git, package_of
+from provisioner.repairs import with_repair
+from provisioner.rules.known_packages import KnownPackages
 from provisioner.scan.imports import outside_imports
 from provisioner.scan.package import Package
 from provisioner.scan.repository import folder_of
@@ -49,31 +49,23 @@ def missing_imports(locked: Locked, prefix: Path) -> dict[str, str]:
     return {module: places[module] for module in missing if module.lower() not in map(str.lower, provided)}
 
 
-def import_findings(places: Mapping[str, str]) -> list[Finding]:
+def import_findings(places: Mapping[str, str], known: KnownPackages) -> list[Finding]:
     """Return a warning for the missing modules, if any. Its repair adds only packages that our table knows."""
     missing = list(places)
     if not missing:
         return []
     lines = [f"{places[module]}: {module}" for module in missing[:_SHOWN]]
     lines += [f"and {', '.join(missing[_SHOWN:])}"] if missing[_SHOWN:] else []
+    providers = {module: known.providing(module) for module in missing}
+    unknown = ", ".join(module for module, package in providers.items() if not package or package.forks_of)
     finding = Finding(
         cause="import-unprovided",
         severity="warning",
         summary="the repository imports modules that nothing provides",
         evidence="\n".join(lines),
-        fix=_advice_without_package([module for module in missing if not package_of(module)]),
+        fix=unknown
+        and f"for {unknown}, see the repository's instructions: it may be its own code, or part of an older Python, "
+        "and a package of that name may be a stranger's",
     )
-    packages = tuple(dict.fromkeys(filter(None, map(package_of, missing))))
-    return [with_repair(finding, AddPackages(names=packages, from_pypi=True) if packages else None)]
-
-
-def _advice_without_package(modules: list[str]) -> str:
-    in_git = [module for module in modules if is_only_in_git(module)]
-    unknown = [module for module in modules if module not in in_git]
-    lines = [f"for {', '.join(in_git)}, give `provision add --extension` the git URL"] if in_git else []
-    if unknown:
-        lines.append(
-            f"for {', '.join(unknown)}, see the repository's instructions: it may be its own code, or part of an older "
-            "Python, and a package of that name may be a stranger's"
-        )
-    return "\n".join(lines)
+    packages = [package for package in providers.values() if package and not package.forks_of]
+    return [with_repair(finding, known.to_add(packages) if packages else None)]

@@ -192,18 +192,23 @@ def _finish(
 ) -> Ready:
     """Build a repository's extensions and check its imports. Other projects load none of that code."""
     settings, reporter = locked.settings, context.reporter
-    if not (settings.requirements or settings.extensions or check_imports):
+    if not (settings.requirements or settings.extensions or settings.cuda_packages or check_imports):
         return Ready()
+    from provisioner.workflows.extensions import project_options
     from provisioner.workflows.imports import import_findings, missing_imports
+    from provisioner.workflows.prebuilt import check_prebuilt
+
+    options = replace(project_options(locked.project, offline=context.offline), known=settings.known)
+    check_prebuilt(locked, prefix, activate, options, reporter)
 
     try:
         ready = _build_recorded(locked, context, prefix, activate, build=build) if settings.extensions else Ready()
     except AlreadyReported:
-        reporter.findings(import_findings(missing_imports(locked, prefix)))
+        reporter.findings(import_findings(missing_imports(locked, prefix), settings.known))
         raise
     # After the builds, which install the requirements that a setup.py computes.
     missing = missing_imports(locked, prefix)
-    reporter.findings(import_findings(missing))
+    reporter.findings(import_findings(missing, settings.known))
     # Deeper folders often hold demos and tools that have requirements of their own.
     return replace(ready, missing=tuple(module for module, place in missing.items() if "/" not in place))
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -10,6 +10,7 @@ from functools import cache, partial
 from provisioner.checks.preflight import driver_errors
 from provisioner.checks.visual_studio import chosen_toolset, msvc_findings
 from provisioner.errors import BadInput, CheckFailed, ProvisionError
+from provisioner.extensions.prebuilt import page_address
 from provisioner.findings import Finding, errors
 from provisioner.machine.gpus import probe_driver
 from provisioner.pixi.lock import read_lock
@@ -19,11 +20,13 @@ from provisioner.project.generated import read_record
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest, names_pytorch_index, torch_limits
 from provisioner.project.settings import Settings
+from provisioner.requirements.conda import spec_of
+from provisioner.requirements.fetched import package_needs
 from provisioner.requirements.repository import FittedRepository, Repository, fit_repository
 from provisioner.resolve.catalog import Catalog, ChannelCatalog, channel_name
 from provisioner.resolve.conflicts import Command
 from provisioner.resolve.consent import Ask
-from provisioner.resolve.constraints import constraints_of
+from provisioner.resolve.constraints import Constraint, constraints_of
 from provisioner.resolve.offers import offers
 from provisioner.resolve.request import Request, parse_channel
 from provisioner.resolve.resolver import ChosenStack, resolve
@@ -32,8 +35,11 @@ from provisioner.resolve.specs import parse_spec
 from provisioner.rules.cuda import nearest_release, oldest_driver
 from provisioner.rules.judge import judge
 from provisioner.rules.stack import PLATFORMS, Need, Stack
+from provisioner.rules.tables import span
 from provisioner.rules.versions import Span, Version, driver_text, version
+from provisioner.rules.wanted import Wanted
 from provisioner.scan.pip_file import Entry
+from provisioner.sources.extension import Folder
 from provisioner.workflows.context import Context
 from provisioner.workflows.indexes import project_indexes
 from provisioner.workflows.toolchain import installed_toolkits, toolkit_folders
@@ -55,6 +61,8 @@ class Draft:
     """Whether the user's own dependencies or extensions were edited, as add and remove do."""
     unlimited: tuple[tuple[Kind, str], ...] = ()
     """New dependencies with no limits. The versions that get locked become their lower limits."""
+    added: tuple[str, ...] = ()
+    """The known CUDA packages that are new, or are to be chosen again."""
 
     @classmethod
     def read(cls, manifest: Manifest) -> "Draft":
@@ -120,12 +128,13 @@ def plan_project(
 ) -> Plan:
     """Choose the stack, then fit the repository to it. `command` writes the commands that are suggested."""
     advice = partial(_runnable_command, draft, command)
-    stack = _choose_stack(draft, repository, catalog, context.consent.ask_for_channels, advice)
+    choose = partial(_choose_stack, may_ask=context.yes or context.reporter.can_ask())
+    stack = choose(draft, repository, catalog, context.consent.ask_for_channels, advice)
 
     def command_if_it_solves(request: Request) -> str:
         other = replace(draft, settings=replace(draft.settings, request=request))
         try:
-            _choose_stack(other, repository, catalog, lambda extra: "nvidia" if context.yes else "", advice)
+            choose(other, repository, catalog, lambda extra: "nvidia" if context.yes else "", advice)
         except ProvisionError as error:
             # What a source has cannot be read without consent, so torch is left open.
             blocked = error.findings[0].cause == "consent-needed" and not request.torch
@@ -133,13 +142,30 @@ def plan_project(
         return command(request)
 
     context.reporter.warn(_warn_of_old_driver(draft.settings.request, stack, command_if_it_solves))
-    settings, resolution, fitted = replace(draft.settings, request=stack.request), stack.outcome.resolution, None
+    settings, fitted = replace(draft.settings, request=stack.request), None
     if repository:
-        refit = context.yes or draft.seek_newer
-        fitted = fit_repository(
-            repository, settings, resolution, catalog, context.consent, refit=refit, edited=draft.edited
+        fit = partial(
+            fit_repository,
+            repository,
+            catalog=catalog,
+            consent=context.consent,
+            refit=context.yes or draft.seek_newer,
+            edited=draft.edited,
+            added=draft.added,
+            dry_run=context.dry_run,
         )
+        fitted = fit(settings, stack.outcome.resolution)
+        # Only now are the sources of new extensions at hand, which may need header libraries or torchvision.
+        if _fetched_needs(fitted.settings, catalog) != _fetched_needs(draft.settings, catalog):
+            with_extensions = replace(draft, settings=replace(draft.settings, extensions=fitted.settings.extensions))
+            before, stack = (
+                stack,
+                choose(with_extensions, repository, catalog, context.consent.ask_for_channels, advice),
+            )
+            if _versions(stack) != _versions(before):
+                fitted = fit(replace(settings, request=stack.request), stack.outcome.resolution)
         settings = fitted.settings
+    resolution = stack.outcome.resolution
     channels = (*resolution.channels, *(fitted.locking.record.channels if fitted else ()))
     if draft.manifest.feature and draft.manifest.our_channels != channels:
         log.info("the channels change, for every platform, to: %s", ", ".join(channels))
@@ -147,8 +173,9 @@ def plan_project(
 
 
 def _choose_stack(
-    draft: Draft, repository: Repository | None, catalog: Catalog, ask: Ask, command: Command
+    draft: Draft, repository: Repository | None, catalog: ChannelCatalog, ask: Ask, command: Command, *, may_ask: bool
 ) -> ChosenStack:
+    """`may_ask` says whether consent to makers' pages can be had. Without it they are no reason for a stack."""
     manifest, request, keep = draft.manifest, draft.settings.request, draft.stacks_to_keep
     asked, gpus_from = request, "as asked" if request.gpus else "the default, as no GPU is named or present"
     request = replace(request, platforms=request.platforms or _default_platforms(manifest))
@@ -190,8 +217,10 @@ def _choose_stack(
     installed = (
         [minor for minor in finder.installed() if minor in Span(request.cuda, request.cuda)] if open_choice else []
     )
-    needs = _gather_needs(draft, repository)
-    outcome = resolve(finder, constraints_of(request, pins, driver_cuda, installed), needs, ask, as_typed)
+    wanted = list(repository.cuda_packages(draft.settings, Stack(gpus=request.gpus))) if repository else []
+    needs = [*_gather_needs(draft, repository), *_fetched_needs(draft.settings, catalog), *_limits_of(wanted)]
+    prebuilt = {} if keep else _ways_to_prebuilt(wanted, draft.settings, may_ask=may_ask and not catalog.offline)
+    outcome = resolve(finder, constraints_of(request, pins, driver_cuda, installed), needs, ask, as_typed, prebuilt)
     request = replace(request, torch_from="wheels" if outcome.resolution.torch_from == "wheels" else "")
     if outcome.resolution.toolkit == "system":
         minors = {choice.stack.cuda[:2] for choice in outcome.resolution.choices.values()}
@@ -228,6 +257,47 @@ def _gather_needs(draft: Draft, repository: Repository | None) -> list[Need]:
     packages = {need.package for need in scanned}
     required = [need for need in (repository.needs if repository else ()) if need.package not in packages]
     return [need for need in (*scanned, *required) if not (draft.settings.port and need.liftable)]
+
+
+def _versions(chosen: ChosenStack) -> list[tuple[object, ...]]:
+    stacks = (choice.stack for choice in chosen.outcome.resolution.choices.values())
+    return [(stack.torch, stack.torch_origin, stack.torch_cuda, stack.python[:2]) for stack in stacks]
+
+
+def _limits_of(wanted: Sequence[tuple[Wanted, str]]) -> Iterator[Need]:
+    for each, place in wanted:
+        path, _, line = place.rpartition(":")
+        yield from each.needs(path, int(line))
+
+
+def _ways_to_prebuilt(
+    wanted: Sequence[tuple[Wanted, str]], settings: Settings, *, may_ask: bool
+) -> dict[str, list[Constraint]]:
+    """For each package that would otherwise compile, list the stacks that its makers or conda-forge build it for."""
+    ways = {}
+    for each, _ in wanted:
+        package = each.package
+        if package.kernels and not (package.prebuilt and each.is_on_index) and not settings.compiles(package.name):
+            pages = [
+                page for page in package.pages if page.published and (may_ask or page_address(page) in settings.sources)
+            ]
+            spec = spec_of(next(iter(package.conda_names), package.name), str(each.limits))
+            ways[package.name] = [
+                *(
+                    Constraint(kind="torch", label=package.name, origin="scan", span=span(page.published))
+                    for page in pages
+                ),
+                Constraint(kind="package", label=package.name, origin="scan", spec=spec),
+            ]
+    return ways
+
+
+def _fetched_needs(settings: Settings, catalog: ChannelCatalog) -> list[Need]:
+    """Return the conda packages that the extensions from git and archives need."""
+    fetched = [extension for extension in settings.extensions if not isinstance(extension.source, Folder)]
+    return [
+        need for each in fetched if settings.request.scan for need in package_needs(each, settings.known, catalog.index)
+    ]
 
 
 def _runnable_command(draft: Draft, command: Command, suggested: Request, *more: str) -> str:

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -43,58 +43,104 @@ Command = Callable[..., str]
 """Returns the user's own command line with more flags, for a suggestion."""
 
 
-def environment_for(
-    python: str,
-    context: Context,
-    *,
-    command: Command,
-    gpus: Sequence[Gpu] = (),
-    toolkit: str = "",
-    libraries: Collection[str] = (),
-    changes_python: bool = True,
-) -> Environment:
-    """Give a Python, or an environment's folder, a toolchain from the user's cache. The Python is only read.
+@dataclass(frozen=True, kw_only=True)
+class ExistingPython:
+    """A Python that provision did not make. It is only read, and its toolchain goes into the user's cache."""
 
-    `libraries` are the CUDA libraries that the sources use, as in -lNAME. `changes_python` refuses a Python that
-    cannot be installed into. A dry run installs nothing, so its variables may hold only the architectures.
-    """
-    reporter, dry_run = context.reporter, context.dry_run
-    found, own = _read(python, gpus, changes_python=changes_python, dry_run=dry_run)
-    reporter.warn(driver_warnings(found, own.gpus, probe_driver()))
-    if found.environ.get("PROVISION_PREFIX") == os.path.realpath(found.prefix):
-        return _with_own_toolchain(found, own, gpus)
-    source, named = _toolkit_source(toolkit, own)
-    wanted = [*libraries, *named_libraries(os.environ.get("PROVISION_LIBRARIES", ""))]
-    packages = dev_packages(torch_site(found), found.version, wanted, windows=own.windows)
+    typed: str
+    found: Python
+    own: Stack
+    """Its part of the stack, with the GPUs that were named or are present."""
+    gpus: Sequence[Gpu]
+    """Those that were named."""
+    toolkit: str
+    changes_python: bool
+    context: Context
+    command: Command
 
-    toolchain, stack = _cached(own, packages, source, named), own
-    if toolchain:
-        stack = toolchain.with_torch(own)
-        log.log(logging.INFO if changes_python or dry_run else logging.DEBUG, "%s, cached", _describe(stack))
-        _require_msvc(stack, context)
-    else:
-        toolchain, stack = _resolve_and_install(own, packages, source, named, context, command)
-    if changes_python or dry_run:
-        reporter.warn(judge(stack))
-    borrowed = _borrow_headers(found, context)
+    @classmethod
+    def read(
+        cls,
+        python: str,
+        context: Context,
+        *,
+        command: Command,
+        gpus: Sequence[Gpu] = (),
+        toolkit: str = "",
+        changes_python: bool = True,
+    ) -> "ExistingPython":
+        """Read a Python, or an environment's folder. `changes_python` refuses one that cannot be installed into."""
+        found, own = _read(python, gpus, changes_python=changes_python, dry_run=context.dry_run)
+        context.reporter.warn(driver_warnings(found, own.gpus, probe_driver()))
+        _toolkit_source(toolkit, own)
+        return cls(
+            typed=python,
+            found=found,
+            own=own,
+            gpus=gpus,
+            toolkit=toolkit,
+            changes_python=changes_python,
+            context=context,
+            command=command,
+        )
 
-    plan = plan_for(stack, system_toolkit=bool(toolchain and toolchain.source == "system"), ccache=True)
-    if not toolchain or dry_run:
-        variables = {**os.environ, **architecture_variables(plan.architectures)}
-        prefix = toolchain.prefix if toolchain else None
-        return Environment(python=found.executable, variables=variables, toolchain=prefix, expected=stack)
-    if named:
-        choose_toolkit(toolchain, named)
-    pairing = pair(found, toolchain, plan, borrowed)
-    if not (gpus or toolkit or libraries):
-        remember(python, pairing, watched_files(found, toolchain, borrowed))
-    return Environment(
-        python=found.executable,
-        variables=variables_for(pairing, os.environ) | {PAIRING: pairing.text()},
-        toolchain=toolchain.prefix,
-        expected=stack,
-        system_toolkit=toolchain.source == "system",
-    )
+    def as_it_is(self) -> Environment:
+        """Return it with no toolchain, unless it has its own."""
+        if self._is_a_projects:
+            return _with_own_toolchain(self.found, self.own, self.gpus)
+        environ = without_clone(os.environ) if self.context.dry_run else os.environ
+        return Environment(python=self.found.executable, variables=environ, expected=self.own)
+
+    def with_cached_toolchain(self) -> Environment | None:
+        """Return it with a toolchain, if that takes no download and no installer."""
+        cached = self._is_a_projects or _cached(self.own, self._packages(()), *_toolkit_source(self.toolkit, self.own))
+        return self.with_toolchain() if cached else None
+
+    def with_toolchain(self, libraries: Collection[str] = (), headers: Collection[str] = ()) -> Environment:
+        """Return it with a toolchain. A dry run installs nothing, so its variables may hold only the architectures.
+
+        `libraries` are the CUDA libraries that the sources use, as in -lNAME, and `headers` other conda packages.
+        """
+        if self._is_a_projects:
+            return self.as_it_is()
+        found, own, context = self.found, self.own, self.context
+        source, named = _toolkit_source(self.toolkit, own)
+        packages, tells = [*self._packages(libraries), *sorted(headers)], self.changes_python or context.dry_run
+        toolchain, stack = _cached(own, packages, source, named), own
+        if toolchain:
+            stack = toolchain.with_torch(own)
+            log.log(logging.INFO if tells else logging.DEBUG, "%s, cached", _describe(stack))
+            _require_msvc(stack, context)
+        else:
+            toolchain, stack = _resolve_and_install(own, packages, source, named, context, self.command)
+        if tells:
+            context.reporter.warn(judge(stack))
+        borrowed = _borrow_headers(found, context)
+        plan = plan_for(stack, system_toolkit=bool(toolchain and toolchain.source == "system"), ccache=True)
+        if not toolchain or context.dry_run:
+            variables = {**os.environ, **architecture_variables(plan.architectures)}
+            prefix = toolchain.prefix if toolchain else None
+            return Environment(python=found.executable, variables=variables, toolchain=prefix, expected=stack)
+        if named:
+            choose_toolkit(toolchain, named)
+        pairing = pair(found, toolchain, plan, borrowed)
+        if not (self.gpus or self.toolkit or libraries or headers):
+            remember(self.typed, pairing, watched_files(found, toolchain, borrowed))
+        return Environment(
+            python=found.executable,
+            variables=variables_for(pairing, os.environ) | {PAIRING: pairing.text()},
+            toolchain=toolchain.prefix,
+            expected=stack,
+            system_toolkit=toolchain.source == "system",
+        )
+
+    @property
+    def _is_a_projects(self) -> bool:
+        return self.found.environ.get("PROVISION_PREFIX") == os.path.realpath(self.found.prefix)
+
+    def _packages(self, libraries: Collection[str]) -> list[str]:
+        wanted = [*libraries, *named_libraries(os.environ.get("PROVISION_LIBRARIES", ""))]
+        return dev_packages(torch_site(self.found), self.found.version, wanted, windows=self.own.windows)
 
 
 def active_python() -> Path | None:

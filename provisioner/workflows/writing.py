@@ -63,7 +63,7 @@ def lock_project(plan: Plan, context: Context, *, may_install: bool = True) -> L
         texts = activation_files(locked.plans) | name_map_files(locked.manifest) | export_files(locked, record)
         requirements = locking.record if locking else read_repository_record(project)
         texts |= extension_files(locked, plan.catalog.index, needs_pip=needs_pip(settings, requirements))
-        if locking and (settings.requirements or locking.record.found):
+        if locking and (settings.requirements or settings.cuda_packages or locking.record.found):
             texts[REPOSITORY_FILE] = locking.record.text()
         files = generated.write_files(transaction, texts, record)
         generated.remove_files(transaction, set(record.files) - set(files), record)
@@ -177,7 +177,10 @@ def extension_files(locked: Locked, index: IndexClient, *, needs_pip: bool) -> d
         return {}
     plan = {
         "manifest": locked.project.manifest.name,
-        "variables": {platform: package_variables(plan.architectures) for platform, plan in locked.plans.items()},
+        "variables": {
+            platform: package_variables(plan.architectures, locked.settings.known)
+            for platform, plan in locked.plans.items()
+        },
         # pip cannot keep a name to one of several indexes, so with a private one it is not asked.
         "requirements": "locked" if not needs_pip else "private" if any(pypi_options(locked)) else "pip",
         "extensions": [_entry(extension, locked, index) for extension in locked.settings.extensions],

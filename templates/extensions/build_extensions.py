@@ -98,7 +98,7 @@ listed = toml.loads((ROOT / PLAN["manifest"]).read_text(encoding="utf-8"))["tool
 if listed != [{key: entry[key] for key in entry.keys() - {"up", "port", "file"}} for entry in PLAN["extensions"]]:
     sys.exit(f"the extensions in {PLAN['manifest']} have been edited; first run: provision update")
 failed = []
-for entry in PLAN["extensions"]:
+for entry in (entry for entry in PLAN["extensions"] if PLATFORM in entry.get("platforms", [PLATFORM])):
     try:
         with tempfile.TemporaryDirectory(prefix="pv") as scratch:
             build(entry, Path(scratch).resolve())

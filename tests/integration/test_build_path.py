@@ -116,7 +116,7 @@ def test_one_failure_does_not_stop_the_others_and_a_copy_imports_beside_its_sour
     extensions = [Extension(source=Folder(path), editable=False) for path in ("broken", ".")]
     outcomes = []
     reporter = SimpleNamespace(findings=lab.warnings.extend, built=lambda _, outcome, log: outcomes.append(outcome))
-    plan = BuildPlan(extensions=extensions, options=lab.options(top), activate=lambda: lab.environment)
+    plan = BuildPlan(extensions=extensions, options=lab.options(top), activate=lambda _: lab.environment)
     with pytest.raises(AlreadyReported):
         build_extensions(plan, reporter)
     failure, built = outcomes

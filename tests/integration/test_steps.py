@@ -11,6 +11,7 @@ from provisioner.project.locked import Locked
 from provisioner.project.project import find_project
 from provisioner.requirements.repository import read_repository
 from provisioner.workflows.context import Context, working_in
+from provisioner.workflows.change import Change
 from provisioner.workflows.dependencies import draft_with_packages
 from provisioner.workflows.install import set_up
 from provisioner.workflows.planning import open_catalog, plan_project
@@ -20,7 +21,7 @@ context, project = Context(reporter=Terminal(), verify=False), find_project()
 with working_in(project):
     locked = Locked.read(project)
     for name in sys.argv[1:]:
-        draft = draft_with_packages(locked, [name], None, context)
+        draft = draft_with_packages(locked, [name], None, context, Change())
         repository = read_repository(draft.manifest, draft.settings)
         catalog = open_catalog(draft, context, None, consent_fix="")
         plan = plan_project(draft, repository, catalog, context, lambda request, *more: "")

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from provisioner.errors import BadInput
 from provisioner.extensions.backend import Progress
 from provisioner.extensions.binaries import (
-    listed_architectures,
     missing_gpu_findings,
     module_name,
     shared_architectures,
@@ -157,22 +156,13 @@ def test_constraints_hold_what_the_lock_holds():
     ]
 
 
-def test_architectures_from_cuobjdump():
-    listing = (
-        "ELF file    1: _C.1.sm_86.cubin\nELF file    2: _C.2.sm_90a.cubin\r\n"
-        "ELF file    3: my.sm_52.x.3.sm_120.cubin\n"
-        "ELF file    4: _C.4.sm_86.cubin\nPTX file    1: _C.1.sm_86.ptx\n"
-    )
-    assert listed_architectures(listing) == ("8.6+PTX", "9.0a", "12.0")
-
-
 def causes(architectures, gpu=(8, 9)):
     binaries = [Binary(path=Path("x"), module="x", loading="loaded", architectures=each) for each in architectures]
     return [each.cause for each in missing_gpu_findings(binaries, [Gpu(capability=gpu)] * 2)]
 
 
 def test_device_code_warnings():
-    assert causes([()]) == causes([(), ("8.0",)]) == causes([None]) == causes([("7.5+PTX",)]) == []
+    assert causes([()]) == causes([(), ("8.0",)]) == causes([("7.5+PTX",)]) == []
     assert causes([("7.5", "9.0+PTX")]) == causes([("9.0a+PTX",)], gpu=(12, 0)) == ["binary-missing-gpu-arch"]
 
 

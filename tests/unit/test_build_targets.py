@@ -17,6 +17,7 @@ from provisioner.extensions.requirements import Installed, sort_requirements, wi
 from provisioner.extensions.session import scratch_parent
 from provisioner.extensions.targets import describe, find_source, parse_target
 from provisioner.rendering import template_path
+from provisioner.rules.known_packages import known_packages
 from provisioner.scan.package import Package
 from provisioner.sources.client import IndexClient
 from provisioner.sources.extension import Archive, Extension, Folder, Git
@@ -154,9 +155,12 @@ def test_nothing_in_the_users_python_is_upgraded(tmp_path):
 
 def test_packages_own_variables():
     activated = {"TORCH_CUDA_ARCH_LIST": "8.6;9.0+PTX", "CUDA_ARCHITECTURES": "52", "NVCC_THREADS": "2"}
-    plain = build_variables(activated, Extension(source=Folder(".")))
+    plain = build_variables(activated, Extension(source=Folder(".")), known_packages())
+    assert plain["NATTEN_CUDA_ARCH"] == "8.6;9.0"
     assert (plain["CUDA_ARCHITECTURES"], plain["MAMBA_FORCE_BUILD"], plain["NVCC_THREADS"]) == ("86;90", "TRUE", "2")
-    own = build_variables(activated, Extension(source=Folder("."), variables={"TORCH_CUDA_ARCH_LIST": "12.0"}))
+    own = build_variables(
+        activated, Extension(source=Folder("."), variables={"TORCH_CUDA_ARCH_LIST": "12.0"}), known_packages()
+    )
     assert own["CUDA_ARCHITECTURES"] == own["CUDAARCHS"] == "120"
 
 

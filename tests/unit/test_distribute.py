@@ -7,7 +7,8 @@ import pytest
 from wheel.wheelfile import WheelFile
 
 from provisioner.errors import BadInput
-from provisioner.extensions.wheels import glibc_floor, label_wheel
+from provisioner.extensions.wheels import label_wheel
+from provisioner.rules.binary_fit import glibc_floor
 from provisioner.rules.stack import Stack
 
 STACK = Stack(torch=(2, 11, 0), torch_cuda=(13, 0))

@@ -7,9 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from provisioner.repairs import AddPackages
 from provisioner.requirements.names import is_part_of_python
-from provisioner.rules.known_packages import is_standard
+from provisioner.rules.known_packages import is_standard, known_packages
 from provisioner.rules.tables import table
 from provisioner.scan.imports import outside_imports
 from provisioner.scan.tree import Tree
@@ -90,10 +89,9 @@ def test_a_requirement_is_part_of_python_only_in_the_releases_that_have_it():
 
 
 def test_only_checked_names_are_put_in_a_command():
-    unknown = ["networks", "depth_anything_v2", "quaternion", "boundary_iou", "imp"]
-    (finding,) = import_findings(dict.fromkeys(["cv2", *unknown, "simple_knn", "tensorboardX"], "a.py:1"))
-    command, in_git, others = finding.fix.splitlines()
-    assert finding.repair == AddPackages(names=("opencv-python", "tensorboardx"), from_pypi=True)
-    assert command == "provision add --pypi opencv-python tensorboardx"
-    assert "simple_knn" in in_git and all(module in others for module in unknown)
-    assert "provision" not in import_findings(dict.fromkeys(unknown, "a.py:1"))[0].fix
+    unknown = ["networks", "depth_anything_v2", "diff_gaussian_rasterization", "boundary_iou", "imp"]
+    (finding,) = import_findings(dict.fromkeys(["cv2", *unknown, "spconv", "tensorboardX"], "a.py:1"), known_packages())
+    *commands, others = finding.fix.splitlines()
+    assert commands == ["provision add --pypi opencv-python tensorboardx", "provision add spconv"]
+    assert all(module in others for module in unknown)
+    assert "provision" not in import_findings(dict.fromkeys(unknown, "a.py:1"), known_packages())[0].fix

@@ -47,7 +47,7 @@ def test_any_value_is_read_or_refused_with_its_table_named(table):
 @pytest.mark.parametrize(
     ("table", "cause", "words"),
     [
-        ({"format": 3, "future": True}, "newer-format", "reads formats 1 to 2"),
+        ({"format": 4, "future": True}, "newer-format", "reads formats 1 to 3"),
         ({"gpu": ["8.6"]}, "unknown-key", "'gpus'"),
         ({"CUDA": "12"}, "unknown-key", "'cuda'"),
         ({"python": 3.10}, "bad-input", "in quotes"),

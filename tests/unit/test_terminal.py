@@ -85,5 +85,5 @@ def test_a_repair_gives_the_try_line_and_stays_out_of_the_json(capsys):
 
 def test_another_fix_drops_the_repair():
     finding = with_repair(FAULT, RebuildExtension(python=Path("python"), name="ops"))
-    assert finding.fix.startswith("python -m pip install ")
+    assert finding.fix.startswith("provision build --python python ops")
     assert finding.with_fix("") == FAULT

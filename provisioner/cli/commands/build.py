@@ -1,6 +1,7 @@
 """The commands that work on an extension's sources: build, wheel and port."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,15 +11,16 @@ from typer import Option
 
 from provisioner import process
 from provisioner.cli import output
-from provisioner.cli.options import Json, Offline, PythonOptions, Verbose, with_options
+from provisioner.cli.options import FindLinks, Json, Offline, PythonOptions, Verbose, with_options
+from provisioner.cli.output import record_package
 
 if TYPE_CHECKING:
     from provisioner.rules.stack import Stack
-    from provisioner.workflows.build import BuildRequest
+    from provisioner.workflows.build import BuildRequest, Preview
 
 Targets = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[TARGET]...", help="A folder, a requirement or a git URL."),
+    typer.Argument(metavar="[TARGET]...", help="A folder, a package's name or a git URL."),
 ]
 
 
@@ -27,7 +29,7 @@ class BuildOptions(PythonOptions):
     """The options of build and wheel."""
 
     port: Annotated[bool, Option("--port", help="Build a copy of old sources that is fitted to the stack.")] = False
-    force: Annotated[bool, Option("--force", help="Compile, even if it is current or stored.")] = False
+    force: Annotated[bool, Option("--force", help="Compile, even if it is current, stored or prebuilt.")] = False
     jobs: Annotated[
         int | None,
         Option("--jobs", "-j", min=1, metavar="N", help="Files to compile at once. Default: MAX_JOBS, or what fits."),
@@ -48,6 +50,7 @@ def build_command(
     ] = None,
     no_deps: Annotated[bool, Option("--no-deps", help="Do not install the package's requirements.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would be built, and change nothing.")] = False,
+    find_links: FindLinks = None,
     *,
     options: BuildOptions,
 ) -> None:
@@ -60,14 +63,16 @@ def build_command(
       provision build --python .venv causal-conv1d
     """
     output.start(options.as_json, options.verbose)
-    from provisioner.workflows.build import describe_targets, plan_build
+    from provisioner.workflows.build import plan_build, preview_targets
     from provisioner.workflows.extensions import build_extensions
 
-    request = replace(_make_request(targets, options), editable=editable, dependencies=not no_deps)
+    request = replace(
+        _make_request(targets, options), editable=editable, dependencies=not no_deps, find_links=find_links or ()
+    )
     context = options.make_context(yes=options.yes, dry_run=dry_run)
     plan = plan_build(request, context)
     if dry_run:
-        _show_plan(describe_targets(plan))
+        _show_plan(preview_targets(plan))
         return
     output.result.setdefault("findings", [])
     try:
@@ -79,10 +84,13 @@ def build_command(
                 output.say(f"the log is in {entries[0]['log']}")
 
 
-def _show_plan(sources: list[str]) -> None:
-    output.result["targets"] = sources
-    for source in sources:
-        output.say(f"would build {source}")
+def _show_plan(previews: Iterable["Preview"]) -> None:
+    output.result.update(targets=[], packages=[])
+    for each in previews:
+        output.result["targets"].append(each.source)
+        later = ", if its binaries pass their checks" if each.unchecked else ""
+        what = record_package(each.name, each.source, each.files)
+        output.say(f"would {'install' if each.files is None else 'build'} {each.source}\n  {each.name}: {what}{later}")
     output.say("dry run: nothing was built or installed")
 
 

@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 from provisioner.cli import output
-from provisioner.cli.options import ChangeOptions, Json, Offline, StackOptions, Verbose, with_options
+from provisioner.cli.options import ChangeOptions, Json, Offline, PackageOptions, StackOptions, Verbose, with_options
 from provisioner.errors import BadInput
 
 if TYPE_CHECKING:
@@ -73,15 +73,16 @@ def add_command(
     ] = None,
     no_build: Annotated[bool, Option("--no-build", help="Record an extension, but do not build it.")] = False,
     *,
-    options: ChangeOptions,
+    options: PackageOptions,
 ) -> None:
     """Add packages or extensions, keeping the stack.
 
-    By default a package comes from conda, or else from PyPI. With no SPEC, take in what `pixi add` or an edit of the
-    manifest has added.
+    By default a package comes from conda, or else from PyPI. A known CUDA package is prebuilt where one fits.
+    With no SPEC, take in what `pixi add` or an edit of the manifest has added.
 
     Examples:
       provision add tqdm "numpy<2"
+      provision add flash-attn
       provision add --extension ./ops
     """
     from provisioner.project.project import find_project
@@ -94,7 +95,12 @@ def add_command(
         raise BadInput("--extension takes a folder, a git URL or a requirement, and neither --pypi nor --conda")
     if settings and not extension:
         raise BadInput("--config-settings goes with --extension")
-    change = Change(install=not options.no_install, build=not (no_build or options.no_install))
+    change = Change(
+        install=not options.no_install,
+        build=not (no_build or options.no_install),
+        find_links=options.find_links or (),
+        force=options.force,
+    )
     project = find_project()
     if extension:
         show_end(add_extensions(project, specs or (), settings or (), change, context_of(options)))
@@ -190,6 +196,8 @@ def change_of(options: StackOptions) -> "Change":
         requirements=options.requirements,
         port=options.port,
         build=options.build,
+        find_links=options.find_links or (),
+        force=options.force,
     )
 
 

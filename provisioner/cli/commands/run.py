@@ -70,7 +70,7 @@ def _choose_environment(verb: str, words: Sequence[str], options: PythonOptions)
             )
         return None
     from provisioner.resolve.request import parse_gpus
-    from provisioner.workflows.toolchain import environment_for, offer_active_python
+    from provisioner.workflows.toolchain import ExistingPython, offer_active_python
 
     def as_typed(*more: str) -> str:
         flags = _flags(python, gpus, "" if "--toolkit" in more else toolkit)
@@ -81,7 +81,10 @@ def _choose_environment(verb: str, words: Sequence[str], options: PythonOptions)
     targets = parse_gpus(gpus)
     if python is None:
         python = offer_active_python(context.reporter, as_typed)
-    return environment_for(python, context, command=as_typed, gpus=targets, toolkit=toolkit, changes_python=False)
+    existing = ExistingPython.read(
+        python, context, command=as_typed, gpus=targets, toolkit=toolkit, changes_python=False
+    )
+    return existing.with_toolchain()
 
 
 def _flags(python: str | None, gpus: Sequence[str], toolkit: str) -> list[str]:

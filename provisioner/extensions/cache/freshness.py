@@ -97,8 +97,23 @@ def source_folder(extension: Extension, options: Options) -> Path | None:
 
 def note_path(prefix: Path | None, python: Path, extension: Extension, options: Options) -> Path:
     """Return where the note of an installed build is kept. A project's is in its environment, and goes with it."""
-    folder = prefix / "provision" / "built" if prefix else user_cache() / "built" / digest(str(python))[:16]
-    return folder / f"{digest(str(source_folder(extension, options) or describe(extension.source)))}.json"
+    source = source_folder(extension, options) or describe(extension.source)
+    return _notes(prefix, python) / f"{digest(str(source))}.json"
+
+
+def installed_builds(prefix: Path | None, python: Path) -> set[str]:
+    """Name the packages that provision has compiled for a Python, and that are still there."""
+    notes = filter(None, map(read_note, _notes(prefix, python).glob("*.json")))
+    return {canonicalize_name(note.record.name) for note in notes if all(map(os.path.exists, note.installed))}
+
+
+def note_prebuilt(prefix: Path, name: str) -> None:
+    """Note a wheel that `build` has put into a project's environment, so that `install` leaves it there."""
+    write_cache(str(_notes(prefix, prefix) / f"{name}.json"), {"record": {"name": name}})
+
+
+def _notes(prefix: Path | None, python: Path) -> Path:
+    return prefix / "provision" / "built" if prefix else user_cache() / "built" / digest(str(python))[:16]
 
 
 def read_note(path: Path) -> Note | None:

@@ -63,12 +63,8 @@ class WheelRecord:
     @classmethod
     def of(cls, data: Mapping[str, Any]) -> "WheelRecord":
         binaries = [
-            replace(Binary(**binary), path=Path(binary["path"]), architectures=_tuple(binary["architectures"]))
+            replace(Binary(**binary), path=Path(binary["path"]), architectures=tuple(binary["architectures"] or ()))
             for binary in data["binaries"]
         ]
         layout = Layout(**data["layout"]) if data["layout"] else None
         return cls(**{**data, "binaries": binaries, "inputs": Inputs(**data["inputs"]), "layout": layout})
-
-
-def _tuple(entries: Sequence[str] | None) -> tuple[str, ...] | None:
-    return None if entries is None else tuple(entries)

@@ -17,6 +17,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from provisioner.errors import BadInput
 from provisioner.extensions.cache.record import WheelRecord
 from provisioner.folders import user_cache
@@ -42,6 +44,12 @@ def size_limit() -> int:
     if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]{1,9})?", text):
         raise BadInput(f"PROVISION_WHEELS_GB is {text!r}, which is not a number of gigabytes")
     return int(float(text) * 1e9)
+
+
+def may_have(name: str) -> bool:
+    """Tell whether the store has any build of a package, for whatever stack."""
+    wheels = (wheel for folder in _folders("any") for wheel in folder.parent.glob("*/*/*.whl"))
+    return any(canonicalize_name(wheel.name.partition("-")[0]) == name for wheel in wheels)
 
 
 def find(key: str, fits: Callable[[WheelRecord], bool], into: Path) -> WheelRecord | None:
