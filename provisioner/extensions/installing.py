@@ -20,6 +20,7 @@ from provisioner.extensions.request import Binary, Options, folder_of
 from provisioner.extensions.session import Session
 from provisioner.extensions.targets import Source
 from provisioner.findings import Finding
+from provisioner.machine.binaries import is_python_module
 from provisioner.machine.gpus import probe_driver
 from provisioner.machine.probe import ImportResult, probe_imports
 from provisioner.repairs import with_repair
@@ -158,10 +159,11 @@ def _origin(source: Source, options: Options, edit: bool) -> dict[str, object]:
 
 
 def _required_modules(record: WheelRecord, binaries: Sequence[Binary]) -> list[str]:
-    """Return the compiled modules, and the package that has the distribution's name."""
-    loaded = [
-        binary for binary in binaries if binary.loading.startswith("loaded") and wheels.is_module(binary.path.name)
-    ]
+    """Return the compiled modules, and the package that has the distribution's name.
+
+    A library of torch.ops is left to its package, which may choose between two that register the same operators.
+    """
+    loaded = [binary for binary in binaries if binary.loading.startswith("loaded") and is_python_module(binary.path)]
     own = [name for name in record.packages if name.lower() == re.sub(r"\W", "_", record.name.lower())]
     return list(dict.fromkeys([*(binary.module for binary in loaded), *own]))
 

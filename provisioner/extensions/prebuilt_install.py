@@ -153,7 +153,7 @@ def _is_proof(binary: BinaryFacts, package: KnownPackage) -> bool:
     if package.kernels:
         return fnmatchcase(binary.module, package.kernels)
     # Nothing is known of how the package loads its other libraries.
-    return not package.source and bool(binary.torch_symbols or binary.architectures)
+    return not package.source and bool(binary.architectures)
 
 
 def _has_module(package: metadata.Distribution, name: str) -> bool:

@@ -30,6 +30,12 @@ def is_binary(name: str) -> bool:
     return bool(re.search(r"\.(?:so(?:\.[0-9]+)*|pyd|dll)$", name))
 
 
+def is_python_module(path: Path) -> bool:
+    """Tell whether a library has an entry point for Python."""
+    with _mapped(path) as (_, data):
+        return path.suffix in (".so", ".pyd") and data.find(f"PyInit_{path.name.partition('.')[0]}\0".encode()) >= 0
+
+
 def read_binary(path: Path, member: PurePath) -> BinaryFacts:
     """Describe the library that is, or will be, at `member` below site-packages. Any other file has no facts."""
     module = ".".join([*member.parent.parts, member.name.partition(".")[0]])

@@ -130,7 +130,7 @@ class CudaPackages:
             source = named.source_of(wanted, self.index.client)
         except (BadInput, NoStack) as error:
             return leave_out(fitted, f"{error}: {error.findings[0].evidence}".rstrip(": "))
-        if repository:
+        if repository and repository.url not in self.settings.sources:
             log.info("%s comes from %s, since %s", package.name, repository.url, wanted.why_not_on_index)
         return source
 

@@ -175,7 +175,7 @@ class _Adding:
         family = package.name if package else name
         if package and family != name and not package.is_variant(name):
             log.info("%s means %s", requirement.name, family)
-            requirement.name = family
+        requirement.name = name if package and package.is_variant(name) else family
         self.manifest = without_dependency(self.manifest, ("conda", "pypi"), name) or self.manifest
         others = _without_cuda_package(self.settings, name)
         compiled = (*others.compile, family) if self.change.force else others.compile

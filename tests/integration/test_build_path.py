@@ -257,3 +257,13 @@ def test_a_versioned_library_loses_this_machines_folders_and_the_users_copy_stay
         assert str(lab.prefix).encode() not in wheel.read("ops/libfoo.so.1")
     assert lab.build(source).editable
     assert library.read_bytes() == before
+
+
+def test_a_library_of_operators_is_left_to_its_package(lab):
+    """As in torch-scatter, which loads one of two libraries that may not share a process."""
+    once = '#include <stdlib.h>\n__attribute__((constructor)) void f(void) { if (getenv("TAKEN")) abort(); }'
+    setup = (
+        "from setuptools import *\nsetup(name='ops', packages=['ops'], ext_modules=[Extension('ops._cpu', ['m.c'])])"
+    )
+    files = {"setup.py": setup, "m.c": once, "ops/__init__.py": "import os\nos.environ['TAKEN'] = '1'"}
+    assert lab.build(write_tree(lab.folder / "top", files)).status == "built"

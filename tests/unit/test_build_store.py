@@ -1,17 +1,22 @@
 """The store's key, the layout of an editable install, and the store itself."""
 
 import os
+import sys
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from provisioner.errors import BadInput
+from provisioner.extensions.backend import Command, Observed
 from provisioner.extensions.cache import store
+from provisioner.extensions.cache.inputs import Places, find_inputs
 from provisioner.extensions.cache.key import Locations, Recipe, store_key, variables_digest
 from provisioner.extensions.cache.record import Inputs, WheelRecord
+from provisioner.extensions.cache.snapshot import Snapshot
 from provisioner.extensions.editable import find_layout
 from provisioner.state import file_digest
 from tests.support.cli import linux_only
@@ -195,3 +200,11 @@ def test_the_least_recently_used_go_first_and_other_files_stay(shelf, monkeypatc
     monkeypatch.setenv("PROVISION_WHEELS_GB", "ten")
     with pytest.raises(BadInput):
         store.size_limit()
+
+
+def test_ninjas_list_of_headers_is_a_command_with_no_words(tmp_path):
+    (tmp_path / "a.h").write_text("")
+    observed = Observed(commands=[Command(words=[], folder=str(tmp_path), read=["a.h"])])
+    places = Places(folder=tmp_path, top=tmp_path, copy=None, pinned=False, roots={}, temporary=[], views=[])
+    snapshot = Snapshot(folder=tmp_path, roots={}, python=Path(sys.executable), variables={}, known={})
+    assert any("a.h" in question for question in find_inputs(observed, places, snapshot, {}).compiled)

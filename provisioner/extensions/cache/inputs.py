@@ -302,7 +302,7 @@ def _outputs(commands: Iterable[Command]) -> set[str]:
 
 def _search_folders(command: Command) -> Iterator[str]:
     parts = [part for word in command.words for part in word.strip("'").split(",")]
-    for part, following in zip(parts, [*parts[1:], ""], strict=True):
+    for part, following in pairwise([*parts, ""]):
         if flag := _FOLDER_FLAG.match(part):
             yield os.path.join(command.folder, part[flag.end() :] or following)
     yield from (os.path.join(command.folder, folder) for folder in (".", *command.search))
