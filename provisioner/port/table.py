@@ -7,7 +7,7 @@ from typing import Any
 
 from provisioner.rules.stack import Stack, Subject
 from provisioner.rules.tables import table
-from provisioner.rules.versions import Span
+from provisioner.rules.versions import Span, version
 
 _SUBJECTS: tuple[Subject, ...] = ("torch", "cuda", "gcc", "python")
 
@@ -83,6 +83,7 @@ def rules(*kinds: str) -> list[Rule]:
 def _rules() -> list[Rule]:
     library = {"kind": "header", "subject": "package", "why": "it includes {}", "id": "library"}
     rows = [*rule_table()["rule"], *_thrust_rows(), *(library | row for row in rule_table()["library"])]
+    rows += _removed_rows()
     return [_rule(dict(row)) for row in rows]
 
 
@@ -100,6 +101,22 @@ def _thrust_rows() -> Iterator[dict[str, Any]]:
             "why": f"other Thrust headers may not bring {{}} with them; include <thrust/{header}.h>",
             "source": thrust["source"],
         }
+
+
+def _removed_rows() -> Iterator[dict[str, Any]]:
+    # Not every release was compared, and a macro may spell a name that no header holds. So these set no need.
+    for subject, title in (("torch", "torch"), ("cuda", "CUDA")):
+        for release, names in table("removed", "port")[subject].items():
+            major, minor = version(release)
+            yield {
+                "id": "removed-name",
+                "kind": "removed",
+                subject: f"-{major}.{minor - 1}" if minor else f"-{major - 1}",
+                "effect": "may break",
+                "find": names.split(),
+                "why": f"{title} {release} no longer has {{}}",
+                "source": "the headers of successive releases",
+            }
 
 
 def _rule(row: dict[str, Any]) -> Rule:

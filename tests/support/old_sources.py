@@ -28,11 +28,18 @@ void checks(int n) {
 at::Tensor twice(at::Tensor x) { return x + x; }
 static auto registry = torch::jit::RegisterOperators("old::twice", &twice);""",
     "context-stream": "cudaStream_t old_stream() { return at::globalContext().getCurrentCUDAStream(); }",
+    "vector-maker": """#include <ATen/ATen.h>
+#include <vector_functions.h>
+inline float3 make_float3(const float& x, const float& y, const float& z) { return {x, y, z}; }
+float3 corner() { return make_float3(1.f, 2.f, 3.f); }""",
+    "torch-linalg": "#include <torch/types.h>\nat::Tensor inverse(at::Tensor x) { return torch::linalg::inv(x); }",
     "thc-state": "extern THCState *state;\nvoid start() { THCState *mine = at::globalContext().lazyInitCUDA(); }",
     "thc-check": """
+#define ARGCHECK THArgCheck
 void thc_checks(int n) {
   THArgCheck(n > 0, 1, "n is %d, not %s", n, "positive");
   THArgCheck(n < 9, 1, "n is large");
+  ARGCHECK(n != 7, 1, "n is %d", n);
   THAssert(n != 3);
   if (n == 4) THError("four");
   if (n == 5) { THCudaCheck(cudaGetLastError()); THCublasCheck(CUBLAS_STATUS_SUCCESS); }
@@ -83,6 +90,7 @@ CUDA_13 = {
     "cuda-thread": "void finish() { cudaThreadSynchronize(); cudaThreadExit(); }",
     "cuda-header": "#include <texture_fetch_functions.h>",
     "cub-operator": "#include <cub/version.cuh>\n__device__ int f(int a) { return cub::Sum()(a, ::cub::Max()(a, 1)); }",
+    "cub-intrinsic": "#include <cub/version.cuh>\n__device__ int lane() { cub::CTA_SYNC(); return cub::LaneId(); }",
     "cub-iterator": "#include <cub/version.cuh>\ncub::CountingInputIterator<int> counted(0);",
     "thrust-base": "#include <thrust/version.h>\nstruct Half : public thrust::unary_function<int, int> {};",
 }

@@ -5,6 +5,7 @@ import pytest
 from provisioner.port.needs import scan
 from provisioner.port.plan import plan_port
 from provisioner.port.table import rules
+from provisioner.rules.stack import Stack
 from tests.support import old_sources
 from tests.support.porting import LINUX, WINDOWS, ported, ported_tree
 from tests.support.scanning import EXTENSION, brief
@@ -235,3 +236,26 @@ def test_advice_is_given_only_where_an_edit_mends_something(tmp_path):
     assert plan_port(tmp_path, WINDOWS).edits and not plan_port(tmp_path, WINDOWS).advice("again")
     [advice] = plan_port(write_tree(tmp_path, {"a.cu": "AT_CHECK(x);"}), WINDOWS).advice("again")
     assert advice.fix == "again" and advice.evidence.startswith("a.cu:1: ")
+
+
+def test_a_removed_name_is_listed_only_where_it_is_the_librarys(tmp_path):
+    code = "int f() { return CUB_MAX(1, 2) + cub::IADD3(1, 2, 3); }\nint g = mine::IADD3() + IADD3() + x.CUB_MIN;"
+    write_tree(tmp_path, {"a.cu": code, "b.cu": "#define CUB_MIN(a, b) a\nint h() { return CUB_MIN(1, 2); }"})
+    [finding] = plan_port(tmp_path, Stack(platform="linux-64", cuda=(13, 0))).findings
+    assert (finding.severity, finding.summary) == ("warning", "a.cu:1: CUDA 13.0 no longer has CUB_MAX")
+    assert not plan_port(tmp_path, Stack(platform="linux-64", cuda=(12, 9))).findings
+
+
+@pytest.mark.parametrize(
+    ("body", "changes"), [("return {x, y};", True), ("return {y, x};", False), ("return {-x, y};", False)]
+)
+def test_only_a_true_copy_of_a_vector_maker_gives_way_to_cudas(tmp_path, body, changes):
+    code = f"#include <ATen/ATen.h>\ninline int2 make_int2(const int& x, const int& y) {{ {body} }}"
+    assert ("template <typename = void> inline int2" in ported(tmp_path, code)) == changes
+
+
+def test_numpys_distutils_needs_an_older_python_and_is_listed(tmp_path):
+    write_tree(tmp_path, {"setup.py": "import numpy.distutils.system_info\n"})
+    assert [(need.subject, str(need.allowed.high)) for need in scan(tmp_path)] == [("python", "(3, 11)")]
+    [finding] = plan_port(tmp_path, Stack(python=(3, 12))).findings
+    assert finding.summary.startswith("setup.py:1: NumPy has no numpy.distutils")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
+from itertools import pairwise
 
 from provisioner.port.cpp.code import Code
 from provisioner.port.cpp.patterns import replace_tokens
@@ -29,6 +30,9 @@ _DEDUCING = {"min": "std", "max": "std", "ceil_div": "at", "ATenCeilDiv": "cuda"
 _OTHER_LONG = ("long", "unsigned", "signed", "double", "int")
 _QUALIFIERS = ("const", "volatile", "static")
 _LONGEST_HEAD = 8
+VECTOR_MAKER = re.compile(r"\bmake_(?:u?(?:char|short|int|long)|float|double)[234](?=\s{0,40}\(\s{0,40}const\b)")
+_NAMESPACES = {"torch": ("at", "c10", "torch"), "cuda": ("cub", "thrust")}
+_PREFIXED = re.compile(r"(?:AT|C10|TORCH|CUB|THRUST)_|TH|cuda[A-Z]")
 
 
 def is_dispatch(word: str) -> bool:
@@ -242,10 +246,7 @@ def own_atomic_add(code: Code, rule: Rule) -> Iterator[Occurrence]:
         is_definition = tokens.follows(name - 1, "double", "atomicAdd", "(", "double", "*") and tokens.word(body) == "{"
         if not is_definition or not code.branches.at(name).sure or tokens.directive_at(name):
             continue
-        first = name
-        while tokens.word(first - 1).isidentifier() and name - first < _LONGEST_HEAD:
-            first -= 1
-        last = tokens.closer.get(body, body)
+        first, last = _head_of(tokens, name), tokens.closer.get(body, body)
         if first in outermost and last > body:
             start, end = tokens.lines[first], tokens.end(last)
             guard = "#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 600\n"
@@ -253,3 +254,40 @@ def own_atomic_add(code: Code, rule: Rule) -> Iterator[Occurrence]:
             # Only the usual loop is known to compute what CUDA's own does.
             usual = "atomicCAS" in tokens.words[body:last]
             yield code.occurrence(rule, name, name, [(start, start, guard), (end, end, closing)] if usual else ())
+
+
+def own_vector_maker(code: Code, rule: Rule, name: str) -> Iterator[Occurrence]:
+    """Find a global copy of CUDA's make_float3 or the like. As a template, it gives way wherever CUDA's is seen."""
+    tokens, outermost = code.tokens, set(code.tokens.outermost("{"))
+    for index in code.uses(name):
+        closer = tokens.closer.get(index + 1, index)
+        parameters, body = tokens.words[index + 2 : closer], closer + 1
+        is_copy = parameters.count("&") == int(name[-1]) == parameters.count(",") + 1 and tokens.word(body) == "{"
+        first = _head_of(tokens, index)
+        if is_copy and first in outermost and tokens.word(first - 1) != ">" and not tokens.directive_at(index):
+            words = tokens.words[body : tokens.closer.get(body, body)]
+            given = [tokens.word(at + 1) for at in range(index, closer) if tokens.words[at] == "&"]
+            read = [word for before, word in pairwise(words) if word in given and before != "."]
+            only_copies = read == given and all(word.isidentifier() or word in "{}.,;=" for word in words)
+            splices = [(tokens.starts[first], tokens.starts[first], "template <typename = void> ")]
+            yield code.occurrence(rule, index, index, splices if only_copies else ())
+
+
+def _head_of(tokens: Tokens, name: int) -> int:
+    """Return the first token of the declaration of a function."""
+    first = name
+    while tokens.word(first - 1).isidentifier() and name - first < _LONGEST_HEAD:
+        first -= 1
+    return first
+
+
+def removed_name(code: Code, rule: Rule, name: str) -> Iterator[Occurrence]:
+    """Find the uses of a name that are surely the library's: in its namespace, or with its prefix."""
+    word = code.tokens.word
+    for index in code.uses(name):
+        first = index
+        while word(first - 1) == "::" and code.is_member(first):
+            first -= 2
+        in_namespace = first < index and word(first) in _NAMESPACES[str(rule.subject)]
+        if in_namespace or (_PREFIXED.match(name) and not code.is_member(index)):
+            yield code.occurrence(rule, first, index, found="".join(code.tokens.words[first : index + 1]))

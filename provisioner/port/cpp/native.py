@@ -49,6 +49,8 @@ class ExtensionSources:
             "long": self._longs,
             "long-literal": self._long_literals,
             "atomic-add": self._atomic_adds,
+            "vector-maker": self._vector_makers,
+            "removed": self._removed_names,
         }
         found = list(self._patterns(set(wanted)))
         found += [place for rule in wanted if rule.kind in finders for place in finders[rule.kind](rule)]
@@ -157,6 +159,19 @@ class ExtensionSources:
         for path in self._matching(cpp_rules.OWN_ATOMIC_ADD):
             yield from cpp_rules.own_atomic_add(self._code(path), rule)
 
+    def _vector_makers(self, rule: Rule) -> Iterator[Occurrence]:
+        for path in self._matching(cpp_rules.VECTOR_MAKER):
+            names = set(cpp_rules.VECTOR_MAKER.findall(self._includes.files[path].text))
+            for name in sorted(names) if self._counts(rule, path) else ():
+                yield from cpp_rules.own_vector_maker(self._code(path), rule, name)
+
+    def _removed_names(self, rule: Rule) -> Iterator[Occurrence]:
+        with_own_rule = {word for pattern in patterns() for word in pattern.words}
+        for name in sorted((self._holding.keys() & rule.find) - with_own_rule):
+            for path in self._holding[name]:
+                if not self._project_defines(name, path):
+                    yield from cpp_rules.removed_name(self._code(path), rule, name)
+
     def _matching(self, pattern: re.Pattern[str]) -> Iterator[str]:
         return (path for path, source in self._includes.files.items() if pattern.search(source.text))
 
@@ -173,6 +188,6 @@ def _may_provide_header(rule: Rule, header: str) -> bool:
 
 @cache
 def _words_in_rules() -> frozenset[str]:
-    implied = (name.rpartition(":")[2] for rule in rules("implied") for name in rule.find)
+    implied = (name.rpartition(":")[2] for rule in rules("implied", "removed") for name in rule.find)
     constants = (name for rule in rules("constant") for name in rule.edits)
     return frozenset({_MATH_SWITCH, *implied, *constants, *(pattern.name for pattern in patterns())})

@@ -50,6 +50,10 @@ def match_patterns(code: Code, wanted: Sequence[Pattern]) -> Iterator[Occurrence
         for first in code.uses(pattern.words[0], in_conditions=rule.kind == "operator"):
             if first in taken or (pattern.words[0].isidentifier() and code.is_member(first)):
                 continue
+            if splices := _splices_for_alias(tokens, first, pattern):
+                taken.add(first)
+                yield code.occurrence(rule, first, first, splices, _leading_name(pattern))
+                continue
             parts = _match(tokens, first, pattern.words)
             if not parts or tokens.word(parts[-1].stop) in rule.but:
                 continue
@@ -57,8 +61,23 @@ def match_patterns(code: Code, wanted: Sequence[Pattern]) -> Iterator[Occurrence
             spelled = [index for word, part in pairs if word[0] != "$" or word == "$state" for index in part]
             if taken.isdisjoint(spelled):
                 taken.update(spelled)
-                splices = _splices(tokens, pattern, parts)
+                splices = list(_splices(tokens, pattern, parts))
                 yield code.occurrence(rule, first, parts[-1].stop - 1, splices, _leading_name(pattern), pattern.alias)
+
+
+def _splices_for_alias(tokens: Tokens, index: int, pattern: Pattern) -> list[Splice]:
+    """Where a macro only renames a function whose arguments change, give the macro those arguments."""
+    arguments = [word for word in pattern.words[2:] if word not in (",", ")")]
+    is_call = list(pattern.words[1:2]) == ["("] and set(arguments) <= {"$code", "$number", "$state"}
+    is_alias = tokens.follows(index - 3, "#", "define") and tokens.word(index + 1) == END
+    if not (is_call and is_alias and pattern.replacement):
+        return []
+    parameters, body = [f"argument{at}" for at in range(len(arguments))], pattern.replacement
+    for placeholder, parameter in zip(arguments, parameters, strict=True):
+        body = body.replace(placeholder, parameter, 1)
+    if pattern.words[-1] != ")":
+        parameters, body = [*parameters, "..."], f"{body}__VA_ARGS__)"
+    return [(tokens.end(index - 1), tokens.end(index), f"({', '.join(parameters)}) {body}")]
 
 
 def _leading_name(pattern: Pattern) -> str:

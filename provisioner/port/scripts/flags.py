@@ -133,8 +133,9 @@ def passed_macros(texts: Sequence[Text]) -> dict[str, str]:
 
 
 def _modules(script: Script, rule: Rule, stack: Stack) -> Iterator[Occurrence]:
+    packages = tuple(f"{name}." for name in rule.find)
     for text in script.texts:
-        if text.given_to == "import" and text.systems and text.value in rule.find:
+        if text.given_to == "import" and text.systems and f"{text.value}.".startswith(packages):
             yield script.source.occurrence(rule, *script.text_span(text), text.systems, found=text.value)
 
 
