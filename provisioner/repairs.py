@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from provisioner.findings import Finding, join_lines
 from provisioner.process import quote
@@ -53,6 +54,23 @@ class InstallTorch:
         force = ["--force-reinstall"] if self.replaces_torch else []
         index = ["--index-url", self.index] if self.index else []
         return quote([*installer, *force, *self.requirements, *index])
+
+
+Action = Literal["add", "hold", "restore", "record", "leave-out"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordedRepair:
+    """A change that a project keeps, so that a teammate repeats it without a search."""
+
+    action: Action
+    target: str
+    """A line of a requirements file, a removed name, a folder or a package's name."""
+    why: str = ""
+
+    @property
+    def key(self) -> str:
+        return f"{self.action} {self.target}"
 
 
 Repair = AddPackages | RebuildExtension | InstallTorch

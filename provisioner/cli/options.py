@@ -130,6 +130,9 @@ class StackOptions(PackageOptions):
     port: Annotated[
         bool | None, Option("--port/--no-port", help="Build copies of old sources that are fitted to the stack.")
     ] = None
+    entry: Annotated[
+        list[str], _value("--entry", "FILE", "A script or module that must import. Repeatable. Default: found.")
+    ] = field(default_factory=list)
     build: Annotated[bool, Option("--build/--no-build", help="Build the extensions too. Default: off.")] = False
 
 

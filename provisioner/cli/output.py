@@ -102,6 +102,8 @@ def record_package(name: str, source: str, files: int | None) -> str:
     """Add to the JSON result how a package is got, and return that in words. A prebuilt one has no `files`."""
     status = "prebuilt" if files is None else "compiles"
     result.setdefault("packages", []).append({"name": name, "source": source, "status": status, "files": files or 0})
+    if files == 0:
+        return "nothing to compile"
     return status if files is None else f"compiles {files} file{'s' * (files != 1)}"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from provisioner.cli import output
 from provisioner.install.sizes import StackSize
 from provisioner.project.moves import Move
-from provisioner.resolve.reasons import reasons
+from provisioner.resolve.reasons import Reason, reasons
 from provisioner.resolve.resolver import ChosenStack
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.trial import Choice
@@ -32,6 +32,7 @@ def show_stack(planned: ChosenStack, resolution: Resolution, sizes: Mapping[str,
             why_wheels=planned.outcome.why_wheels,
             missed=[need.subject for need in planned.outcome.missed],
         )
+        rows = [_as_preferred(row, planned.outcome.preferred) for row in rows]
         output.table([platform, "Choice", "Why"], [(row.part, row.choice, row.why) for row in rows])
         size = sizes[platform]
         least, about = ("", "about ") if size.complete else ("at least ", "at least ")
@@ -58,6 +59,12 @@ def show_stack(planned: ChosenStack, resolution: Resolution, sizes: Mapping[str,
         if finding.cause != "cuda-torch-version-mismatch" and (planned.request.gpus or not concerns_gpu(finding))
     ]
     output.findings(dict.fromkeys([*planned.outcome.warnings, *found]))
+
+
+def _as_preferred(row: Reason, preferred: Mapping[str, str]) -> Reason:
+    """Put the reason for a preferred version in place of the usual one. What follows a semicolon stays."""
+    _, semicolon, rest = row.why.partition(";")
+    return replace(row, why=preferred[row.part] + semicolon + rest) if row.part in preferred else row
 
 
 def show_moves(moves: Sequence[Move]) -> None:

@@ -1,7 +1,7 @@
 """The Reporter of the command line. Each step is printed, and added to the JSON result."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from provisioner.install.sizes import StackSize
     from provisioner.project.moves import Move
     from provisioner.project.requirements import FittedRequirement
+    from provisioner.repairs import RecordedRepair
     from provisioner.resolve.resolver import ChosenStack
     from provisioner.resolve.search import Resolution
     from provisioner.sources.extension import Extension
@@ -32,6 +33,7 @@ _LOADING = {
     "needs-driver": "loading skipped: it needs the NVIDIA driver",
 }
 _MOST_NAMES = 30
+_MOST_SCRIPTS = 6
 _SHOWN_BYTES = 1_000_000
 
 
@@ -82,6 +84,27 @@ class Terminal:
             output.say(
                 "change this list with `provision add --extension` and `provision remove`, or in [tool.provision]"
             )
+
+    def recorded(
+        self,
+        entry_points: Sequence[str],
+        side_scripts: Mapping[str, Sequence[str]],
+        repairs: Sequence["RecordedRepair"],
+        new: Sequence["RecordedRepair"],
+    ) -> None:
+        unchecked = [{"path": path, "status": "unchecked", "why": "nothing was run"} for path in entry_points]
+        if entry_points and "entry_points" not in output.result:
+            output.result["entry_points"] = unchecked
+            output.say(f"entry points: {', '.join(entry_points)}; --entry names others")
+        for script, modules in list(side_scripts.items())[:_MOST_SCRIPTS]:
+            output.say(f"  the side script {script} would also need {', '.join(modules)}")
+        if more := list(side_scripts)[_MOST_SCRIPTS:]:
+            output.say(f"  and {len(more)} more side scripts, which --json lists")
+        if side_scripts:
+            output.result["side_scripts"] = [{"path": path, "needs": needs} for path, needs in side_scripts.items()]
+        output.result["repairs"] = [asdict(repair) for repair in repairs]
+        if new:
+            output.table(["Repair", "", "Why"], [(repair.action, repair.target, repair.why) for repair in new])
 
     def built(self, extension: "Extension", outcome: "Built | ProvisionError", log: Path) -> None:
         from provisioner.extensions.request import Built

@@ -22,7 +22,7 @@ from packaging.utils import canonicalize_name
 
 from provisioner import toml
 from provisioner.errors import BadInput
-from provisioner.extensions import pip
+from provisioner.extensions import pip, wheels
 from provisioner.extensions.request import Options, Warn, architectures
 from provisioner.extensions.requirements import Installed, applicable, sort_requirements
 from provisioner.extensions.session import Session
@@ -166,6 +166,10 @@ def build_wheel(
     session: Session, folder: Path, settings: Sequence[str], options: Options, jobs: int, warn: Warn
 ) -> tuple[Path, Observed]:
     """Fetch the build tools that the Python lacks, and build a wheel in the session's folder."""
+    if info := Package.at(folder).wheel_info:
+        tag = re.findall(r"(?m)^Tag: (\S+)", (info / "WHEEL").read_text(encoding="utf-8"))[-1]
+        wheels.pack(folder, packed := session.scratch / "dist" / f"{info.stem}-{tag}.whl", compress=False)
+        return packed, Observed()
     system, config = _build_system(folder), _settings(settings) or None
     package = Package.at(folder)
     runner = _HookRunner(session, system, _variables(session, options, jobs))

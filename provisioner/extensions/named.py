@@ -1,5 +1,6 @@
 """Find the sources that a package's name means, and the places that getting it would contact."""
 
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -119,6 +120,11 @@ def with_known_settings(extension: Extension, known: KnownPackages) -> Extension
 def count_compiled_files(folder: Path) -> int:
     """Count the files that a build may compile. Only running it would tell which of them it skips."""
     tree = Tree(folder, warn=False)
+    script = tree.setup_script(".")
+    texts = {text.value for text in (script.texts if script else None) or () if text.systems}
+    named = _count(text for text in texts if os.path.isfile(folder / text))
+    if named and not any("*" in text and text.endswith(_COMPILED) for text in texts):
+        return named
     return _count(tree.own_files()) or _count(filterfalse(_NOT_BUILT.search, tree.all_files()))
 
 

@@ -131,7 +131,11 @@ class WheelSearch:
         self, files: Iterable[File], origin: str, *, label: str = "", needs_code: bool = False
     ) -> Iterator[Prebuilt]:
         stack = self.host.stack
-        wheels = [file for file in self._allowed(files) if file.tags]
+        offered = [file for file in files if file.tags]
+        if offered and not self._allowed(offered):
+            newest = ", ".join(map(str, sorted({Release(file.release.public) for file in offered})[-4:]))
+            log.info("%s has no wheel of %s for this stack; its newest are %s", origin, self.wanted, newest)
+        wheels = self._allowed(offered)
         usable = [file for file in wheels if file.suits(stack.python) and file.runs_on(stack.platform, (99,))]
         if wheels and not usable:
             python = dotted(stack.python[:2])
@@ -139,19 +143,21 @@ class WheelSearch:
         usable.sort(key=lambda file: (Release(file.release.public), -cuda_distance(file.name, stack)), reverse=True)
         by_name = {file: self._why_not_by_name(file, label, needs_code) for file in usable}
         promising = [file for file in usable if not by_name[file]]
-        for file in [] if promising else usable[:_MOST_REASONS]:
-            log.info("passed over %s: %s", file.name, by_name[file])
         downloads = 0
         for file in promising[:_MOST_METADATA]:
-            if not (why := self._why_not_by_requirements(self.index.requirements(file) or ())):
-                downloads += 1
+            # A local file is read whole in a moment.
+            stated = None if file.url.startswith("file:") else self.index.requirements(file)
+            if not (why := self._why_not_by_requirements(stated or ())):
+                downloads += not file.url.startswith("file:")
                 found, why = self._inspect(Prebuilt(file=file, origin=origin), needs_code)
             if why:
                 log.info("passed over %s: %s", file.name, why)
             else:
                 yield found
             if downloads == MOST_DOWNLOADS:
-                return
+                break
+        for file in [file for file in usable if by_name[file]][:_MOST_REASONS]:
+            log.info("passed over %s: %s", file.name, by_name[file])
 
     def _why_not_by_name(self, file: File, label: str, needs_code: bool) -> str:
         glibc = file.oldest_glibc(self.host.stack.platform)

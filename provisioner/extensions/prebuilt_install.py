@@ -88,11 +88,16 @@ def install_prebuilt(
     return replace(built, status="prebuilt", origin=found.origin)
 
 
-def installed_build(session: Session, wanted: Wanted, options: Options) -> Built | None:
-    """Return a known package that is installed, whoever installed it, if it is as asked, fits and loads."""
-    package = _installed(session, wanted.name)
+def fitting_version(python: Python, wanted: Wanted) -> str:
+    """Return the installed version of a known package, whoever installed it, if it is as asked and its files fit."""
+    package = _installed(python, wanted.name) if wanted.package.is_special else None
     release = parse_release(package.version) if package else None
-    if not (wanted.package.is_special and release and wanted.allows(release)) or why_unfit(session, wanted):
+    return str(release) if release and wanted.allows(release) and not why_unfit(python, wanted) else ""
+
+
+def installed_build(session: Session, wanted: Wanted, options: Options) -> Built | None:
+    """Return a known package that is installed, if it fits and loads."""
+    if not fitting_version(session.python, wanted):
         return None
     if options.known.rivals(wanted.name, list(session.installed().versions)):
         return None
@@ -100,9 +105,9 @@ def installed_build(session: Session, wanted: Wanted, options: Options) -> Built
     return None if errors(faults) else built
 
 
-def why_unfit(session: Session, wanted: Wanted) -> str:
+def why_unfit(python: Python, wanted: Wanted) -> str:
     """Return why an installed package does not fit the stack, judging by its files, or ""."""
-    package, host = _installed(session, wanted.name), host_of(session.python, wanted.stack)
+    package, host = _installed(python, wanted.name), host_of(python, wanted.stack)
     if not package:
         return "it is not installed"
     misfit = label_misfit(package.version.partition("+")[2], host)
@@ -112,7 +117,7 @@ def why_unfit(session: Session, wanted: Wanted) -> str:
 
 def load(session: Session, wanted: Wanted, options: Options) -> tuple[Built, list[Finding]]:
     """Import an installed package and the module that has its kernels. Return what is wrong, the worst first."""
-    package = _installed(session, wanted.name)
+    package = _installed(session.python, wanted.name)
     assert package
     proof = {path: facts for path, facts in read_installed(package).items() if _is_proof(facts, wanted.package)}
     binaries = [
@@ -160,5 +165,5 @@ def _has_module(package: metadata.Distribution, name: str) -> bool:
     return any(os.path.isfile(str(package.locate_file(path))) for path in (f"{name}/__init__.py", f"{name}.py"))
 
 
-def _installed(session: Session, name: str) -> metadata.Distribution | None:
-    return next(iter(metadata.distributions(name=name, path=list(session.python.path))), None)
+def _installed(python: Python, name: str) -> metadata.Distribution | None:
+    return next(iter(metadata.distributions(name=name, path=list(python.path))), None)

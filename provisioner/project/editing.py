@@ -44,6 +44,20 @@ class Additions:
     channels: Sequence[str] = ()
     """After the stack's own."""
     tasks: Mapping[str, Any] = field(default_factory=dict)
+    resolved: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """Versions of PyPI packages that are known to resolve together. A first lock starts from them."""
+
+    def pinned(self) -> "Additions":
+        """Return the additions with each resolved version as an exact requirement."""
+        pypi = {platform: dict(entries) for platform, entries in self.pypi.items()}
+        for platform, versions in self.resolved.items():
+            for name, release in versions.items():
+                entry = pypi[platform].get(name, "*")
+                if isinstance(entry, str) or "version" in entry:
+                    pypi[platform][name] = (
+                        f"=={release}" if isinstance(entry, str) else {**entry, "version": f"=={release}"}
+                    )
+        return replace(self, pypi=pypi)
 
 
 def with_stack(

@@ -18,6 +18,7 @@ from provisioner.state import content_digest
 if TYPE_CHECKING:
     from provisioner.project.settings import Settings
     from provisioner.scan.pip_file import Entry
+    from provisioner.scan.requirements import Requirements
 
 REPOSITORY_FILE = f"{FOLDER}/repository.json"
 _MAX_BYTES = 10_000_000
@@ -61,6 +62,8 @@ class RepositoryRecord:
     pypi_options: Mapping[str, Any] = field(default_factory=dict)
     computed: bool = False
     """Whether some requirements are known only once their package is built."""
+    repaired: Sequence[str] = ()
+    """The repairs that have been made. Remembered so that one which the user removes is not made again."""
 
     @property
     def waiting(self) -> list[str]:
@@ -81,7 +84,7 @@ def read_repository_record(project: Project) -> RepositoryRecord:
         stored = json.loads(read_text(project.root / REPOSITORY_FILE, _MAX_BYTES))
         requirements = [FittedRequirement(**row) for row in stored.pop("taken")]
         record = RepositoryRecord(requirements=requirements, **stored)
-        texts = [*record.inputs.values(), *record.found, *record.fetched.values(), *record.channels]
+        texts = [*record.inputs.values(), *record.found, *record.fetched.values(), *record.channels, *record.repaired]
         texts += [text for each in record.requirements for text in (each.name, each.version, *each.source.values())]
         return record if all(isinstance(text, str) for text in texts) else RepositoryRecord()
     except (OSError, ValueError, LookupError, TypeError, AttributeError, BadInput):
@@ -111,6 +114,17 @@ def digest_of(value: object) -> str:
     return content_digest(json.dumps(value, sort_keys=True, default=repr), 16)
 
 
+def stated_requirements(project: Project, settings: "Settings") -> "Requirements":
+    """Read what a project's requirement files, and its instructions if it follows them, say now."""
+    from provisioner.scan.declarations import read_declarations
+    from provisioner.scan.requirements import read_requirements
+    from provisioner.scan.tree import Tree
+
+    tree = Tree(project.root)
+    more = read_declarations(tree) if settings.instructions else None
+    return read_requirements(tree, settings.extension_folders, project.manifest.name, more)
+
+
 def repository_findings(locked: Locked) -> list[Finding]:
     """Find requirement files that have changed since the lock, and recorded extensions that are missing."""
     root, settings = locked.project.root, locked.settings
@@ -127,11 +141,8 @@ def repository_findings(locked: Locked) -> list[Finding]:
     ]
     if not settings.requirements:
         return found
-    from provisioner.scan.requirements import read_requirements
-    from provisioner.scan.tree import Tree
-
     record = read_repository_record(locked.project)
-    entries = read_requirements(Tree(root), folders, locked.project.manifest.name).entries
+    entries = stated_requirements(locked.project, settings).entries
     now = input_digests(entries, complete=input_digests(entries, complete=False) != record.inputs)
     unfetched = tuple(f"{path}/" for path in folders if not (root / path).is_dir() or not os.listdir(root / path))
     found += [

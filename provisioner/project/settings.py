@@ -3,10 +3,10 @@
 import posixpath
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from difflib import get_close_matches
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 import tomlkit
 from packaging.utils import canonicalize_name
@@ -16,6 +16,7 @@ from provisioner import toml
 from provisioner.errors import BadInput
 from provisioner.project.project import subtable
 from provisioner.redact import redact
+from provisioner.repairs import Action, RecordedRepair
 from provisioner.resolve import request as asked
 from provisioner.resolve.request import Request
 from provisioner.rules.known_packages import KnownPackages, check_row, known_packages
@@ -24,15 +25,16 @@ from provisioner.rules.versions import Version, dotted
 from provisioner.sources.extension import Archive, Extension, Folder, Git
 
 MAX_EXTENSIONS = 200
+MAX_REPAIRS = 500
 _EXTENSION_TYPES: dict[str, type] = {
     **dict.fromkeys(("name", "path", "git", "rev", "subdirectory", "archive", "sha256"), str),
-    "editable": bool,
+    **dict.fromkeys(("editable", "wheel"), bool),
     "settings": list,
     "variables": dict,
     "patches": list,
     "platforms": list,
 }
-_BELONGS_TO = {"rev": "git", "subdirectory": "git", "sha256": "archive"}
+_BELONGS_TO = {"rev": "git", "subdirectory": "git", "sha256": "archive", "wheel": "archive"}
 FORMAT = 3
 """The newest. A project is written in the oldest format that has all its keys, so that earlier releases read it."""
 EXPORTS = ("conda", "docker", "github")
@@ -42,7 +44,8 @@ _TYPES: dict[str, type] = {
     **dict.fromkeys(("platforms", "gpus", "with", "channels", "exports", "sources", "extensions"), list),
     **dict.fromkeys(("scan", "ccache", "port", "requirements"), bool),
     "glibc": str,
-    **dict.fromkeys(("cuda-packages", "compile", "find-links"), list),
+    **dict.fromkeys(("cuda-packages", "compile", "find-links", "entry-points", "repairs"), list),
+    "instructions": bool,
     "packages": dict,
 }
 _EXAMPLES = {
@@ -76,6 +79,20 @@ class Settings:
     """The project's own rows of the catalogue."""
     glibc: Version = ()
     """Where a locked wheel needs a newer one than pixi assumes."""
+    instructions: bool = False
+    """Whether requirements are also read from READMEs, install scripts and subfolders."""
+    entry_points: tuple[str, ...] = ()
+    """The scripts and modules that have to import."""
+    repairs: tuple[RecordedRepair, ...] = ()
+
+    @property
+    def own_requirements(self) -> list[tuple[str, str]]:
+        """The requirements in [tool.provision], each with any reason that is recorded for it."""
+        repaired = [(each.target, each.why) for each in self.repairs if each.action in ("add", "hold")]
+        return [*((text, "") for text in self.cuda_packages), *repaired]
+
+    def targets(self, action: Action) -> list[str]:
+        return [repair.target for repair in self.repairs if repair.action == action]
 
     @cached_property
     def known(self) -> KnownPackages:
@@ -131,6 +148,9 @@ def read_settings(table: Mapping[str, Any]) -> Settings:
             find_links=asked.parse_each(table.get("find-links", ()), asked.parse_package),
             packages=table.get("packages", {}),
             glibc=version("glibc", _glibc),
+            instructions=table.get("instructions", False),
+            entry_points=asked.parse_each(table.get("entry-points", ()), parse_entry_point),
+            repairs=_repairs(table.get("repairs", ())),
         )
     except BadInput as error:
         first = error.findings[0]
@@ -156,9 +176,14 @@ def settings_table(settings: Settings) -> dict[str, Any]:
         "cuda-packages": list(settings.cuda_packages),
         "compile": list(settings.compile),
         "find-links": list(settings.find_links),
+        "instructions": settings.instructions,
+        "entry-points": list(settings.entry_points),
+        "repairs": [{key: value for key, value in asdict(repair).items() if value} for repair in settings.repairs],
         "packages": dict(settings.packages),
     }
-    is_format_3 = any(format_3.values()) or any(extension.platforms for extension in settings.extensions)
+    is_format_3 = any(format_3.values()) or any(
+        {"platforms", "wheel"} & set(extension_table(each)) for each in settings.extensions
+    )
     table = {
         "format": 3 if is_format_3 else 2 if any(format_2.values()) else 1,
         "cuda": dotted(request.cuda),
@@ -208,7 +233,9 @@ def extension_table(extension: Extension) -> dict[str, Any]:
         "patches": list(extension.patches),
         "platforms": list(extension.platforms),
     }
-    return {key: value for key, value in table.items() if value} | ({} if extension.editable else {"editable": False})
+    switches = {"wheel": True} if isinstance(source, Archive) and source.is_wheel else {}
+    switches |= {} if extension.editable else {"editable": False}
+    return {key: value for key, value in table.items() if value} | switches
 
 
 def refuse_credential(url: str) -> None:
@@ -236,7 +263,7 @@ def _extension(entry: Any) -> Extension:
         refuse_credential(entry["archive"])
         if not re.fullmatch(r"(?:https?|file)://\S+|[A-Za-z0-9][\w.\- <>=!~,*+\[\]]*", entry["archive"]):
             raise BadInput(f"{redact(entry['archive'])!r} is not an archive", evidence='write it like "NAME==1.2"')
-        source = Archive(entry["archive"], entry.get("sha256", "").lower())
+        source = Archive(entry["archive"], entry.get("sha256", "").lower(), entry.get("wheel", False))
     if bad := next((setting for setting in entry.get("settings", ()) if "=" not in setting), None):
         raise BadInput(f"the setting {bad!r} is not KEY=VALUE")
     if bad := next((name for name in entry.get("variables", ()) if not re.fullmatch(r"[A-Za-z_]\w*", name)), None):
@@ -264,6 +291,28 @@ def _check_extension_shape(entry: Any) -> None:
             raise BadInput(f"an extension's {key} holds a control character")
         if _BELONGS_TO.get(key, key) not in entry:
             raise BadInput(f"an extension has {key}, which goes only with {_BELONGS_TO[key]}")
+
+
+def parse_entry_point(text: str) -> str:
+    """Read a script's path in the project, or a module's dotted name."""
+    plain = _relative_path(asked.parse_package(text))
+    if not (plain.endswith(".py") or re.fullmatch(r"[A-Za-z_]\w*(?:\.\w+)*", plain)):
+        raise BadInput(f"{text!r} is neither a .py file nor a module's name")
+    return plain
+
+
+def _repairs(entries: Sequence[Any]) -> tuple[RecordedRepair, ...]:
+    if len(entries) > MAX_REPAIRS:
+        raise BadInput(f"there are {len(entries)} repairs; the limit is {MAX_REPAIRS}")
+    for entry in entries:
+        if not isinstance(entry, Mapping) or not entry.get("target") or entry.get("action") not in get_args(Action):
+            raise BadInput(
+                f"a repair needs a target and an action, one of {', '.join(get_args(Action))}",
+                evidence='write it like { action = "hold", target = "protobuf<3.21" }',
+            )
+        _check_keys(entry, dict.fromkeys(("action", "target", "why"), str), "a repair", "a repair's")
+        refuse_credential(entry["target"])
+    return tuple(RecordedRepair(**entry) for entry in entries)
 
 
 def _requirement(text: str) -> str:
@@ -311,7 +360,7 @@ def _check_keys(table: Mapping[str, Any], types: Mapping[str, type], owner: str,
                 cause="unknown-key",
                 evidence=f"did you mean {near[0]!r}?" if near else f"the keys are {', '.join(types)}",
             )
-        texts = () if key in ("extensions", "packages") else _items(value)
+        texts = () if key in ("extensions", "packages", "repairs") else _items(value)
         if type(value) is not types[key] or not all(isinstance(text, str) for text in texts):
             example = '[{ path = "models/ops" }]' if key == "extensions" else _EXAMPLES[types[key]]
             raise BadInput(f"{of_owner} {key} cannot be {value!r}", evidence=f"write it like {example}")

@@ -73,7 +73,7 @@ class CondaSolver:
     def fit_to_python(self, fitted: FittedRequirement) -> FittedRequirement:
         """Relax a requirement that no build for this Python meets, which is quicker to tell than by solving."""
         python = self.stack.python[:2]
-        suitable = [build for build in self.builds(fitted.name) if _python_of(build) in ("", dotted(python))]
+        suitable = [build for build in self.builds(fitted.name) if python_of(build) in ("", dotted(python))]
 
         def fits(limits: str) -> bool:
             return any(spec_of(fitted.name, limits).allows(build.version) for build in suitable)
@@ -138,7 +138,7 @@ def pip_version(limits: str) -> str:
     return ",".join(clauses) if re.fullmatch(r"[0-9.*<>=!~,]+", limits) else ""
 
 
-def _python_of(build: Package) -> str:
+def python_of(build: Package) -> str:
     """Return the Python that a build is for, or "" if any can use it."""
     match = re.search(r"^python(?:_abi | >=)(3\.[0-9]+)(?:\.\* |[\d.]*,<3\.\d+\.0a0)", "\n".join(build.depends), re.M)
     return match[1] if match else ""

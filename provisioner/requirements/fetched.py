@@ -66,6 +66,11 @@ class FetchedExtensions:
         """Name the extensions that URLs have given so far."""
         return {name for key, name in self.now.items() if "://" in key and platform in self._needed_on[key]}
 
+    def stands_in_for(self, fitted: FittedRequirement) -> bool:
+        """Tell whether a name has already become an extension on that platform."""
+        keys = (key for key, name in self.now.items() if name == fitted.name)
+        return not fitted.source and any(fitted.platform in self._needed_on[key] for key in keys)
+
     def is_known(self, stated: Requirement) -> bool:
         """Return whether it is on the list of extensions, and so needs no consent."""
         return _key(stated) in self.before
@@ -93,7 +98,13 @@ class FetchedExtensions:
         # pixi would run a setup.py to lock it, with the newest setuptools, under which many old ones fail.
         if package.is_extension or not (name and package.has_project_table):
             self._add(
-                key, Extension(name=name or canonicalize_name(label(source)), source=source, settings=stated.settings)
+                key,
+                Extension(
+                    name=name or canonicalize_name(label(source)),
+                    source=source,
+                    settings=stated.settings,
+                    variables=dict(stated.variables),
+                ),
             )
             return None
         where = {"url": exact}
@@ -202,9 +213,7 @@ def package_needs(extension: Extension, known: KnownPackages, index: IndexClient
         return []  # Whoever reads its requirements, or builds it, says why.
     name, package = name_of(extension), known.named(name_of(extension))
     listed = [*package.headers, *(each for each in package.requires if each in COMPANIONS)] if package else []
-    needs += [
-        Need(subject="package", package=each, why="the catalogue says so", path="setup.py", line=1) for each in listed
-    ]
+    needs += [Need(subject="package", package=each, why="the catalogue says so", path="", line=0) for each in listed]
     systems = {platform.startswith("win") for platform in extension.platforms or PLATFORMS}
     return [
         replace(

@@ -3,30 +3,34 @@
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 
 from provisioner.errors import BadInput
 from provisioner.extensions.targets import describe
+from provisioner.machine.binaries import host_glibc
+from provisioner.portable.plan import host_platform
 from provisioner.project.requirements import FittedRequirement
 from provisioner.requirements.conda import CondaRequirements, CondaSolver, conda_version, pip_version, specs_of
 from provisioner.requirements.cuda_packages import CudaPackages, Fitted
 from provisioner.requirements.fetched import FetchedExtensions, url_address
-from provisioner.requirements.names import is_part_of_python, is_stack_package, leave_out, pypi_name
+from provisioner.requirements.names import is_part_of_python, leave_out, pypi_name
 from provisioner.requirements.pypi import IndexFitter
 from provisioner.resolve.consent import (
     NO_CONSENT,
     Consent,
     address_of,
 )
-from provisioner.rules.requirement_syntax import marker_environment, marker_holds
-from provisioner.rules.stack import COMPANIONS
+from provisioner.rules.requirement_syntax import marker_environment, marker_holds, name_in
+from provisioner.rules.stack import COMPANIONS, is_stack_package
+from provisioner.rules.versions import Version
 from provisioner.scan.pip_file import Entry
 from provisioner.scan.requirements import Requirement, Requirements
 from provisioner.sources.extension import Archive, Folder, Git
+from provisioner.sources.index import ASSUMED_GLIBC
 from provisioner.sources.transport import hash_mismatch
 
 log = logging.getLogger(__name__)
@@ -82,7 +86,34 @@ class Fitting:
             self.constraints += filter(
                 None, (self._start_fitting(limit, platform) for limit in limits if limit.version)
             )
-        pending = [stated for stated in packages if stated.kind != "conda"]
+        self._fit_all([stated for stated in packages if stated.kind != "conda"], moved, declared.constraints)
+
+    def add(self, platform: str, stated: Requirement | None, archive: tuple[str, Archive] | None) -> None:
+        """Fit a requirement that only resolving has shown, or record a package as an extension."""
+        if archive:
+            self._record(FittedRequirement(name=archive[0], kind="pypi", platform=platform, place=""), archive[1], ())
+        if stated:
+            self.results = [each for each in self.results if (each.platform, each.name) != (platform, stated.name)]
+            self.consent.ask_for_addresses(self._addresses([stated]))
+        fitted = self._start_fitting(stated, platform) if stated and self._select([stated], platform) else None
+        self._fit_all([], [fitted] if fitted else [], ())
+
+    def allow_glibc(self, needed: Version, platform: str) -> bool:
+        """Allow a newer glibc if this machine has it and the manifest fixes none. Return whether that is a change."""
+        index = self.index
+        if (
+            index.fixed_glibc
+            or platform != host_platform()
+            or not max(index.glibc, ASSUMED_GLIBC) < needed <= host_glibc()
+        ):
+            return False
+        self.index = self.cuda.index = replace(index, glibc=needed)
+        self.cuda.glibc = max(self.cuda.glibc, needed)
+        return True
+
+    def _fit_all(
+        self, pending: list[Requirement], moved: list[FittedRequirement], limits: Sequence[Requirement]
+    ) -> None:
         # A fetched extension brings requirements of its own, and they may be extensions too.
         while True:
             for more in self.fetched.new_requirements():
@@ -91,7 +122,7 @@ class Fitting:
             if not (pending or moved):
                 return
             self.consent.ask_for_addresses(self._addresses(pending))
-            self._fit_pypi(pending, moved, declared.constraints)
+            self._fit_pypi(pending, moved, limits)
             pending, moved = [], []
 
     def _known_from_conda(self, stated: Requirement) -> Requirement:
@@ -132,6 +163,8 @@ class Fitting:
         given, users = set(map(family, self.fetched.given())), set(map(family, self.users[platform]))
         for stated in packages:
             name = pypi_name(stated.name) if stated.kind == "conda" else stated.name
+            if (name or stated.name) in self.cuda.settings.targets("leave-out") and stated not in self.typed:
+                continue
             if stated.kind == "folder" or not self._applies(stated, platform) or family(name) in given:
                 continue
             chosen = is_stack_package(stated.name, "conda" if stated.kind == "conda" else "pypi")
@@ -172,7 +205,8 @@ class Fitting:
             for each in merged.values()
             if each.source or self.cuda.family(each.name) not in spelled_out[each.platform]
         )
-        new = list(filter(None, map(self._with_earlier, unmet)))
+        unbuilt = (each for each in unmet if not self.fetched.stands_in_for(each))
+        new = list(filter(None, map(self._with_earlier, unbuilt)))
         if self.offline:
             why = "--offline cannot tell whether it fits"
             self.results += [
@@ -181,11 +215,7 @@ class Fitting:
             self.fetched.keep_archives()
             return
         names = {fitted.name for fitted in new if not fitted.source and fitted.status == "locked"}
-        names = {name for name in names if not self.cuda.settings.known.special(name)}
-        if names:
-            self.index.client.has(min(names))  # The first call does the shared set-up, so it goes before the threads.
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(self.index.client.has, names))  # This fetches the index's pages side by side.
+        self.index.client.prefetch([name for name in names if not self.cuda.settings.known.special(name)])
         settings = {stated.name: stated.settings for stated in declared if stated.settings}
         for fitted in new:
             result = self._on_index(fitted, new)
@@ -241,7 +271,8 @@ class Fitting:
             or (not self.offline and self.index.client.is_private(stated.name))
         ):
             return stated.name
-        stays = package.is_variant(stated.name) and (stated in self.typed or stated.hashes)
+        typed = [canonicalize_name(name_in(text)) for text in self.cuda.settings.cuda_packages]
+        stays = package.is_variant(stated.name) and (stated.name in typed or stated.hashes)
         return stated.name if stays else package.name
 
     def _record(self, fitted: FittedRequirement, source: Folder | Git | Archive, settings: tuple[str, ...]) -> None:
@@ -275,6 +306,7 @@ class Fitting:
             return special
         if not self.index.client.has(fitted.name) and (package := known.providing(fitted.name.replace("-", "_"))):
             fitted = replace(fitted, name=package.name, asked="", version="", why=f"it stands for {fitted.name}")
+        self.allow_glibc(self.index.glibc_for(fitted, solver.stack.python), fitted.platform)
         result = self.index.fit(fitted, solver.stack.python)
         lacking = isinstance(result, FittedRequirement) and result.status == "left-out" and not fitted.hashes
         if lacking and solver.is_python_package(fitted.name) and not self.index.client.is_private(fitted.name):

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from packaging.requirements import Requirement
@@ -13,22 +14,27 @@ from provisioner.errors import BadInput, CheckFailed, NoStack, ProvisionError
 from provisioner.project.editing import Additions, user_names
 from provisioner.project.locked import Locked
 from provisioner.project.requirements import FittedRequirement, RepositoryRecord
+from provisioner.project.settings import Settings
 from provisioner.requirements.conda import CondaSolver, spec_of
-from provisioner.requirements.names import is_capped, is_stack_package, leave_out, pypi_name, relax
+from provisioner.requirements.names import is_capped, leave_out, pypi_name, relax
 from provisioner.requirements.pypi import IndexFitter
+from provisioner.requirements.uv import Picked
 from provisioner.requirements.uv_errors import LockFailure, parse_lock_failure
 from provisioner.resolve.specs import Spec
 from provisioner.rules.known_packages import needs_numpy_1
-from provisioner.rules.requirement_syntax import parse_release
+from provisioner.rules.requirement_syntax import name_in, parse_release
+from provisioner.rules.stack import is_stack_package
 from provisioner.rules.versions import version
 from provisioner.rules.wanted import Wanted
 
 log = logging.getLogger(__name__)
 
 Attempt = Callable[[Additions], Locked]
+Picks = Mapping[str, Mapping[str, Picked]]
+"""The version of each Python package, by platform and name."""
 
 _OTHER_CAUSES = ("edited-meanwhile", "damaged-environment", "credential-in-url", "hash-mismatch", "private-package")
-_WAITS = "pixi has to install the environment to lock it, and --no-install forbids that"
+WAITS = "pixi has to install the environment to lock it, and --no-install forbids that"
 
 
 @dataclass(kw_only=True)
@@ -41,32 +47,42 @@ class Locking:
     may_relax: bool
     """Whether requirements are relaxed. Otherwise a conflict is the new package's fault, and an error."""
     constraints: Sequence[FittedRequirement] = ()
+    resolved: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """The versions that settling ended with, by platform. Only the first attempt uses them."""
     _constrained: set[tuple[str, str]] = field(default_factory=set)
     _known_good: set[str] = field(default_factory=set)
     """The requirements that are known to resolve together."""
 
     def lock(self, attempt: Attempt) -> Locked:
         while True:
+            resolved, self.resolved = self.resolved, {}
             try:
-                locked = attempt(self._additions())
+                locked = attempt(replace(self.additions(), resolved=resolved))
             except ProvisionError as error:
-                if not (
-                    _may_be_a_requirements_fault(error)
-                    and self._locked_on_pypi()
-                    and self._ask_for_less(error, attempt)
-                ):
+                if resolved and _may_be_a_requirements_fault(error):
+                    continue
+                if not (_may_be_a_requirements_fault(error) and self.ask_for_less(error, attempt)):
                     raise
                 continue
-            if self.may_relax and self._constrain(locked):
+            if self.may_relax and self.constrain(_picks_of(locked), locked.settings):
                 continue
             self._check_hashes(locked)
             if not (self.may_relax and (compiled := self._compiled_archives(locked))):
                 return locked
-            log.info("looking for versions that have wheels: %s", ", ".join(compiled))
-            options = self.record.pypi_options
-            self.record = replace(
-                self.record, pypi_options={**options, "no-build": [*options.get("no-build", ()), *compiled]}
-            )
+            self.bar_building(compiled)
+
+    def bar_building(self, names: Sequence[str]) -> None:
+        log.info("looking for versions that have wheels: %s", ", ".join(names))
+        options = self.record.pypi_options
+        self.record = replace(self.record, pypi_options={**options, "no-build": [*options.get("no-build", ()), *names]})
+
+    def change(self, platform: str, edit: Callable[[FittedRequirement], FittedRequirement | None]) -> None:
+        """Edit one platform's PyPI requirements. One for which `edit` gives None is dropped."""
+        rows = (
+            edit(each) if (each.platform, each.kind) == (platform, "pypi") else each
+            for each in self.record.requirements
+        )
+        self.record = replace(self.record, requirements=list(filter(None, rows)))
 
     def agree_with_conda(self) -> dict[str, list[Spec]]:
         """Relax the PyPI requirements that conda's packages contradict, and return the conda specs by platform."""
@@ -80,7 +96,7 @@ class Locking:
     def _on_platform(self, platform: str) -> list[FittedRequirement]:
         return [fitted for fitted in self.record.requirements if fitted.platform == platform]
 
-    def _additions(self, only: Sequence[str] | None = None) -> Additions:
+    def additions(self, only: Sequence[str] | None = None) -> Additions:
         """Return what the manifest gets. `only` names the PyPI requirements to keep."""
         conda = self.agree_with_conda()
         kept = [fitted for fitted in self._locked_on_pypi() if only is None or fitted.name in only]
@@ -94,12 +110,16 @@ class Locking:
     def _locked_on_pypi(self) -> list[FittedRequirement]:
         return [fitted for fitted in self.record.requirements if fitted.kind == "pypi" and fitted.status == "locked"]
 
-    def _ask_for_less(self, error: ProvisionError, attempt: Attempt) -> bool:
+    def ask_for_less(
+        self, error: ProvisionError, attempt: Callable[[Additions], object], *, one_at_a_time: bool = False
+    ) -> bool:
         """Relax the requirements that a failure points to. Return False if they are not what failed."""
         failure = parse_lock_failure(error.detail or error.findings[0].evidence)
         platforms = [failure.platform] if failure.platform in self.solvers else list(self.solvers)
-        if self._hold_conda_back(failure, platforms):
+        if self._hold_conda_back(failure, platforms) or (self.may_relax and self._relax_conda_pin(failure, platforms)):
             return True
+        if not self._locked_on_pypi():
+            return False
         waits = error.findings[0].cause == "lock-needs-install"
         if not self.may_relax or (
             isinstance(error, BadInput) and not waits and not any(fitted.source for fitted in self._locked_on_pypi())
@@ -111,12 +131,19 @@ class Locking:
         else:
             blamed = [fitted for name in failure.mentions for fitted in candidates if fitted.name == name]
         capped = [fitted for fitted in blamed if waits or is_capped(fitted)]
+        if one_at_a_time:
+            # A checked wheel can only be left out, so a plain pin gives way first.
+            capped = sorted(capped, key=lambda fitted: not (fitted.hashes or fitted.source))[-1:]
         names = {fitted.name for fitted in capped or blamed[-1:]} or self._first_to_fail(attempt)
         if not names:
             return False
-        log.info("locking again, with less asked of %s", ", ".join(sorted(names)))
+        log.log(
+            logging.DEBUG if one_at_a_time else logging.INFO,
+            "locking again, with less asked of %s",
+            ", ".join(sorted(names)),
+        )
         mended = [
-            (replace(fitted, status="waiting", why=_WAITS) if waits else self._relax(fitted, failure))
+            (replace(fitted, status="waiting", why=WAITS) if waits else self._relax(fitted, failure))
             if fitted.name in names and fitted in (candidates if blamed else self._locked_on_pypi())
             else fitted
             for fitted in self.record.requirements
@@ -168,12 +195,34 @@ class Locking:
         self.record = replace(self.record, requirements=[*self.record.requirements, *held])
         return bool(held)
 
-    def _constrain(self, locked: Locked) -> bool:
-        """Turn each constraint that the lock breaks into a requirement, and return whether any was."""
+    def _relax_conda_pin(self, failure: LockFailure, platforms: Sequence[str]) -> bool:
+        """Relax a conda package's pin that the stack's wheels, or a package with no pin of its own, contradict."""
+        pinned = {fitted.name for fitted in self._locked_on_pypi() if is_capped(fitted)}
+        for parent, needed, limits in failure.dependencies:
+            for fitted in self.record.requirements:
+                is_pin = (fitted.kind, fitted.status) == ("conda", "locked") and fitted.version not in ("", limits)
+                is_of_stack = is_stack_package(canonicalize_name(name_in(parent)), "pypi")
+                if (
+                    is_pin
+                    and pypi_name(fitted.name) == needed
+                    and fitted.platform in platforms
+                    and (is_of_stack or pinned.isdisjoint(failure.mentions))
+                ):
+                    solver = self.solvers[fitted.platform]
+                    why = f"{name_in(parent)} needs {needed}{limits}"
+                    fits = solver.solve([spec_of(fitted.name, limits)]) and not fitted.why
+                    relaxed = replace(fitted, version=limits, why=why) if fits else leave_out(fitted, why)
+                    rows = [relaxed if each == fitted else each for each in self.record.requirements]
+                    self.record = replace(self.record, requirements=rows)
+                    return True
+        return False
+
+    def constrain(self, picks: Picks, settings: Settings) -> bool:
+        """Turn each constraint that a resolution breaks into a requirement, and return whether any was."""
         before = self.record.requirements
-        for limit in (*self.constraints, *_unstated_limits(locked, self.index)):
+        for limit in (*self.constraints, *self._unstated_limits(picks, settings)):
             key, python = (limit.platform, limit.name), self.solvers[limit.platform].stack.python
-            present = _locked_version(locked, *key)
+            present = picks[limit.platform].get(limit.name, Picked("")).version
             if key in self._constrained or not present or spec_of(limit.name, limit.version).allows(present):
                 continue
             self._constrained.add(key)
@@ -186,6 +235,26 @@ class Locking:
             )
         return self.record.requirements != before
 
+    def _unstated_limits(self, picks: Picks, settings: Settings) -> Iterator[FittedRequirement]:
+        """Yield the limits that the catalogue knows and that packages' metadata leaves out."""
+        for platform, some in picks.items():
+            limit = partial(FittedRequirement, kind="pypi", platform=platform)
+            stack = replace(self.solvers[platform].stack, gpus=settings.request.gpus)
+            for name, picked in some.items():
+                package, release = settings.known.special(name), parse_release(picked.version)
+                if package and package.limits and release and not (package.kernels or is_stack_package(name, "pypi")):
+                    wanted = Wanted.of(package, Requirement(name), stack, keep_variant=True)
+                    offered = (
+                        [] if wanted.allows(release) else self.index.wheels(wanted.name, "", platform, stack.python)
+                    )
+                    if newest := max(filter(wanted.allows, (file.release for file in offered)), default=None):
+                        why = f"{name} {release} is for another torch or CUDA"
+                        yield limit(name=wanted.name, place=name, version=f"=={newest}", why=why)
+                if needs_numpy_1(name, version(picked.version)):
+                    yield limit(
+                        name="numpy", place=name, version="<2", why=f"{name} {release} loads only beside NumPy 1"
+                    )
+
     def _check_hashes(self, locked: Locked) -> None:
         """Raise if a package that only others require lacks the hash that a constraint gives it."""
         for limit in filter(lambda limit: limit.hashes, self.constraints):
@@ -195,7 +264,7 @@ class Locking:
                     url = place if "://" in place else (locked.project.root / place).as_uri()
                     self.index.client.transport.copy(url, limit.hashes)
 
-    def _first_to_fail(self, attempt: Attempt) -> set[str]:
+    def _first_to_fail(self, attempt: Callable[[Additions], object]) -> set[str]:
         """Find by halving the requirement that breaks the lock. Return none if it fails without them all."""
         names = list(dict.fromkeys(fitted.name for fitted in self._locked_on_pypi()))
         names.sort(key=lambda name: name not in self._known_good)
@@ -203,7 +272,7 @@ class Locking:
         while fails - locks > 1:
             count = (locks + fails) // 2
             try:
-                attempt(self._additions(names[:count]))
+                attempt(self.additions(names[:count]))
                 locks = count
             except ProvisionError as error:
                 if not _may_be_a_requirements_fault(error):
@@ -227,29 +296,12 @@ class Locking:
         ]
 
 
-def _locked_version(locked: Locked, platform: str, name: str) -> str:
-    wheels = {str(canonicalize_name(spelled)): wheel for spelled, wheel in locked.lock.wheels[platform].items()}
-    package = wheels.get(name) or locked.lock.packages[platform].get(name)
-    return package.version if package else ""
-
-
-def _unstated_limits(locked: Locked, index: IndexFitter) -> Iterator[FittedRequirement]:
-    for platform, wheels in locked.lock.wheels.items():
-        for name, wheel in wheels.items():
-            package, release = locked.settings.known.special(name), parse_release(wheel.version)
-            if package and package.limits and release and not package.kernels and not is_stack_package(name, "pypi"):
-                stack = locked.stack_for_named_gpus(platform)
-                wanted = Wanted.of(package, Requirement(name), stack, keep_variant=True)
-                suited = [] if wanted.allows(release) else [file.release for file in index.client.wheels(wanted.name)]
-                if newest := max(filter(wanted.allows, suited), default=None):
-                    why = f"{name} {wheel.version} is for another torch or CUDA"
-                    limit = f"=={newest}"
-                    yield FittedRequirement(
-                        name=wanted.name, kind="pypi", platform=platform, place=name, version=limit, why=why
-                    )
-            if needs_numpy_1(name, version(wheel.version)):
-                why = f"{name} {wheel.version} loads only beside NumPy 1"
-                yield FittedRequirement(name="numpy", kind="pypi", platform=platform, place=name, version="<2", why=why)
+def _picks_of(locked: Locked) -> Picks:
+    return {
+        platform: {pypi_name(name): Picked(package.version) for name, package in locked.lock.packages[platform].items()}
+        | {name: Picked(release) for name, release in locked.wheel_versions(platform).items()}
+        for platform in locked.plans
+    }
 
 
 def _may_be_a_requirements_fault(error: ProvisionError) -> bool:

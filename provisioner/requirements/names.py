@@ -1,4 +1,4 @@
-"""Which packages provision chooses, their names in conda and on PyPI, and how a pin is relaxed."""
+"""Packages' names in conda and on PyPI, and how a pin is relaxed."""
 
 import re
 from collections.abc import Callable
@@ -8,23 +8,6 @@ from provisioner.project.requirements import FittedRequirement
 from provisioner.rules.known_packages import is_standard, name_on_index
 from provisioner.rules.requirement_syntax import split_clauses
 from provisioner.rules.versions import Version, version
-
-_TORCH = r"torch|pytorch|torchvision|torchaudio|triton|pytorch-triton|python|pip|setuptools|wheel|ninja|cuda-toolkit"
-_CUDA_LIBRARIES = "cublas|cudnn|cufft|cufile|curand|cusolver|cusparse|cusparselt|nccl|nvjitlink|nvtx|nvshmem|nvvm"
-_STACK_PACKAGES = {
-    "pypi": re.compile(rf"{_TORCH}|nvidia-(?:{_CUDA_LIBRARIES}|cuda-[a-z-]+?)(?:-cu[0-9]+)?|nvidia-pyindex"),
-    "conda": re.compile(
-        rf"{_TORCH}|pytorch-(?:cpu|gpu|cuda|mutex)|libtorch|torchtriton|cpuonly|python_abi|ccache"
-        rf"|cuda|cuda[0-9]+|cuda-(?!python).*|cudatoolkit.*|nvcc.*|nsight-.*|gds-tools"
-        rf"|(?:lib)?(?:{_CUDA_LIBRARIES}|npp|nvjpeg|nvfatbin)(?:-dev|-static)?"
-        r"|(?:gcc|gxx|binutils|sysroot|kernel-headers|ld)(?:_.*)?|(?:c-|cxx-)compiler|compilers|lib(?:gcc|stdcxx|gomp).*"
-        r"|vs20[0-9]{2}.*|vc|vc14.*|ucrt|_.*|mkl.*|blas|(?:intel|llvm)-openmp"
-    ),
-}
-
-
-def is_stack_package(name: str, kind: str) -> bool:
-    return bool(_STACK_PACKAGES[kind].fullmatch(name))
 
 
 def is_part_of_python(name: str, python: Version) -> bool:

@@ -26,9 +26,10 @@ from provisioner.project.manifest import (
 )
 from provisioner.project.requirements import FittedRequirement
 from provisioner.project.settings import Settings
-from provisioner.requirements.names import is_stack_package, leave_out, looser_limits, pypi_name, relax
+from provisioner.requirements.names import leave_out, looser_limits, pypi_name, relax
 from provisioner.resolve.search import Resolution
 from provisioner.rules.requirement_syntax import parse_limits, select_for_platform
+from provisioner.rules.stack import is_stack_package
 from provisioner.rules.versions import Version, dotted, version
 from provisioner.scan.package import Package
 from provisioner.sources.client import IndexClient
@@ -63,8 +64,15 @@ class IndexFitter:
             )
         return f"it has no wheel for Python {dotted(python[:2])}"
 
+    def glibc_for(self, fitted: FittedRequirement, python: Version) -> Version:
+        """Return the glibc that a requirement's wheels need, where none of them fits the present one."""
+        if self.has_wheel(fitted.name, fitted.version, fitted.platform, python):
+            return ()
+        wheels = replace(self, glibc=(99,)).wheels(fitted.name, fitted.version, fitted.platform, python)
+        return min((wheel.oldest_glibc(fitted.platform) for wheel in wheels), default=())
+
     def has_wheel(self, name: str, limits: str, platform: str, python: Version) -> bool:
-        return bool(self._wheels(name, limits, platform, python))
+        return bool(self.wheels(name, limits, platform, python))
 
     def usable(self, name: str, platform: str, python: Version) -> list[File]:
         """Return the wheels that fit, and the source archives."""
@@ -76,7 +84,7 @@ class IndexFitter:
         hashed = f"{file.url}#sha256={self.client.sha256(file)}" if not file.url.startswith("file:") else file.url
         return location_of(hashed, self.root)
 
-    def _wheels(self, name: str, limits: str, platform: str, python: Version) -> list[File]:
+    def wheels(self, name: str, limits: str, platform: str, python: Version) -> list[File]:
         allowed, released = parse_limits(limits), set(self.client.wheels(name))
         return [file for file in self.usable(name, platform, python) if file in released and file.release in allowed]
 
@@ -87,7 +95,7 @@ class IndexFitter:
             seen.update(level)
             below: dict[str, str] = {}
             for name, limits in level.items():
-                wheels = self._wheels(name, limits, fitted.platform, python)
+                wheels = self.wheels(name, limits, fitted.platform, python)
                 if not wheels:
                     return True
                 needs = self.client.requirements(max(wheels, key=lambda wheel: wheel.release)) or []
@@ -142,7 +150,7 @@ class IndexFitter:
                 continue
             if not package.is_extension:
                 return relax(fitted, "there is no such release", limits.__eq__) if limits != fitted.version else fitted
-            if has_wheel(""):
+            if has_wheel("") and not (package.builds_with_torch and limits == fitted.version):
                 return relax(fitted, no_wheel, has_wheel)
             if package.builds_with_torch or not self.has_compiled_wheels(name):
                 return archive

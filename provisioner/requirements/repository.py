@@ -1,14 +1,16 @@
 """Read a repository's requirements and extensions, fit them to the chosen stack, and say what became of each."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from packaging.requirements import Requirement as Parsed
 
 from provisioner import process
-from provisioner.errors import MachineLacks, NetworkOrDisk, NoStack
+from provisioner.errors import BadInput, MachineLacks, NetworkOrDisk, NoStack
 from provisioner.findings import Finding
+from provisioner.portable.plan import host_platform
 from provisioner.project.editing import user_names
 from provisioner.project.generated import read_record
 from provisioner.project.manifest import Manifest, location_of
@@ -21,30 +23,37 @@ from provisioner.project.requirements import (
 )
 from provisioner.project.settings import Settings
 from provisioner.redact import redact
+from provisioner.repairs import RecordedRepair
 from provisioner.requirements.conda import CondaSolver, no_second_torch, spec_of
 from provisioner.requirements.cuda_packages import CudaPackages
 from provisioner.requirements.fetched import FetchedExtensions, pin_extension
 from provisioner.requirements.fitting import Fitting
 from provisioner.requirements.locking import Locking
-from provisioner.requirements.names import is_stack_package
 from provisioner.requirements.pypi import IndexFitter
+from provisioner.requirements.settling import settle
+from provisioner.requirements.undeclared import Undeclared, names_of
 from provisioner.resolve.catalog import Catalog, ChannelCatalog
 from provisioner.resolve.consent import Consent
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import parse_spec
-from provisioner.rules.requirement_syntax import parse_limits
-from provisioner.rules.stack import COMPANIONS, Need, Stack
+from provisioner.rules.requirement_syntax import name_in, parse_limits
+from provisioner.rules.stack import COMPANIONS, Need, Stack, is_stack_package
 from provisioner.rules.versions import Version, dotted
 from provisioner.rules.wanted import Wanted
+from provisioner.scan.declarations import read_declarations
+from provisioner.scan.imports import Import
 from provisioner.scan.metadata import package_name
-from provisioner.scan.pip_file import COMPUTED, INVALID, Entry
+from provisioner.scan.package import Package
+from provisioner.scan.pip_file import COMPUTED, INVALID, Entry, PipFiles
 from provisioner.scan.repository import Repo, folder_of, in_build_order, read_repo, required_names
 from provisioner.scan.requirements import Requirement, Requirements, classify, indexes_in_files
 from provisioner.scan.tree import Tree
-from provisioner.sources.extension import Extension
+from provisioner.sources.extension import Extension, Folder
 from provisioner.sources.index import ASSUMED_GLIBC
 
 log = logging.getLogger(__name__)
+
+_MOST_SIDE_SCRIPTS = 40
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +66,10 @@ class Repository:
     """Whether they are locked."""
     typed: Sequence[Requirement] = ()
     """The requirements in [tool.provision], which are always locked."""
+    settings: Settings
+    """The stored ones, with the entry points and repairs that reading the code has given."""
+    undeclared: Undeclared
+    side_scripts: Mapping[str, Sequence[Import]] = field(default_factory=dict)
 
     @property
     def declared(self) -> Requirements:
@@ -102,27 +115,87 @@ class FittedRepository:
 
 
 def read_repository(
-    manifest: Manifest, stored: Settings, *, requirements: bool | None = None, build: bool = False
+    manifest: Manifest, stored: Settings, *, requirements: bool | None = None, build: bool = False, look: bool = False
 ) -> Repository | None:
     """Read the requirements and extensions, which needs no stack. Return None for a project that never asked for them.
 
-    `requirements` and `build` are the command's flags.
+    `requirements` and `build` are the command's flags. With `look`, the code is read too, for its entry points and
+    for what they import.
     """
     project, is_new = manifest.project, manifest.settings is None
     before = read_repository_record(project)
-    in_use = stored.requirements or stored.extensions or stored.cuda_packages or before.found or before.requirements
-    if not (is_new or requirements or build or in_use):
+    in_use = stored.requirements or stored.extensions or stored.own_requirements or before.found or before.requirements
+    if not (is_new or requirements or build or in_use or look):
         return None
-    repo = read_repo(
-        Tree(project.root, read_record(project).files), stored.extensions, before.found, project.manifest.name
-    )
+    tree = Tree(project.root, read_record(project).files)
+    wants_all = requirements is not False and (is_new or requirements or (look and stored.requirements))
+    declarations = read_declarations(tree) if wants_all or stored.instructions or look else None
+    instructions = bool(stored.instructions or (wants_all and declarations and declarations.adds_anything))
+    if declarations and not instructions:
+        declarations = replace(declarations, firm=[], files={}, stated=[])
+    settings = replace(stored, instructions=instructions and requirements is not False)
+    side: dict[str, list[Import]] = {}
+
+    def read(extensions: Sequence[Extension]) -> Undeclared:
+        repo = read_repo(tree, extensions, before.found, project.manifest.name, declarations)
+        own = [
+            *user_names(manifest, stored, host_platform()),
+            *map(name_in, stored.cuda_packages),
+            *names_of(stored.repairs),
+        ]
+        return Undeclared(tree=tree, repo=repo, known=stored.known, others=own)
+
+    undeclared = read(stored.extensions)
+    if look:
+        settings, side = _with_entry_points(settings, undeclared)
+        new = undeclared.repairs(settings.entry_points) if requirements is not False else []
+        settings = with_repairs(settings, [each for each in new if each.key not in before.repaired], tree)
+        undeclared = read(settings.extensions) if settings.extensions != stored.extensions else undeclared
+    repo = undeclared.repo
     if requirements is None:
         declared = repo.requirements
         requirements = stored.requirements or (is_new and bool(declared.packages or declared.unread or repo.extensions))
-    name = project.manifest.name
-    entries = [Entry(name, _line_of(text, manifest), "pip", text) for text in stored.cuda_packages]
-    typed = [replace(each, kind="pypi", location="") for each in classify(Tree(project.root), {".": entries}).packages]
-    return Repository(manifest=manifest, repo=repo, before=before, requirements=requirements, typed=typed)
+    return Repository(
+        manifest=manifest,
+        repo=repo,
+        before=before,
+        requirements=requirements,
+        typed=_own_requirements(settings, manifest, tree),
+        settings=settings,
+        undeclared=undeclared,
+        side_scripts=side,
+    )
+
+
+def _with_entry_points(settings: Settings, undeclared: Undeclared) -> tuple[Settings, dict[str, list[Import]]]:
+    """Return the settings with entry points, and what each side script would need besides."""
+    if settings.entry_points:
+        return settings, {}
+    found = undeclared.entry_points()
+    side = {target: undeclared.unprovided([target]) for target in list(found.side)[:_MOST_SIDE_SCRIPTS]}
+    side = {target: [each for each in needs if each in found.side[target]] for target, needs in side.items()}
+    return replace(settings, entry_points=tuple(found.main)), {target: needs for target, needs in side.items() if needs}
+
+
+def with_repairs(settings: Settings, repairs: Sequence[RecordedRepair], tree: Tree) -> Settings:
+    """Add repairs. The folder of one that records a package joins the list of extensions."""
+    new = [each for each in repairs if each.key not in {old.key for old in settings.repairs}]
+    folders = [each.target for each in new if each.action == "record" and each.target not in settings.extension_folders]
+    extensions = [Extension(name=Package(tree, folder).name, source=Folder(folder)) for folder in folders]
+    return replace(settings, repairs=(*settings.repairs, *new), extensions=(*settings.extensions, *extensions))
+
+
+def _own_requirements(settings: Settings, manifest: Manifest, tree: Tree) -> list[Requirement]:
+    """Parse the requirements in [tool.provision]. A repair's place is the one that its reason starts with."""
+    entries = []
+    for text, why in settings.own_requirements:
+        cited = re.match(r"(\S+):([0-9]+) ", why)
+        path, line = (cited[1], int(cited[2])) if cited else (manifest.project.manifest.name, _line_of(text, manifest))
+        entries += [each for each in PipFiles(tree).line(path, line, text) if each.kind in ("pip", "unread")]
+    found = classify(tree, {".": entries})
+    if found.unread:
+        raise BadInput(f"in [tool.provision], {found.unread[0].text}")
+    return [replace(each, kind="pypi", location="") if each.kind == "folder" else each for each in found.packages]
 
 
 def _line_of(text: str, manifest: Manifest) -> int:
@@ -142,6 +215,7 @@ def fit_repository(
     edited: bool,
     added: Collection[str] = (),
     dry_run: bool = False,
+    may_install: bool = True,
 ) -> FittedRepository:
     """Fit the requirements to a stack. What was decided for the same files and stack stays, unless `refit` is set.
 
@@ -164,7 +238,8 @@ def fit_repository(
     record, fitting = RepositoryRecord(found=repo.found), None
     settings = replace(settings, requirements=repository.requirements, extensions=tuple(fetched.extensions))
     declared = repository.declared
-    if repository.requirements or repository.typed or (manifest.settings and manifest.settings.cuda_packages):
+    resolved: Mapping[str, Mapping[str, str]] = {}
+    if repository.requirements or repository.typed or (manifest.settings and manifest.settings.own_requirements):
         users = {platform: user_names(manifest, settings, platform) for platform in solvers}
         inputs = input_digests(declared.entries)
 
@@ -184,6 +259,12 @@ def fit_repository(
             ):
                 cudas = [(solver.stack.torch_cuda, now.request.gpus) for solver in solvers.values()]
                 parts += [cudas, now.cuda_packages, now.compile, now.find_links, now.packages]
+            parts += [[each.key for each in now.repairs if each.action != "restore"]] if now.repairs else []
+            parts += (
+                [sorted(each.name + each.version + each.location for each in declared.packages)]
+                if now.instructions
+                else []
+            )
             return digest_of(parts)
 
         same = key(settings) == before.fitted_to
@@ -214,6 +295,15 @@ def fit_repository(
             )
             try:
                 fitting.fit(declared)
+                record = RepositoryRecord(
+                    requirements=fitting.results,
+                    channels=fitting.channels,
+                    pypi_options=_named_by_files(manifest, declared),
+                )
+                locking = Locking(
+                    record=record, solvers=solvers, index=fitting.index, may_relax=True, constraints=fitting.constraints
+                )
+                settle(locking, fitting, manifest, resolution, may_install=may_install)
             except NetworkOrDisk as error:
                 fix = f"{error.findings[0].fix}\n--no-requirements leaves the repository's requirements out"
                 raise NetworkOrDisk.of([replace(error.findings[0], fix=fix.strip())]) from None
@@ -221,25 +311,27 @@ def fit_repository(
             sources = dict.fromkeys([*(settings.sources if edited else ()), *consent.used])
             settings = replace(settings, extensions=tuple(fetched.kept()), sources=tuple(sources))
             settings = _with_glibc(settings, max(cuda.glibc, settings.glibc if edited else ()), index)
-            record = RepositoryRecord(
+            index, resolved = fitting.index, locking.resolved
+            record = replace(
+                locking.record,
                 inputs=inputs,
                 found=repo.found,
                 fetched=fetched.now,
                 fitted_to=key(settings),
-                requirements=fitting.results,
-                channels=fitting.channels,
-                pypi_options=_named_by_files(manifest, declared),
                 computed=any(entry.text == COMPUTED for entry in fitting.unread),
             )
     else:
         settings = replace(settings, sources=())
     settings = replace(settings, extensions=tuple(_sort_for_building(settings.extensions, manifest, fetched)))
     locking = Locking(
-        record=record,
+        record=replace(
+            record, repaired=list(dict.fromkeys([*before.repaired, *(each.key for each in settings.repairs)]))
+        ),
         solvers=solvers,
         index=index,
         may_relax=not edited or fitting is not None,
         constraints=fitting.constraints if fitting else (),
+        resolved=resolved,
     )
     return FittedRepository(settings=settings, locking=locking, repository=repository, fitting=fitting)
 

@@ -1,8 +1,7 @@
 """Resolve a request, then fit as much as possible of what the sources need, and warn of the rest."""
 
-import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from provisioner.findings import Finding
 from provisioner.resolve import conflicts
@@ -17,8 +16,6 @@ from provisioner.resolve.trial import CCACHE
 from provisioner.rules.architectures import concerns_gpu
 from provisioner.rules.stack import COMPANIONS, Need, Stack
 from provisioner.rules.versions import Version, dotted
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -104,6 +101,8 @@ class Resolved:
     """Where wheels were not asked for, why conda would not do."""
     missed: tuple[Need, ...] = ()
     """The limits that the stack only comes as near to as it can."""
+    preferred: Mapping[str, str] = field(default_factory=dict)
+    """Why another torch or Python than the usual one was taken."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,8 +125,12 @@ def resolve(
     ask: Ask,
     command: Command,
     prebuilt: Mapping[str, Sequence[Constraint]] = {},
+    kept_pins: Mapping[Version, int] = {},
 ) -> Resolved:
-    """Find a stack. `prebuilt` lists, for each CUDA package, the ways in which a stack would spare compiling it."""
+    """Find a stack. `prebuilt` lists, for each CUDA package, the ways in which a stack would spare compiling it.
+
+    `kept_pins` counts the repository's requirements that each Python can have as they are.
+    """
     linux = [platform for platform in constraints.platforms if platform != "win-64"]
     needs = [need for need in needs if any(map(need.applies_to, constraints.platforms))]
     optional = [need for need in needs if need.package and need.package not in COMPANIONS]
@@ -141,8 +144,10 @@ def resolve(
 
     limits = sorted((need for need in needs if need not in optional), key=_importance)
     found, met, unmet = _fit_needs(finder, constraints, limits, ask, command)
-    if all(miss.need.package or miss.need.declared for miss in unmet):
-        found = _prefer_prebuilt(finder, _with_needs(constraints, met), found, prebuilt)
+    nearest, settled = _nearest_to(finder, unmet), _with_needs(constraints, met)
+    preferred: dict[str, str] = {}
+    found, settled = _prefer_python(nearest, settled, found, kept_pins, preferred)
+    found = _prefer_prebuilt(nearest, settled, found, prebuilt, preferred)
     why_wheels = _why_wheels(finder, constraints, met) if found.torch_from == "wheels" else ""
     for need in optional:
         where = filter(need.applies_to, constraints.platforms)
@@ -155,6 +160,7 @@ def resolve(
     lacking = dict.fromkeys(miss.need.package for miss in unmet if miss.need.package in COMPANIONS)
     return Resolved(
         resolution=found,
+        preferred=preferred,
         missed=tuple(miss.need for miss in unmet if not miss.need.package),
         met=tuple(_drop_repeats(met)),
         warnings=tuple(warnings),
@@ -204,53 +210,79 @@ def _fit_needs(
             )
             unmet.append(Unmet(need, rivals=tuple(rivals), wheels_would_do=on_wheels))
 
-    missed = [constraint_of_need(miss.need) for miss in unmet if not miss.need.package]
-    if missed:
-        nearest = replace(finder, distance=lambda stack: conflicts.distance(stack, missed))
-        found = find_unblocked(nearest, _with_needs(constraints, met)) or found
+    if any(not miss.need.package for miss in unmet):
+        found = find_unblocked(_nearest_to(finder, unmet), _with_needs(constraints, met)) or found
     return found, met, unmet
 
 
-def _prefer_prebuilt(
-    finder: Finder, constraints: Constraints, found: Resolution, prebuilt: Mapping[str, Sequence[Constraint]]
-) -> Resolution:
-    """Move to a stack for which more packages exist prebuilt, if it meets the same needs and suits the GPUs as well."""
+def _nearest_to(finder: Finder, unmet: Sequence[Unmet]) -> Finder:
+    """Return a finder that prefers the stacks nearest to the limits that cannot be met."""
+    missed = [constraint_of_need(miss.need) for miss in unmet if not miss.need.package]
+    return replace(finder, distance=lambda stack: conflicts.distance(stack, missed)) if missed else finder
 
-    def stack(resolution: Resolution) -> Stack:
-        return next(iter(resolution.choices.values())).stack
 
+def _stack(resolution: Resolution) -> Stack:
+    return next(iter(resolution.choices.values())).stack
+
+
+def _suits_gpus_as_well(other: Resolution, found: Resolution) -> bool:
     def strain(resolution: Resolution) -> int:
         return sum(concerns_gpu(finding) for choice in resolution.choices.values() for finding in choice.findings)
 
+    return strain(other) <= strain(found)
+
+
+def _prefer_python(
+    finder: Finder, constraints: Constraints, found: Resolution, kept_pins: Mapping[Version, int], why: dict[str, str]
+) -> tuple[Resolution, Constraints]:
+    """Move to the Python that keeps the most pins. Return the stack, and the constraints that hold it there."""
+    own = _stack(found).python[:2]
+    better = [python for python, count in kept_pins.items() if count > kept_pins.get(own, count)]
+    for python in sorted(better, key=lambda python: (-kept_pins[python], abs(python[1] - own[1]))):
+        exact = constraints.plus(*Constraints.exactly("python", python).items)
+        if (other := find_unblocked(replace(finder), exact)) and _suits_gpus_as_well(other, found):
+            more = kept_pins[python] - kept_pins[own]
+            why["Python"] = f"it keeps {more} more of the repository's pins than {dotted(own)}"
+            return other, exact
+    fewer = any(count < kept_pins.get(own, 0) for count in kept_pins.values())
+    return found, constraints.plus(*Constraints.exactly("python", own).items) if fewer else constraints
+
+
+def _prefer_prebuilt(
+    finder: Finder,
+    constraints: Constraints,
+    found: Resolution,
+    prebuilt: Mapping[str, Sequence[Constraint]],
+    why: dict[str, str],
+) -> Resolution:
+    """Move to a stack for which more packages exist prebuilt, if it meets the same needs and suits the GPUs as well."""
     for name, ways in prebuilt.items():
-        if any(way.kind == "torch" and stack(found).torch in way.span for way in ways):
+        if any(way.kind == "torch" and _stack(found).torch in way.span for way in ways):
             constraints = constraints.plus(*(way for way in ways if way.kind == "torch"))
             continue
         others = (find_unblocked(replace(finder), constraints.plus(way)) for way in ways)
         best = max(
-            (each for each in others if each and strain(each) <= strain(found)),
-            key=lambda each: stack(each).torch,
+            (each for each in others if each and _suits_gpus_as_well(each, found)),
+            key=lambda each: _stack(each).torch,
             default=None,
         )
         if not best:
             continue
         # A conda package only showed which stack it is for. Whether it is locked is decided with the requirements.
         parts: dict[Part, Version] = {
-            "torch": stack(best).torch,
-            "cuda": stack(best).cuda[:1],
-            "python": stack(best).python[:2],
+            "torch": _stack(best).torch,
+            "cuda": _stack(best).cuda[:1],
+            "python": _stack(best).python[:2],
         }
         exact = constraints.plus(
             *(each for part, value in parts.items() for each in Constraints.exactly(part, value).items)
         )
         if same := find_unblocked(replace(finder), exact):
-            if (stack(same).torch, stack(same).python[:2]) != (stack(found).torch, stack(found).python[:2]):
-                log.info(
-                    "preferring torch %s and Python %s, for which %s exists prebuilt",
-                    dotted(parts["torch"]),
-                    dotted(parts["python"]),
-                    name,
-                )
+            moved = {
+                "torch": _stack(same).torch != _stack(found).torch,
+                "Python": parts["python"] != _stack(found).python[:2],
+            }
+            why |= {part: f"{name} exists prebuilt for it" for part in moved if moved[part]}
             found, constraints = same, exact
     return found
 

@@ -90,6 +90,7 @@ class KnownPackage:
     limits: Sequence[Limit] = ()
     requires: Sequence[str] = ()
     numpy_2_from: str = ""
+    for_side_scripts: bool = False
 
     force_build: str = ""
     variables: Mapping[str, str] = field(default_factory=dict)
@@ -246,7 +247,22 @@ def _check_table(place: str, row: Any, blank: KnownPackage | Stacks) -> None:
             for entry in items:
                 _check_table(f"{place}.{key}", entry, _ROWS_WITHIN[key]())
         elif type(value) is not kind or not (kind is bool or all(_is_valid(key, item) for item in items)):
-            raise BadInput(f"{place}.{key} cannot be {value!r}", evidence="the manual's page on packages has examples")
+            raise BadInput(f"{place}.{key} cannot be {value!r}", evidence=f"write it like {_example(key, kind)}")
+
+
+def _example(key: str, kind: type) -> str:
+    texts = {"platforms": "linux-64", "settings": "KEY=VALUE", "releases": ">=2", "url": "https://HOST/cu{cuda}.html"}
+    text = (
+        '"2.5-2.8", "8.0-" or "-3.12"'
+        if key in _SPAN_KEYS
+        else f'"{texts.get(key, "https://HOST/PATH" if key == "git" else "text")}"'
+    )
+    forms = {
+        bool: "true",
+        dict: '{ NAME = "value" }',
+        list: "[{ ... }]" if key in _ROWS_WITHIN else f"[{text.partition(',')[0]}]",
+    }
+    return forms.get(kind, text)
 
 
 def _is_valid(key: str, text: object) -> bool:
@@ -260,6 +276,8 @@ def _is_valid(key: str, text: object) -> bool:
         return bool(parse_release(text))
     if key in ("name", "requires"):
         return bool(parse_requirement(text))
+    if key == "url" and "{" in re.sub(r"\{(?:version|torch|torch_minor|torch_digits|cuda|pytorch)\}", "", text):
+        return False
     valid = {"platforms": text in PLATFORMS, "settings": "=" in text, "releases": bool(parse_limits(text))}
     return valid.get(key, key not in ("git", "url", "forks_of") or bool(re.match(r"\w+://|\{pytorch\}|$", text)))
 
@@ -300,6 +318,11 @@ def needs_numpy_1(name: str, release: Version) -> bool:
         for package in known_packages()
         if package.numpy_2_from
     )
+
+
+def is_ever_standard(module: str) -> bool:
+    """Tell whether a module is in the standard library of any Python that a stack may have."""
+    return module in sys.stdlib_module_names or any(module in some for some in table("python")["standard"].values())
 
 
 def is_standard(module: str, python: Version) -> bool:

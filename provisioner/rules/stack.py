@@ -1,5 +1,6 @@
 """The versions that have to agree, and what a project's sources ask of them."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,6 +13,24 @@ Subject = Literal["cuda", "torch", "python", "gcc", "package"]
 
 COMPANIONS = ("torchaudio", "torchvision")
 """Compiled against one build of torch, so they have to come from where torch does, and never from pip."""
+
+_TORCH = r"torch|pytorch|torchvision|torchaudio|triton|pytorch-triton|python|pip|setuptools|wheel|ninja|cuda-toolkit"
+_CUDA_LIBRARIES = "cublas|cudnn|cufft|cufile|curand|cusolver|cusparse|cusparselt|nccl|nvjitlink|nvtx|nvshmem|nvvm"
+_STACK_PACKAGES = {
+    "pypi": re.compile(rf"{_TORCH}|nvidia-(?:{_CUDA_LIBRARIES}|cuda-[a-z-]+?)(?:-cu[0-9]+)?|nvidia-pyindex"),
+    "conda": re.compile(
+        rf"{_TORCH}|pytorch-(?:cpu|gpu|cuda|mutex)|libtorch|torchtriton|cpuonly|python_abi|ccache"
+        rf"|cuda|cuda[0-9]+|cuda-(?!python).*|cudatoolkit.*|nvcc.*|nsight-.*|gds-tools"
+        rf"|(?:lib)?(?:{_CUDA_LIBRARIES}|npp|nvjpeg|nvfatbin)(?:-dev|-static)?"
+        r"|(?:gcc|gxx|binutils|sysroot|kernel-headers|ld)(?:_.*)?|(?:c-|cxx-)compiler|compilers|lib(?:gcc|stdcxx|gomp).*"
+        r"|vs20[0-9]{2}.*|vc|vc14.*|ucrt|_.*|mkl.*|blas|(?:intel|llvm)-openmp"
+    ),
+}
+
+
+def is_stack_package(name: str, kind: str) -> bool:
+    """Tell whether provision chooses a package itself. `kind` is "pypi" or "conda"."""
+    return bool(_STACK_PACKAGES[kind].fullmatch(name))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,4 +123,5 @@ class Need:
 
     def __str__(self) -> str:
         what = self.name or f"{'CUDA' if self.subject == 'cuda' else self.subject} {self.allowed}"
-        return f"{self.path}:{self.line} {'declares' if self.declared else 'needs'} {what}: {self.why}"
+        place = f"{self.path}:{self.line}" if self.line else self.path.rstrip("/")
+        return f"{place} {'declares' if self.declared else 'needs'} {what}: {self.why}"

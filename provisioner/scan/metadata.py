@@ -51,6 +51,12 @@ def read_folder(tree: Tree, folder: str = "", names: tuple[str, ...] = (*LISTS, 
     return entries
 
 
+def read_list(tree: Tree, path: str) -> list[Entry]:
+    """Read a requirements file or a conda environment, whatever its name."""
+    folder, name = posixpath.split(path)
+    return read_folder(tree, folder, (name.lower(),))
+
+
 def package_name(entries: Iterable[Entry]) -> str:
     """Return the canonical name that the entries give their package, or ""."""
     name = next((entry.text.strip() for entry in entries if entry.kind == "name"), "")
@@ -58,11 +64,11 @@ def package_name(entries: Iterable[Entry]) -> str:
 
 
 def _read_file(name: str, source: SourceFile, tree: Tree, files: PipFiles) -> Iterator[Entry]:
-    if name == "requirements.txt":
-        return files.file(source.path)
     if name == "setup.py":
         return _read_setup_py(source, tree, files)
     readers = {"pyproject.toml": _read_pyproject, "setup.cfg": _read_setup_cfg}
+    if name not in readers and not name.endswith((".yml", ".yaml")):
+        return files.file(source.path)
     return readers.get(name, _read_environment_yml)(source, files)
 
 

@@ -4,8 +4,10 @@ import os
 import posixpath
 import re
 from functools import cached_property
+from importlib import metadata
 from pathlib import Path
 
+from provisioner.rules.requirement_syntax import name_in
 from provisioner.scan.metadata import METADATA, package_name, read_folder
 from provisioner.scan.pip_file import Entry
 from provisioner.scan.source import without_comments
@@ -32,7 +34,30 @@ class Package:
     @cached_property
     def entries(self) -> list[Entry]:
         """All that its metadata states, extras included."""
-        return read_folder(self.tree, self.folder, METADATA)
+        entries = read_folder(self.tree, self.folder, METADATA)
+        is_computed = not entries or any(entry.kind == "unread" and not entry.extra for entry in entries)
+        if is_computed and (built := self._built_metadata()):
+            return [*built, *(entry for entry in entries if entry.kind == "build")]
+        return entries
+
+    @property
+    def requirements(self) -> list[str]:
+        return [entry.text for entry in self.entries if entry.kind == "pip" and not entry.extra]
+
+    @property
+    def wheel_info(self) -> Path | None:
+        """Its .dist-info folder, where it is an unpacked wheel."""
+        return next((path.parent for path in (self.tree.root / self.folder).glob("*.dist-info/WHEEL")), None)
+
+    def _built_metadata(self) -> list[Entry]:
+        """Read what a wheel or a source archive says that its build computed. A checkout has no such file."""
+        top = self.tree.root / self.folder
+        eggs = [*top.glob("*.egg-info"), *top.glob("*/*.egg-info")] if (top / "PKG-INFO").is_file() else []
+        if not (info := self.wheel_info or next(iter(eggs), None)):
+            return []
+        built = metadata.Distribution.at(info)
+        plain = [text for text in built.requires or () if not re.search(r"\bextra *==", text)]
+        return [Entry("METADATA", 1, "name", built.name), *(Entry("METADATA", 1, "pip", text) for text in plain)]
 
     @property
     def name(self) -> str:
@@ -43,7 +68,7 @@ class Package:
     def is_buildable(self) -> bool:
         """Whether pip can build it. A pyproject.toml may hold nothing but tools' settings, pixi's among them."""
         packaged = any(table in self._pyproject for table in ("build-system", "[project", "[tool.poetry"))
-        return packaged or os.path.isfile(self.tree.root / self.folder / "setup.py")
+        return packaged or bool(self.wheel_info) or os.path.isfile(self.tree.root / self.folder / "setup.py")
 
     @property
     def has_project_table(self) -> bool:
@@ -63,7 +88,16 @@ class Package:
     @property
     def is_extension(self) -> bool:
         """Whether provision has to build it, and cannot leave that to pixi."""
-        return self.compiles or self.builds_with_torch
+        declared = {
+            name_in(entry.text).lower()
+            for entry in self.entries
+            if entry.kind == "build" and entry.path.endswith(".toml")
+        }
+        # pixi's isolated build has only what pyproject.toml declares, and a setuptools without pkg_resources.
+        undeclared = {
+            name for name in self.setup_imports & {"Cython", "numpy", "pkg_resources"} if name.lower() not in declared
+        }
+        return self.compiles or self.builds_with_torch or bool(undeclared)
 
     @property
     def setup_imports(self) -> set[str]:
@@ -87,6 +121,8 @@ class Package:
             if os.path.isfile(self.tree.root / parent / name / "__init__.py")
         }
         own = {self.name.replace("-", "_"), posixpath.basename(self.folder).replace("-", "_")}
+        listed = re.findall(r"""(?:py_modules|packages)=\[([^\]]*)\]""", self._setup_code)
+        own |= {name for text in listed for name in re.findall(r"""['"](\w+)""", text)} - _COMMON_FOLDERS
         return {*_COMPILED_MODULE.findall(self._setup_code), *own, *(packages - _COMMON_FOLDERS)} - {"", "."}
 
     @property

@@ -50,6 +50,8 @@ class Entry:
     """pip's --config-settings."""
     hashes: tuple[str, ...] = ()
     """pip's --hash, each as ALGORITHM:DIGEST."""
+    variables: tuple[tuple[str, str], ...] = ()
+    """Those that an install command sets."""
 
     @property
     def place(self) -> str:

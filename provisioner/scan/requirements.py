@@ -12,6 +12,8 @@ from urllib.parse import parse_qs, unquote
 from packaging import requirements as pep508
 from packaging.utils import canonicalize_name
 
+from provisioner.scan.declarations import Declarations, without_outranked
+from provisioner.scan.documents import is_document
 from provisioner.scan.metadata import package_name, read_folder
 from provisioner.scan.pip_file import Entry, inside
 from provisioner.scan.tree import Tree
@@ -42,6 +44,7 @@ class Requirement:
     """A URL, a path in the project, or a conda package's channel."""
     settings: tuple[str, ...] = ()
     hashes: tuple[str, ...] = ()
+    variables: tuple[tuple[str, str], ...] = ()
     place: str
     """FILE:LINE"""
 
@@ -57,13 +60,20 @@ class Requirements:
     """All that they were read from."""
 
 
-def read_requirements(tree: Tree, built: Collection[str], manifest: str = "") -> Requirements:
+def read_requirements(
+    tree: Tree, built: Collection[str], manifest: str = "", more: Declarations | None = None
+) -> Requirements:
     """Read the requirements of the top folder and of the `built` ones, with the extras that any of them asks for.
 
-    `manifest` is the file whose dependencies pixi reads itself.
+    `manifest` is the file whose dependencies pixi reads itself. `more` is what the repository declares elsewhere.
     """
     stated = {folder: read_folder(tree, folder) for folder in dict.fromkeys([".", *built])}
     stated["."] = [entry for entry in stated["."] if (entry.path, entry.kind, entry.extra) != (manifest, "pip", "")]
+    if more:
+        read = {entry.path for entries in stated.values() for entry in entries}
+        for folder, entries in more.files.items():
+            stated.setdefault(folder, []).extend(entry for entry in entries if entry.path not in read)
+        stated["."] += without_outranked(more.firm, [entry for entries in stated.values() for entry in entries])
     extras: dict[str, set[str]] = {folder: set() for folder in stated}
     names = {package_name(entries): folder for folder, entries in stated.items()}
     while True:
@@ -77,7 +87,9 @@ def read_requirements(tree: Tree, built: Collection[str], manifest: str = "") ->
             folder = wanted.location if wanted.kind == "folder" else names.get(wanted.name or "-", "")
             extras.get(folder, set()).update(wanted.extras)
         if sum(map(len, extras.values())) == before:
-            return found
+            # Whether an instruction holds depends on the prose around it, and that may be edited freely.
+            in_files = [entry for entry in found.entries if not (more and is_document(entry.path))]
+            return replace(found, entries=[*in_files, *(more.stated if more else ())])
 
 
 def indexes_in_files(root: Path, places: Iterable[Entry]) -> Indexes:
@@ -132,7 +144,9 @@ def _parse_conda(entry: Entry) -> Requirement:
 
 def _parse_pip(entry: Entry, tree: Tree, folder: str) -> Requirement:
     text = entry.text.strip()
-    blank = Requirement(kind="pypi", name="", settings=entry.settings, hashes=entry.hashes, place=entry.place)
+    blank = Requirement(
+        kind="pypi", name="", settings=entry.settings, hashes=entry.hashes, variables=entry.variables, place=entry.place
+    )
     if url := _URL.fullmatch(text):
         return _parse_url(replace(blank, kind="url", location=url[3], marker=url[4] or ""), url[1] or "", url[2] or "")
     path = _PATH.fullmatch(text)

@@ -4,7 +4,8 @@ import os
 import re
 import tarfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
@@ -63,7 +64,7 @@ class IndexClient:
         `obtain_consent` is called before the sources that need it are contacted, and raises if it is refused.
         """
         self.offline, self.prefix = offline, prefix
-        self._read_indexes, self._project, self._before = read_indexes, project, before
+        self._read_indexes, self._project, self.before = read_indexes, project, before
         self._obtain_consent = obtain_consent
         self._pages: dict[str, dict[str, list[File]] | None] = {}
         self._owners: dict[str, list[Source]] = {}
@@ -127,6 +128,13 @@ class IndexClient:
         if not stores or is_public(name) or self.is_on_private_index(name) or self._is_copied(name, having):
             return []
         return having
+
+    def prefetch(self, names: Collection[str]) -> None:
+        """Fetch these packages' pages side by side."""
+        if names:
+            self.has(min(names))  # The first call does the shared set-up, so it goes before the threads.
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(self.has, names))
 
     def has(self, name: str) -> bool:
         return bool(self.owners(name))
@@ -239,7 +247,7 @@ class IndexClient:
     def _by_name(self, links: Sequence[Link], only: str) -> dict[str, list[File]]:
         files: dict[str, list[File]] = {}
         for link in links:
-            if self._before and link.upload_time and link.upload_time > self._before:
+            if self.before and link.upload_time and link.upload_time > self.before:
                 continue
             with suppress(ValueError):
                 name, release, tags = _parse_file_name(link.filename, only)
@@ -293,7 +301,8 @@ def find_archive(source: Archive, index: IndexClient, python: Version = ()) -> F
     """Return the archive with the recorded hash, or else the newest that fits."""
     requirement = Requirement(source.requirement)
     name = canonicalize_name(requirement.name)
-    archives = [file for file in index.files(name) if not file.tags]
+    archives = [file for file in index.files(name) if bool(file.tags) == source.is_wheel]
+    archives = [file for file in archives if all(tag.platform == "any" for tag in file.tags)]
     fitting = [file for file in archives if not python or file.suits(python)]
     recorded = [file for file in fitting if source.sha256 == file.hashes.get("sha256")]
     if best := choose_file(recorded, requirement.specifier) or choose_file(fitting, requirement.specifier):
@@ -322,7 +331,7 @@ def unpack(source: Archive, index: IndexClient, folder: Path, downloads: Path) -
         found = find_archive(source, index)
         url, hashes = found.url, found.stated_hashes
     name = Link(url).filename
-    path = downloads / f"archive{''.join(Path(name).suffixes[-2:])}"
+    path = downloads / f"archive{'.zip' if source.is_wheel else ''.join(Path(name).suffixes[-2:])}"
     with path.open("wb") as file:
         sha256 = index.transport.copy(url, [f"sha256:{source.sha256}"] if source.sha256 else hashes, file)
     try:

@@ -25,6 +25,8 @@ class Archive:
     requirement: str
     """NAME==VERSION where it is recorded."""
     sha256: str = ""
+    is_wheel: bool = False
+    """Whether it is a pure Python wheel, which is installed as it is."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -135,10 +135,16 @@ def link_urls(texts: Iterable[str], folder: Path) -> list[str]:
         url, login = _locate(Setting("find-links", text.strip().strip('"'), "--find-links", folder))
         if login or redact(url) != url:
             raise BadInput("--find-links holds a credential", cause="credential-in-url", fix="put it in your .netrc")
-        if not url.startswith(("http://", "https://")) and not (url.startswith("file:") and local_path(url).exists()):
+        if not url.startswith(("http://", "https://")) and not (
+            url.startswith("file:") and _is_listing(local_path(url))
+        ):
             raise BadInput(f"--find-links {text} is neither a folder, a page nor an http(s) URL")
         urls.append(url)
     return urls
+
+
+def _is_listing(path: Path) -> bool:
+    return path.is_dir() or (path.is_file() and path.suffix in (".html", ".htm"))
 
 
 def nearest_settings(start: Path) -> list[Setting]:

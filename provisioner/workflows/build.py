@@ -71,6 +71,7 @@ class Preview:
     """A wheel's URL, or the sources at their version or commit."""
     files: int | None
     """How many would be compiled. None for a prebuilt wheel."""
+    installed: bool = False
     unchecked: bool = False
     """Whether the wheel is too large for a dry run to download and examine."""
 
@@ -100,6 +101,9 @@ def preview_targets(plan: BuildPlan) -> Iterator[Preview]:
     assert by_name
     for at, target in enumerate(plan.extensions):
         chosen = by_name.preview(target, plan.extensions[at + 1 :]) if is_named(target) else target
+        if isinstance(chosen, str):
+            yield Preview(name=name_of(target), source=f"{name_of(target)}=={chosen}", files=None, installed=True)
+            continue
         if not isinstance(chosen, Extension):
             name = canonicalize_name(chosen.file.name.partition("-")[0])
             yield Preview(name=name, source=chosen.file.url, files=None, unchecked=not chosen.sha256)
@@ -157,6 +161,7 @@ def _in_project(request: BuildRequest, project: Project, sources: list[Source], 
             context=context,
             links=[*link_urls(request.find_links, Path.cwd()), *link_urls(locked.settings.find_links, project.root)],
             compile_only=request.compiles,
+            makes_wheels=bool(request.out),
         )
         return BuildPlan(extensions=extensions, options=options, activate=lambda _: activate(), by_name=by_name)
     return replace(recorded_plan(locked, prefix, activate, options), extensions=extensions)
@@ -233,6 +238,7 @@ def _for_python(request: BuildRequest, sources: list[Source], context: Context) 
         context=context,
         links=link_urls(request.find_links, Path.cwd()),
         compile_only=request.compiles,
+        makes_wheels=bool(request.out),
     )
     with_toolchain = cache(existing.with_toolchain)
 

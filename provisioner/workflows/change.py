@@ -12,15 +12,18 @@ from provisioner.errors import BadInput, ProvisionError
 from provisioner.extensions.fetch import sources_of
 from provisioner.extensions.named import count_compiled_files
 from provisioner.extensions.targets import describe, name_of
+from provisioner.findings import Finding, join_lines
 from provisioner.install.sizes import locked_sizes, planned_sizes
 from provisioner.port.plan import plan_port
 from provisioner.portable.plan import host_platform, toolkit_choice_file
+from provisioner.process import quote
 from provisioner.project.checking import overrides
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest, location_of
 from provisioner.project.moves import lock_moves, pinned_moves
 from provisioner.project.project import Project
 from provisioner.project.requirements import prebuilt_packages
+from provisioner.project.settings import Settings, parse_entry_point
 from provisioner.requirements.repository import log_passed_over, read_repository, requirement_findings
 from provisioner.resolve.request import Request
 from provisioner.resolve.search import Resolution
@@ -30,9 +33,10 @@ from provisioner.sources.extension import Folder
 from provisioner.sources.settings import link_urls
 from provisioner.workflows.context import Context, working_in
 from provisioner.workflows.extensions import offer_submodules
+from provisioner.workflows.imports import unprovided_findings
 from provisioner.workflows.install import Ready, save_toolkit_choice, set_up
 from provisioner.workflows.msvc import ensure_msvc
-from provisioner.workflows.planning import Draft, Plan, open_catalog, plan_project, toolset_findings
+from provisioner.workflows.planning import Draft, Plan, has_stack, open_catalog, plan_project, toolset_findings
 from provisioner.workflows.prebuilt import PrebuiltUnfit
 from provisioner.workflows.toolchain import named_toolkit
 from provisioner.workflows.writing import lock_project
@@ -56,6 +60,7 @@ class Change:
     install: bool = True
     build: bool = False
     find_links: Sequence[str] = ()
+    entry_points: Sequence[str] = ()
     force: bool = False
     """Whether CUDA packages are compiled even where a prebuilt one fits."""
 
@@ -136,6 +141,7 @@ class CommandLine:
         return [
             *(flag for flag, given in switches.items() if given),
             *(f"--find-links={each}" for each in change.find_links),
+            *(f"--entry={each}" for each in change.entry_points),
         ]
 
 
@@ -159,7 +165,11 @@ def create(project: Project, change: Change, context: Context, arguments: Sequen
         command = CommandLine(
             verb="create", change=change, context=context, stored=stored, asked=asked, arguments=arguments
         )
-        return _carry_out(draft, command)
+        try:
+            return _carry_out(draft, command)
+        except ProvisionError as error:
+            is_locked = bool(Manifest.read(project).settings)
+            raise error if is_locked else _own_manifest_error(draft, command, error) from None
 
 
 def update(project: Project, change: Change, context: Context) -> Changed:
@@ -168,7 +178,7 @@ def update(project: Project, change: Change, context: Context) -> Changed:
         if not manifest.settings:
             raise BadInput("the project's create never finished", cause="no-project", fix="provision create")
         bare = (
-            not (change.fields or change.build or change.find_links or change.force)
+            not (change.fields or change.build or change.find_links or change.force or change.entry_points)
             and change.requirements is None
             and change.port is None
         )
@@ -192,6 +202,7 @@ def _carry_out(draft: Draft, command: CommandLine) -> Changed:
     port = draft.settings.port if change.port is None else change.port
     links = tuple(dict.fromkeys([*draft.settings.find_links, *_as_recorded(change.find_links, project)]))
     settings = replace(draft.settings, request=command.asked, port=port, find_links=links)
+    settings = replace(settings, entry_points=_entry_points(change.entry_points, project) or settings.entry_points)
     draft = replace(
         draft, settings=replace(settings, compile=("*",)) if change.force and not draft.edited else settings
     )
@@ -200,10 +211,20 @@ def _carry_out(draft: Draft, command: CommandLine) -> Changed:
         may_fetch = not (context.dry_run or context.offline)
         empty_submodules = offer_submodules(project.root, reporter, yes=context.yes, may_fetch=may_fetch)
 
-    repository = read_repository(draft.manifest, draft.settings, requirements=change.requirements, build=change.build)
+    looks = not draft.edited and bool(
+        change.requirements or change.entry_points or (not draft.manifest.settings and command.asked.scan)
+    )
+    repository = read_repository(
+        draft.manifest,
+        draft.settings,
+        requirements=change.requirements,
+        build=change.build,
+        look=looks and not context.offline,
+    )
+    draft = replace(draft, settings=repository.settings) if repository else draft
     places = repository.places if repository else []
     catalog = open_catalog(draft, context, places, consent_fix=command.with_flags("--yes"))
-    plan = plan_project(draft, repository, catalog, context, command.with_request)
+    plan = plan_project(draft, repository, catalog, context, command.with_request, may_install=change.install)
     stacks = [choice.stack for choice in plan.resolution.choices.values()]
     no_toolset = [finding for stack in stacks for finding in toolset_findings(stack, catalog, command.verb)]
     toolset_warnings = [replace(finding, severity="warning") for finding in no_toolset]
@@ -253,9 +274,51 @@ def _carry_out(draft: Draft, command: CommandLine) -> Changed:
     return Changed(reached="installed", waiting=waiting, ready=replace(ready, missing=missing))
 
 
+def _entry_points(texts: Sequence[str], project: Project) -> tuple[str, ...]:
+    """Read --entry. A path is relative to the current folder, or else to the project."""
+    found = []
+    for text in texts:
+        is_file = text.lower().endswith(".py") or os.path.isfile(text)
+        paths = (Path(os.path.abspath(start / text.replace("\\", "/"))) for start in (Path.cwd(), project.root))
+        path = next((path.parent.resolve() / path.name for path in paths if path.is_file()), None)
+        if is_file and not (path and path.is_relative_to(project.root)):
+            raise BadInput(f"--entry {text} is not a file in the project")
+        found.append(parse_entry_point(path.relative_to(project.root).as_posix() if is_file and path else text))
+    return tuple(dict.fromkeys(found))
+
+
+def _own_manifest_error(draft: Draft, command: CommandLine, error: ProvisionError) -> ProvisionError:
+    """Name a repository's own pixi.toml where a stack exists without it, and say how to set it aside."""
+    manifest, root = draft.manifest, draft.manifest.project.root
+    if manifest.settings or not manifest.workspace or manifest.project.pixi_keys or isinstance(error, BadInput):
+        return error
+    blank = replace(draft, manifest=replace(manifest, text="", data={}))
+    if not has_stack(blank, command.context):
+        return error
+    mover = ["git", "mv"] if (root / ".git").exists() else ["move" if host_platform() == "win-64" else "mv"]
+    present = [name for name in ("pixi.toml", "pixi.lock") if (root / name).exists()]
+    moves = [
+        quote([*mover, os.path.relpath(root / name), os.path.relpath(root / name.replace(".", ".original."))])
+        for name in present
+    ]
+    first = error.findings[0]
+    obstacle = Finding(
+        cause=first.cause,
+        summary="the repository's own pixi.toml stands in the way: its channels and pins apply to the stack too",
+        evidence=join_lines(first.summary, first.evidence),
+        fix=join_lines(*moves, command.with_flags(), "or: change its channels and dependencies to suit this request"),
+    )
+    if "pixi.toml" in first.summary:
+        obstacle = replace(obstacle, summary=first.summary, evidence=first.evidence)
+    return type(error).of([obstacle])
+
+
 def _as_recorded(links: Sequence[str], project: Project) -> list[str]:
     """Return --find-links as a manifest holds them: a folder in the project by its relative path."""
-    return [next(iter(location_of(url, project.root).values())) for url in link_urls(links, Path.cwd())]
+    places = [next(iter(location_of(url, project.root).values())) for url in link_urls(links, Path.cwd())]
+    for place in filter(os.path.isabs, places):
+        log.warning("%s is outside the project, and teammates need it too", place)
+    return places
 
 
 def _list_packages(plan: Plan) -> Iterator[tuple[str, str, int | None]]:
@@ -292,6 +355,19 @@ def _report_repository(plan: Plan, command: CommandLine) -> None:
     elif draft.added or (draft.previous and draft.previous.settings.extensions != settings.extensions):
         reporter.repository((), settings.extensions, list(_list_packages(plan)))
     reporter.findings(requirement_findings(fitted, command.with_flags("--yes")))
+    stored = draft.manifest.settings or Settings(request=Request())
+    if settings.entry_points != stored.entry_points or settings.repairs != stored.repairs:
+        side = {
+            target: sorted({each.module for each in needs}) for target, needs in fitted.repository.side_scripts.items()
+        }
+        reporter.recorded(
+            settings.entry_points,
+            side,
+            settings.repairs,
+            [each for each in settings.repairs if each not in stored.repairs],
+        )
+    if (command.context.dry_run or not command.change.install) and not draft.edited:
+        reporter.findings(unprovided_findings(fitted))
     # A build of a ported copy says by itself what porting cannot mend.
     if settings.extensions and settings.request.scan and not (draft.edited or (settings.port and command.change.build)):
         port = plan_port(draft.manifest.project.root, *(choice.stack for choice in plan.resolution.choices.values()))

@@ -27,6 +27,7 @@ _FOLDERS = {
     "build-tools": ("build tools", "<16> : *.dist-info", "pip-for-3.* : pip", _DRAFT),
     "bytecode": ("bytecode", "*/**/*.cpython-*.pyc"),
     "mirrored": ("packages from projects' own mirrors", "<20>"),
+    "uv": ("metadata of PyPI packages", "CACHEDIR.TAG", ".gitignore", ".lock", "*-v[0-9]*"),
     "pixi": ("pixi", "environment : conda-meta/pixi-[0-9]*.json"),
 }
 

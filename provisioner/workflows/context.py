@@ -4,7 +4,7 @@ Plain progress goes through `logging`.
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from provisioner.install.sizes import StackSize
     from provisioner.project.moves import Move
     from provisioner.project.requirements import FittedRequirement
+    from provisioner.repairs import RecordedRepair
     from provisioner.resolve.resolver import ChosenStack
     from provisioner.resolve.search import Resolution
     from provisioner.sources.extension import Extension
@@ -52,6 +53,15 @@ class Reporter(Prompter, Protocol):
         packages: Sequence[tuple[str, str, int | None]],
     ) -> None:
         """`packages` are the prebuilt ones and the extensions: name, source, and how many files each compiles."""
+
+    def recorded(
+        self,
+        entry_points: Sequence[str],
+        side_scripts: Mapping[str, Sequence[str]],
+        repairs: Sequence["RecordedRepair"],
+        new: Sequence["RecordedRepair"],
+    ) -> None:
+        """The entry points and all repairs. `side_scripts` lists the modules that each would need besides."""
 
     def built(self, extension: "Extension", outcome: "Built | ProvisionError", log: Path) -> None: ...
 

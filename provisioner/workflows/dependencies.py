@@ -19,6 +19,7 @@ from provisioner.project.manifest import Manifest
 from provisioner.project.project import Project
 from provisioner.project.requirements import FittedRequirement, read_repository_record
 from provisioner.project.settings import Settings, extension_table, read_extensions, refuse_credential
+from provisioner.repairs import RecordedRepair
 from provisioner.requirements.conda import CondaSolver, no_second_torch, spec_of
 from provisioner.requirements.fetched import pin_extension
 from provisioner.requirements.names import pypi_name
@@ -31,6 +32,7 @@ from provisioner.rules.requirement_syntax import name_in, parse_requirement
 from provisioner.rules.stack import COMPANIONS
 from provisioner.rules.versions import dotted, version
 from provisioner.rules.wanted import Wanted
+from provisioner.scan.documents import is_document
 from provisioner.scan.package import Package
 from provisioner.scan.repository import find_own_copies, folder_of
 from provisioner.scan.tree import Tree
@@ -101,6 +103,7 @@ def remove(project: Project, names: Sequence[str], kind: Kind | None, change: Ch
             extensions = tuple(other for other in settings.extensions if kind or not _is_called(other, name, project))
             after = replace(settings, request=replace(settings.request, packages=kept), extensions=extensions)
             after = after if kind else _without_cuda_package(after, name)
+            after = after if kind else _without_repaired(after, name, locked)
             if not without and after == settings:
                 raise _not_removable(name, locked)
             manifest, settings = without or manifest, after
@@ -178,7 +181,10 @@ class _Adding:
         requirement.name = name if package and package.is_variant(name) else family
         self.manifest = without_dependency(self.manifest, ("conda", "pypi"), name) or self.manifest
         others = _without_cuda_package(self.settings, name)
-        compiled = (*others.compile, family) if self.change.force else others.compile
+        compiles = self.change.force and (not package or package.has_sources)
+        if self.change.force and not compiles:
+            log.warning("%s is never compiled, so --force does nothing for it", family)
+        compiled = (*others.compile, family) if compiles else others.compile
         self.settings = replace(others, cuda_packages=(*others.cuda_packages, str(requirement)), compile=compiled)
         self.added.append(family)
         return True
@@ -345,6 +351,22 @@ def _without_cuda_package(settings: Settings, name: str) -> Settings:
     )
 
 
+def _without_repaired(settings: Settings, name: str, locked: Locked) -> Settings:
+    """Drop the repairs that add or hold a package. One that only the instructions name is recorded as left out."""
+    plain = canonicalize_name(name)
+    kept = [
+        each
+        for each in settings.repairs
+        if each.action == "leave-out" or canonicalize_name(name_in(each.target)) != plain
+    ]
+    rows = read_repository_record(locked.project).requirements
+    if len(kept) == len(settings.repairs) and any(
+        each.name == plain and is_document(each.place.rpartition(":")[0]) for each in rows
+    ):
+        kept.append(RecordedRepair(action="leave-out", target=plain, why="you removed it"))
+    return replace(settings, repairs=tuple(kept))
+
+
 def _is_called(extension: Extension, name: str, project: Project) -> bool:
     folder = folder_of(extension)
     by_path = bool(folder) and (project.root / folder).resolve() in (Path(name).resolve(), project.root / name)
@@ -354,7 +376,8 @@ def _is_called(extension: Extension, name: str, project: Project) -> bool:
 def _not_removable(name: str, locked: Locked) -> BadInput:
     plain = canonicalize_name(name)
     for fitted in read_repository_record(locked.project).requirements:
-        if canonicalize_name(fitted.name) == plain:
+        package = locked.settings.known.special(fitted.name)
+        if canonicalize_name(fitted.name) == plain or (package and package == locked.settings.known.special(name)):
             return BadInput(
                 f"{name} comes from {fitted.place}", fix="take it out of that file, then run: provision update"
             )

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from provisioner import process
 from provisioner.findings import Finding
@@ -12,11 +13,14 @@ from provisioner.machine.probe import probe_imports
 from provisioner.project.locked import Locked
 from provisioner.repairs import with_repair
 from provisioner.rules.known_packages import KnownPackages
-from provisioner.scan.imports import outside_imports
+from provisioner.scan.imports import Code
 from provisioner.scan.package import Package
 from provisioner.scan.repository import folder_of
 from provisioner.scan.tree import Tree
 from provisioner.state import read_note, write_note
+
+if TYPE_CHECKING:
+    from provisioner.requirements.repository import FittedRepository
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +35,7 @@ def missing_imports(locked: Locked, prefix: Path) -> dict[str, str]:
     tree, cache = Tree(locked.project.root), str(prefix / "provision" / "imports.json")
     remembered = read_note(cache) or {}
     before = dict(remembered)
-    imports = outside_imports(tree, remembered, tree.submodules)
+    imports = Code(tree, remembered, tree.submodules).outside_imports()
     if remembered != before:
         write_note(cache, remembered)
     places = {found.module: found.place for found in imports if found.module != "__main__"}
@@ -47,6 +51,17 @@ def missing_imports(locked: Locked, prefix: Path) -> dict[str, str]:
         provided |= {extension.name.replace("-", "_")}
         provided |= Package(tree, folder).modules if (folder := folder_of(extension)) else set()
     return {module: places[module] for module in missing if module.lower() not in map(str.lower, provided)}
+
+
+def unprovided_findings(fitted: "FittedRepository") -> list[Finding]:
+    """Warn, before anything is installed, of the entry points' imports that nothing is known to provide."""
+    settings, undeclared = fitted.settings, fitted.repository.undeclared
+    rows = fitted.locking.record.requirements
+    got = [*(each.name for each in rows if each.status != "left-out"), *(each.name for each in settings.extensions)]
+    families = {package.name if (package := settings.known.named(name)) else name for name in got}
+    lost = {each.name for each in rows if each.status == "left-out"} - families
+    imports = undeclared.unprovided(settings.entry_points, families, without=lost) if settings.entry_points else []
+    return import_findings({each.module: each.place for each in reversed(imports)}, settings.known)
 
 
 def import_findings(places: Mapping[str, str], known: KnownPackages) -> list[Finding]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from provisioner.project.manifest import Manifest, declared_indexes, read_options, recorded_indexes
 from provisioner.project.project import Project
-from provisioner.project.requirements import read_repository_record
+from provisioner.project.requirements import read_repository_record, stated_requirements
 from provisioner.scan.pip_file import Entry
 from provisioner.scan.requirements import indexes_in_files, read_requirements
 from provisioner.scan.tree import Tree
@@ -22,7 +22,7 @@ def project_indexes(manifest: Manifest, places: Iterable[Entry] | None = None) -
     """
     root, settings = manifest.project.root, manifest.settings
     if places is None and settings and settings.requirements:
-        places = read_requirements(Tree(root), settings.extension_folders, manifest.project.manifest.name).places
+        places = stated_requirements(manifest.project, settings).places
     declared, files = declared_indexes(manifest), indexes_in_files(root, places or ())
     earlier = read_options([read_repository_record(manifest.project).pypi_options], root, "").extra
     recorded, user = recorded_indexes(manifest, without=earlier), user_indexes(project=root)

@@ -192,7 +192,7 @@ def _finish(
 ) -> Ready:
     """Build a repository's extensions and check its imports. Other projects load none of that code."""
     settings, reporter = locked.settings, context.reporter
-    if not (settings.requirements or settings.extensions or settings.cuda_packages or check_imports):
+    if not (settings.requirements or settings.extensions or settings.own_requirements or check_imports):
         return Ready()
     from provisioner.workflows.extensions import project_options
     from provisioner.workflows.imports import import_findings, missing_imports

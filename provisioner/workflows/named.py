@@ -12,12 +12,18 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from provisioner.errors import MachineLacks, NoStack, ProvisionError
+from provisioner.errors import BadInput, MachineLacks, NoStack, ProvisionError
 from provisioner.extensions import fetch, named, targets
 from provisioner.extensions.builder import stored_build
 from provisioner.extensions.cache import freshness, store
 from provisioner.extensions.prebuilt import Prebuilt, WheelSearch, page_address
-from provisioner.extensions.prebuilt_install import DoesNotLoad, host_of, install_prebuilt, installed_build
+from provisioner.extensions.prebuilt_install import (
+    DoesNotLoad,
+    fitting_version,
+    host_of,
+    install_prebuilt,
+    installed_build,
+)
 from provisioner.extensions.request import Built, Copy, Options, folder_of, log_path
 from provisioner.extensions.requirements import applicable, special_names, with_extras
 from provisioner.extensions.session import Session, open_session
@@ -49,11 +55,17 @@ class ByName:
     context: Context
     links: Sequence[str]
     compile_only: bool
+    makes_wheels: bool = False
 
     def check(self, extensions: Sequence[Extension]) -> None:
         """Refuse what cannot work on this stack, before anything is downloaded."""
+        seen: dict[str, str] = {}
         for extension in filter(targets.is_named, extensions):
             name = Requirement(targets.describe(extension.source)).name
+            if (package := self.options.known.special(name)) and seen.setdefault(package.name, name) != name:
+                raise BadInput(
+                    f"{seen[package.name]} and {name} are the same package, and a Python holds one build of it"
+                )
             if self.options.known.special(name) and (why := (wanted := self._wanted(extension)).refusal()):
                 raise NoStack(f"{wanted} cannot work here", cause="package-unsupported", evidence=why)
 
@@ -62,14 +74,15 @@ class ByName:
     ) -> Built | Extension:
         """Install a package without compiling it, or else return its sources. `others` are the targets to come."""
         wanted = self._wanted(extension, tell=True)
-        if self.compile_only:
+        if self._compiles(wanted):
             return self._source(extension, wanted, others)
         if built := self._from_store(extension, wanted, others):
             return built
         log_to = log_path(extension, self.options)
         with open_session(self.environment(), self._python, log_to) as session:
             log_to.unlink(missing_ok=True)
-            if not self._was_compiled(wanted) and (built := installed_build(session, wanted, self.options)):
+            is_new = self.compile_only or self._was_compiled(wanted)
+            if not is_new and (built := installed_build(session, wanted, self.options)):
                 return built
             search = self._search(wanted, session, session.scratch)
             for found in self._wheels(search, others):
@@ -82,15 +95,15 @@ class ByName:
                     log.info("passed over %s: it does not load: %s", found.file.name, failure)
         return self._source(extension, wanted, others)
 
-    def preview(self, extension: Extension, others: Sequence[Extension]) -> Prebuilt | Extension:
-        """Return what `obtain` would take first. Nothing of the Python runs."""
-        wanted = self._wanted(extension, tell=True)
+    def preview(self, extension: Extension, others: Sequence[Extension]) -> Prebuilt | Extension | str:
+        """Return what `obtain` would take first, or the version that is installed and fits. No package's code runs."""
+        wanted, python = self._wanted(extension, tell=True), None if self.options.is_project else self._python
+        if self._compiles(wanted):
+            return self._source(extension, wanted, others)
+        if python and not self.compile_only and (present := fitting_version(python, wanted)):
+            return present
         with tempfile.TemporaryDirectory(prefix="pv") as scratch:
-            found = (
-                None
-                if self.compile_only
-                else next(self._wheels(self._search(wanted, None, Path(scratch)), others), None)
-            )
+            found = next(self._wheels(self._search(wanted, None, Path(scratch)), others), None)
         return found or self._source(extension, wanted, others)
 
     def lacking_for(self, extension: Extension) -> list[Extension]:
@@ -121,6 +134,12 @@ class ByName:
             installed = session.installed()
         needed = [each for each in applicable(special, installed.markers) if not installed.has_any_build(each, known)]
         return [Extension(source=Archive(str(each).partition(";")[0].strip())) for each in needed]
+
+    def _compiles(self, wanted: Wanted) -> bool:
+        if self.compile_only and not wanted.package.has_sources and wanted.package.is_special and not self.makes_wheels:
+            log.info("%s is never compiled, so its wheel is installed again", wanted.name)
+            return False
+        return self.compile_only
 
     @cached_property
     def _python(self) -> Python:

@@ -22,6 +22,8 @@ from provisioner.project.manifest import Manifest, names_pytorch_index, torch_li
 from provisioner.project.settings import Settings
 from provisioner.requirements.conda import spec_of
 from provisioner.requirements.fetched import package_needs
+from provisioner.requirements.pypi import IndexFitter
+from provisioner.requirements.pythons import count_kept_pins
 from provisioner.requirements.repository import FittedRepository, Repository, fit_repository
 from provisioner.resolve.catalog import Catalog, ChannelCatalog, channel_name
 from provisioner.resolve.conflicts import Command
@@ -124,7 +126,13 @@ def open_catalog(draft: Draft, context: Context, places: Sequence[Entry] | None,
 
 
 def plan_project(
-    draft: Draft, repository: Repository | None, catalog: ChannelCatalog, context: Context, command: Command
+    draft: Draft,
+    repository: Repository | None,
+    catalog: ChannelCatalog,
+    context: Context,
+    command: Command,
+    *,
+    may_install: bool = True,
 ) -> Plan:
     """Choose the stack, then fit the repository to it. `command` writes the commands that are suggested."""
     advice = partial(_runnable_command, draft, command)
@@ -153,6 +161,7 @@ def plan_project(
             edited=draft.edited,
             added=draft.added,
             dry_run=context.dry_run,
+            may_install=may_install,
         )
         fitted = fit(settings, stack.outcome.resolution)
         # Only now are the sources of new extensions at hand, which may need header libraries or torchvision.
@@ -170,6 +179,16 @@ def plan_project(
     if draft.manifest.feature and draft.manifest.our_channels != channels:
         log.info("the channels change, for every platform, to: %s", ", ".join(channels))
     return Plan(draft=draft, catalog=catalog, stack=stack, settings=settings, fitted=fitted)
+
+
+def has_stack(draft: Draft, context: Context) -> bool:
+    """Tell whether the request alone has a stack that needs no more consent."""
+    catalog = open_catalog(draft, context, [], consent_fix="")
+    try:
+        _choose_stack(draft, None, catalog, lambda extra: "", lambda request, *more: "", may_ask=False)
+    except ProvisionError:
+        return False
+    return True
 
 
 def _choose_stack(
@@ -219,8 +238,18 @@ def _choose_stack(
     )
     wanted = list(repository.cuda_packages(draft.settings, Stack(gpus=request.gpus))) if repository else []
     needs = [*_gather_needs(draft, repository), *_fetched_needs(draft.settings, catalog), *_limits_of(wanted)]
+    stated = (
+        [*repository.declared.packages, *repository.typed]
+        if repository and not (keep or len(request.python) > 1)
+        else []
+    )
+    kept_pins = (
+        count_kept_pins(stated, request.platforms, IndexFitter.of(manifest, catalog.index), catalog) if stated else {}
+    )
     prebuilt = {} if keep else _ways_to_prebuilt(wanted, draft.settings, may_ask=may_ask and not catalog.offline)
-    outcome = resolve(finder, constraints_of(request, pins, driver_cuda, installed), needs, ask, as_typed, prebuilt)
+    outcome = resolve(
+        finder, constraints_of(request, pins, driver_cuda, installed), needs, ask, as_typed, prebuilt, kept_pins
+    )
     request = replace(request, torch_from="wheels" if outcome.resolution.torch_from == "wheels" else "")
     if outcome.resolution.toolkit == "system":
         minors = {choice.stack.cuda[:2] for choice in outcome.resolution.choices.values()}

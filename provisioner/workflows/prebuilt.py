@@ -67,7 +67,7 @@ def _load_all(
             assert package
             wanted = Wanted.of(package, Requirement(fitted.name), stack, keep_variant=True)
             wanted = replace(wanted, name=package.name if fitted.kind == "conda" else fitted.name)
-            if why := why_unfit(session, wanted):
+            if why := why_unfit(python, wanted):
                 unfit[package.name] = why
                 continue
             built, faults = load(session, wanted, options)

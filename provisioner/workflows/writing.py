@@ -33,6 +33,7 @@ from provisioner.resolve.catalog import ChannelCatalog
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import parse_spec
 from provisioner.rules.versions import version
+from provisioner.scan.package import Package
 from provisioner.sources.client import IndexClient, find_archive
 from provisioner.sources.extension import Archive, Extension, Folder
 from provisioner.workflows.context import Context
@@ -63,7 +64,7 @@ def lock_project(plan: Plan, context: Context, *, may_install: bool = True) -> L
         texts = activation_files(locked.plans) | name_map_files(locked.manifest) | export_files(locked, record)
         requirements = locking.record if locking else read_repository_record(project)
         texts |= extension_files(locked, plan.catalog.index, needs_pip=needs_pip(settings, requirements))
-        if locking and (settings.requirements or settings.cuda_packages or locking.record.found):
+        if locking and (settings.requirements or settings.own_requirements or locking.record.found):
             texts[REPOSITORY_FILE] = locking.record.text()
         files = generated.write_files(transaction, texts, record)
         generated.remove_files(transaction, set(record.files) - set(files), record)
@@ -107,9 +108,16 @@ class _Attempts:
     def __call__(self, additions: Additions) -> Locked:
         transaction, catalog = self._transaction, self._plan.catalog
         settings, resolution = self._plan.settings, self._plan.resolution
-        manifest = self._write_manifest(replace(self.sources.add_to(additions), tasks=extension_tasks(settings)))
+        whole = replace(self.sources.add_to(additions), tasks=extension_tasks(settings))
+        # Left to itself, pixi may go back to very old releases, and try to build them.
+        is_steered = bool(whole.resolved) and not self._plan.draft.previous
+        manifest = self._write_manifest(whole.pinned() if is_steered else whole)
         generated.write_files(transaction, name_map_files(manifest), self._record)
         transaction.guard(LOCK)
+        if is_steered:
+            self._pixi.lock(may_install=self._may_install)
+            generated.write_manifest(transaction, self._manifest_text(whole))
+            manifest = Manifest.read(manifest.project)
         if catalog.offline:
             _lock_offline(transaction, manifest, resolution, self._pixi, catalog)
         else:
@@ -128,14 +136,18 @@ class _Attempts:
         )
         if broken := errors(finding for platform in plans for finding in locked.findings(platform)):
             raise NoStack.of(broken)
-        return self(additions) if self.sources.overlooked_any(locked) else locked
+        return self(replace(additions, resolved={})) if self.sources.overlooked_any(locked) else locked
+
+    def _manifest_text(self, additions: Additions) -> str:
+        settings = self._plan.settings
+        extra = [parse_spec(package) for package in settings.request.packages]
+        return with_stack(self._plan.draft.manifest, settings, self._plan.resolution, extra, additions)
 
     def _write_manifest(self, additions: Additions) -> Manifest:
-        transaction, draft, settings = self._transaction, self._plan.draft, self._plan.settings
+        transaction, draft = self._transaction, self._plan.draft
         project = draft.manifest.project
         old = draft.previous.manifest if draft.edited and draft.previous else draft.manifest
-        extra = [parse_spec(package) for package in settings.request.packages]
-        text = with_stack(draft.manifest, settings, self._plan.resolution, extra, additions)
+        text = self._manifest_text(additions)
         if not self._first:
             generated.write_manifest(transaction, text)
             if self._old_lock is None:
@@ -202,7 +214,11 @@ def _entry(extension: Extension, locked: Locked, index: IndexClient) -> dict[str
                 # pip would look for the name on its own indexes, which may not be the project's.
                 [entry["file"]] = location_of(find_archive(source, index).url, root).values()
         top = copy.top_of(folder, limit)
-        diffs = _ports(extension, locked, folder, top, limit) if locked.settings.port else {}
+        diffs = (
+            _ports(extension, locked, folder, top, limit)
+            if locked.settings.port and not Package.at(folder).wheel_info
+            else {}
+        )
     except ProvisionError as error:
         log.warning("`pixi run build-extensions` may fail on %s: %s", extension.name or "an extension", error)
         return entry

@@ -31,7 +31,10 @@ def fetch(extension, work):
     wanted = extension.get("file", extension["archive"])
     wanted = (ROOT / wanted).as_uri() if "file" in extension and "://" not in wanted else wanted
     (work / "r.txt").write_text(f"{wanted} --hash=sha256:{extension['sha256']}", encoding="utf-8")
-    run(*PIP, "download", *ALONE, "--no-binary=:all:", "-r", work / "r.txt", "--dest", work / "a")
+    kind = "--only-binary=:all:" if extension.get("wheel") else "--no-binary=:all:"
+    run(*PIP, "download", *ALONE, kind, "-r", work / "r.txt", "--dest", work / "a")
+    if extension.get("wheel"):
+        return next((work / "a").iterdir())
     shutil.unpack_archive(str(next((work / "a").iterdir())), str(work / "f"))
     tops = list((work / "f").iterdir())
     return tops[0] if len(tops) == 1 else work / "f"

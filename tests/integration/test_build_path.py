@@ -149,7 +149,7 @@ def test_a_patched_copy_is_built_and_the_sources_stay_editable_and_are_named_in_
     shutil.rmtree(lab.prefix / "provision")
     with pytest.raises(CheckFailed, match="import") as failure:
         lab.build(top / "ops", root=top, patches=("good.patch",), port=True, recorded=True)
-    assert failure.value.findings[0].fix == "provision add einops"
+    assert failure.value.findings[0].fix == "provision add --pypi einops"
 
 
 def test_what_a_build_script_runs_itself_cannot_be_keyed(lab, caplog):

@@ -77,6 +77,9 @@ def test_the_variant_replaces_the_cpu_build_and_no_toolchain_is_fetched(build, p
     assert (ran.json["status"], ran.json["binaries"][0]["loading"]) == ("prebuilt", "loaded")
     assert installed(python) == ["spconv_cu126-2.3.8"]
     assert build("spconv").json["status"] == "current"
+    assert "would keep spconv==2.3.8" in build("spconv", "--dry-run").stderr
+    assert build("spconv", "--force").json["status"] == "prebuilt"
+    assert "are the same package" in build("spconv", "spconv-cu124", expect=2).stderr
     assert not mirror.contacted("conda-forge")
 
 
@@ -126,6 +129,7 @@ def test_each_wheel_of_a_collection_that_does_not_fit_is_passed_over_with_the_re
     c10.write_bytes(shared_library("void aoti_torch_here(void) {} void torch_here(void) {}", "-Wl,-soname,libc10.so"))
     calls = "extern void {0}(void); void (*use)(void) = {0};".format
     cuda_wheel(links, "ops", "5+cu118torch2.10", "ops._C")
+    (links / f"ops-6-{OWN_TAG}.whl").write_text("no wheel")
     cuda_wheel(links, "ops", "4", "ops._C", tag=OWN_TAG.replace("linux", "manylinux_2_99"))
     cuda_wheel(links, "ops", "3", "ops._C", code=calls("_ZN3c104goneEv"), flags=["-Wl,--no-as-needed", "-xnone", c10])
     cuda_wheel(links, "ops", "2", "ops._C", code=calls("of_another_library"))

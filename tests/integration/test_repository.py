@@ -31,6 +31,7 @@ def channels(channels, tmp_path_factory):
     wheels += [
         Wheel("opencv-python", "4.5.5", f"cp37-abi3-{LINUX}", ("numpy",)),
         Wheel("outer", "1.0", requires=("plain",)),
+        Wheel("futuristic", "1.0", "cp312-cp312-manylinux_2_99_x86_64"),
     ]
     publish_wheels(folder / "simple", wheels)
     publish_wheels(folder / "own-index", [Wheel("inhouse", "1.0")])
@@ -103,17 +104,16 @@ def test_what_an_index_does_not_say_outright(run, folder):
     write_tree(
         folder,
         {
-            "requirements.txt": "meshes\nsolver\nopencv-python==4.5.5\nouter\n-c limits.txt",
+            "requirements.txt": "meshes\nfuturistic\nsolver\nopencv-python==4.5.5\nouter\n-c limits.txt",
             "limits.txt": "plain<2\nhelper",
         },
     )
-    [advice] = said(run(*CREATE), "requirement-left-out")
+    ran = run(*CREATE)
+    [advice] = said(ran, "requirement-left-out")
     assert versions(folder).items() >= {"conda:solver": "1.0", "opencv-python": "4.5.5", "numpy": "1.26.4"}.items()
     assert versions(folder)["plain"] == "1.0" and "helper" not in versions(folder)
-    assert 'libc = "2.31"' in advice
-    append(folder / "pixi.toml", '\n[system-requirements]\nlibc = "2.31"\n')
-    run("add", "--no-install")
-    assert "meshes" in versions(folder)
+    assert "futuristic" in advice and "2.99" in advice
+    assert "meshes" in versions(folder) and stored(folder)["glibc"] == "2.31" and "teammate" in ran.text
 
 
 def test_check_notices_a_change_and_update_follows_it(run, folder):

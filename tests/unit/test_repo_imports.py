@@ -10,7 +10,7 @@ import pytest
 from provisioner.requirements.names import is_part_of_python
 from provisioner.rules.known_packages import is_standard, known_packages
 from provisioner.rules.tables import table
-from provisioner.scan.imports import outside_imports
+from provisioner.scan.imports import Code
 from provisioner.scan.tree import Tree
 from provisioner.workflows.imports import import_findings, missing_imports
 from tests.support.cli import linux_only
@@ -28,10 +28,10 @@ def test_only_imports_that_surely_run_and_that_the_repository_lacks(tmp_path):
         "old.py": "print 'x'",
     }
     tree, remembered = Tree(write_tree(tmp_path, files)), {"train.py": [[1, 2], {"stale": 1}]}
-    found = [(found.module, found.place) for found in outside_imports(tree, remembered)]
+    found = [(found.module, found.place) for found in Code(tree, remembered).outside_imports()]
     assert found == [("cv2", "train.py:1"), ("PIL", "utils/io.py:1")]
     write_tree(tmp_path, {"train.py": "import yaml"})
-    assert [found.module for found in outside_imports(tree, remembered)] == ["yaml", "PIL", "cv2"]
+    assert [found.module for found in Code(tree, remembered).outside_imports()] == ["yaml", "PIL", "cv2"]
 
 
 @pytest.mark.parametrize(
@@ -60,14 +60,14 @@ def test_only_imports_that_surely_run_and_that_the_repository_lacks(tmp_path):
 def test_an_import_is_missing_exactly_where_python_fails(tmp_path, files):
     script = next(iter(files))
     ran = subprocess.run([sys.executable, "-BS", script], cwd=write_tree(tmp_path, files), capture_output=True)
-    assert ("lpips" in [found.module for found in outside_imports(Tree(tmp_path), {})]) == bool(ran.returncode)
+    assert ("lpips" in [found.module for found in Code(Tree(tmp_path), {}).outside_imports()]) == bool(ran.returncode)
 
 
 def test_every_file_is_read_up_to_a_limit_that_is_named(tmp_path, monkeypatch, caplog):
     write_tree(tmp_path, {f"a/{number}.py": "" for number in range(2000)} | {"a/deep/last.py": "import lpips"})
-    assert [found.module for found in outside_imports(Tree(tmp_path), {})] == ["lpips"]
+    assert [found.module for found in Code(Tree(tmp_path), {}).outside_imports()] == ["lpips"]
     monkeypatch.setattr("provisioner.scan.imports.MAX_ENTRIES", 5)
-    assert not outside_imports(Tree(tmp_path), {})
+    assert not Code(Tree(tmp_path), {}).outside_imports()
     assert "the shallowest 5 files" in caplog.text
 
 

@@ -176,7 +176,7 @@ def test_extensions_at_any_depth_but_no_examples_tests_or_copies(tmp_path):
         "venv/pyvenv.cfg": "",
         "venv/lib/setup.py": cuda("installed"),
         "tool/setup.py": "setup(name='plain')",
-        "train.py": "from used import _C",
+        "train.py": "from used import _C\nimport ops",
     }
     repo = read(tmp_path, files)
     assert folders(repo) == ["third_party/used", "a/b/c/ops"]
@@ -187,7 +187,7 @@ def test_extensions_at_any_depth_but_no_examples_tests_or_copies(tmp_path):
 def test_within_an_extension_only_submodules_and_what_is_named_count(tmp_path):
     files = {f"{folder}/setup.py": cuda(folder[-3:]) for folder in ("projects/one", "subs/two", "examples/six")}
     files |= {"setup.py": cuda("top"), ".gitmodules": "path = subs/two", "requirements.txt": "examples/six -C k=v"}
-    repo = read(tmp_path, files)
+    repo = read(tmp_path, files | {"train.py": "import two"})
     assert folders(repo) == ["examples/six", ".", "subs/two"]
     assert repo.extensions[0].settings == ("k=v",)
 

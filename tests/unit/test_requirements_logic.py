@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 from packaging.specifiers import SpecifierSet
 
 from provisioner.requirements.conda import conda_version, pip_version, spec_of
-from provisioner.requirements.names import is_stack_package, looser_limits
+from provisioner.requirements.names import looser_limits
 from provisioner.resolve.consent import address_of
+from provisioner.rules.stack import is_stack_package
 from provisioner.rules.versions import dotted
 
 

@@ -17,7 +17,7 @@ FLAGS = [
     *("--cuda=12.8", "--torch=2.9", "--python=3.11", "--gcc=12", "--torch-from=wheels", "--toolkit=nvidia"),
     *("--platform=win-64", "--gpu=RTX 4090", "--with=numpy<2", "--channel=own", "--no-scan", "--no-ccache"),
     *("--no-requirements", "--port", "--build", "--dry-run", "--no-verify", "--yes", "--offline", "--install-msvc"),
-    *("--force", "--find-links=wheels"),
+    *("--force", "--find-links=wheels", "--entry=train.py"),
 ]
 app = typer.Typer()
 

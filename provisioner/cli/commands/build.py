@@ -90,7 +90,8 @@ def _show_plan(previews: Iterable["Preview"]) -> None:
         output.result["targets"].append(each.source)
         later = ", if its binaries pass their checks" if each.unchecked else ""
         what = record_package(each.name, each.source, each.files)
-        output.say(f"would {'install' if each.files is None else 'build'} {each.source}\n  {each.name}: {what}{later}")
+        verb = "keep" if each.installed else "install" if each.files is None else "build"
+        output.say(f"would {verb} {each.source}\n  {each.name}: {what}{later}")
     output.say("dry run: nothing was built or installed")
 
 

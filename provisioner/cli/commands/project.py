@@ -196,6 +196,7 @@ def change_of(options: StackOptions) -> "Change":
         requirements=options.requirements,
         port=options.port,
         build=options.build,
+        entry_points=options.entry,
         find_links=options.find_links or (),
         force=options.force,
     )
