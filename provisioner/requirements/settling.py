@@ -98,8 +98,11 @@ class _Settling:
         additions = sources.add_to(additions)
         for platform in self.resolution.choices:
             picks[platform] = self._resolve(platform, additions)
+            before = self.locking.record
             for name, picked in picks[platform].items() if follow_up else ():
                 self._follow_up(name, picked, platform)
+            if self.locking.record != before:
+                raise _Changed
         return picks
 
     def _resolve(self, platform: str, additions: Additions) -> dict[str, Picked]:
@@ -175,17 +178,16 @@ class _Settling:
         package = self._sources(name, picked.version)
         if index.has_compiled_wheels(name) and not (package and package.builds_with_torch):
             self.locking.bar_building([name])
-        elif package and package.is_extension:
+            raise _Changed
+        if package and package.is_extension:
             self.locking.change(platform, lambda each: None if each.name == name else each)
             self._fit(platform, None, (name, Archive(f"{name}=={picked.version}")))
-        elif name in self.uv.metadata and not self.may_install:
+            raise _Changed
+        if name in self.uv.metadata and not self.may_install:
             waiting = self._ancestors(name)
             self.locking.change(
                 platform, lambda each: replace(each, status="waiting", why=WAITS) if each.name in waiting else each
             )
-        else:
-            return
-        raise _Changed
 
     def _require(self, text: str, parent: str, platform: str) -> None:
         """Fit a package that another one requires as if the repository had named it."""

@@ -48,6 +48,7 @@ class Uv:
     last: dict[str, Picked] = field(default_factory=dict)
     """The latest resolution."""
     _command: list[str] = field(default_factory=list)
+    _annotated: str = ""
 
     def resolve(
         self,
@@ -75,6 +76,7 @@ class Uv:
             *(["--exclude-newer", self.index.before.isoformat()] if self.index.before else []),
             *(word for name in no_build for word in ("--only-binary", name)),
         ]
+        self._annotated = ""
         self._run("--format", "pylock.toml", "--output-file", "pylock.toml")
         packages = toml.loads((self.scratch / "pylock.toml").read_text(encoding="utf-8")).get("packages", [])
         (self.scratch / "pylock.toml").unlink()
@@ -86,7 +88,9 @@ class Uv:
 
     def parents(self, name: str) -> list[str]:
         """Name the packages of the last resolution that require one."""
-        line = re.search(rf"(?m)^{re.escape(name)}(?:==| @ )\S+.*?# via (.*)", self._run("--annotation-style", "line"))
+        # All that it needs is in uv's cache by now.
+        self._annotated = self._annotated or self._run("--annotation-style", "line", "--offline")
+        line = re.search(rf"(?m)^{re.escape(name)}(?:==| @ )\S+.*?# via (.*)", self._annotated)
         return [each for each in line[1].strip().split(", ") if not each.startswith("-")] if line else []
 
     def _run(self, *more: str) -> str:
