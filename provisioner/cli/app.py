@@ -21,6 +21,7 @@ from provisioner.errors import BadInput, NetworkOrDisk, ProvisionError
 COMMANDS = {
     "create": "project",
     "install": "install",
+    "fix": "project",
     "build": "build",
     "run": "run",
     "shell": "run",

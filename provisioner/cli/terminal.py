@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from provisioner.resolve.search import Resolution
     from provisioner.sources.extension import Extension
     from provisioner.workflows.install import Ready
+    from provisioner.workflows.probing import Verdict
 
 _LOADING = {
     "loaded": "loads",
@@ -106,6 +107,16 @@ class Terminal:
         if new:
             output.table(["Repair", "", "Why"], [(repair.action, repair.target, repair.why) for repair in new])
 
+    def probed(self, verdicts: Sequence["Verdict"]) -> None:
+        output.result["entry_points"] = [asdict(each) for each in verdicts]
+        for each in verdicts:
+            words = {"imports": "imports", "fails": "does not import", "unchecked": "is unchecked"}[each.status]
+            output.say(f"{each.path} {words}" + (f": {each.why}" if each.why else ""))
+
+    def proposed(self, repairs: Sequence["RecordedRepair"]) -> None:
+        output.result["repairs"] = [asdict(repair) for repair in repairs]
+        output.table(["Proposed", "", "Why"], [(repair.action, repair.target, repair.why) for repair in repairs])
+
     def built(self, extension: "Extension", outcome: "Built | ProvisionError", log: Path) -> None:
         from provisioner.extensions.request import Built
         from provisioner.extensions.targets import describe, name_of
@@ -113,6 +124,10 @@ class Terminal:
         entry = {"name": name_of(extension), "source": describe(extension.source)}
         if isinstance(outcome, Built) and outcome.wheel:
             _show_wheel(outcome.wheel, entry["source"])
+            return
+        # Each round of repairs finds the earlier builds current.
+        earlier = [each for each in output.result.get("extensions", ()) if each["source"] == entry["source"]]
+        if isinstance(outcome, Built) and outcome.status == "current" and earlier:
             return
         if isinstance(outcome, Built):
             _show_built(outcome)
@@ -178,12 +193,17 @@ class Terminal:
 def ready_line(ready: "Ready", first: str = "") -> str:
     """Return an install's last line. It says "ready" only where nothing is known to be missing."""
     after = f", after `{ready.activate}`" if ready.activate else ""
+    count = "1 extension" if ready.unbuilt == 1 else f"{ready.unbuilt} extensions"
+    if ready.probed and ready.probed.needs_build:
+        return f"installed: {first}build the extensions and check the entry points with `provision fix`{after}"
+    if ready.probed and (unchecked := [each.path for each in ready.probed.verdicts if each.status == "unchecked"]):
+        names = ", ".join(unchecked)
+        return f"installed, but {names} could not be checked here: {first}run with `provision run COMMAND`{after}"
     if ready.unbuilt:
-        count = "1 extension" if ready.unbuilt == 1 else f"{ready.unbuilt} extensions"
         return f"installed: {first}build {count} with `provision build`{after}"
     if ready.missing:
         return f"installed, but the repository cannot import {', '.join(ready.missing)}{after}; see the warning above"
-    usage = "run with" if ready.has_extensions else "build with `provision build` or"
+    usage = "run with" if ready.has_extensions or ready.probed else "build with `provision build` or"
     return f"ready: {first}" + (ready.activate or f"{usage} `provision run COMMAND`")
 
 

@@ -196,7 +196,7 @@ class _Build:
         wheel, source = self.wheels / record.wheel, self.extension.source
         ours = list(self.note.installed.values()) if self.note else []
         binaries, faults = install(self.session, record, wheel, source, self.options, edit=built.editable, ours=ours)
-        return replace(built, binaries=binaries), faults
+        return replace(built, binaries=binaries), [] if self.options.imports_later else faults
 
 
 def _roots(session: Session, folder: Path | None, options: Options) -> dict[str, str]:

@@ -57,6 +57,8 @@ class Options:
     dependencies: bool = True
     recorded: bool = False
     """Whether a project's manifest lists the extensions."""
+    imports_later: bool = False
+    """Whether a package that does not import is left to the probe of the entry points, which can repair it."""
     jobs: int | None = None
     offline: bool = False
     stamp: str = ""

@@ -4,18 +4,21 @@ import json
 import logging
 import re
 import signal
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from provisioner import process
+from provisioner.machine.faults import Cause, Fault, Frame
 from provisioner.rendering import template_path
 
 log = logging.getLogger(__name__)
 
 _MARK = "provision-probe "
+_LONGEST_COMPILE = 7200
 _CRASH = re.compile(r"(?:Fatal Python error|Windows fatal exception).*")
 
 
@@ -80,6 +83,65 @@ def probe_imports(
             # A module that had to share the time with others is tried again, at the start of the next child.
             results.setdefault(run.facts["importing"], failure)
     return results
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    """How to start one entry point. Each step is a statement's `code`, its `line`, and whether it is `needed`."""
+
+    file: str
+    folder: str
+    path: Sequence[str]
+    """What goes to the front of sys.path."""
+    steps: Sequence[Mapping[str, Any]]
+    package: str = ""
+    hints: Sequence[Mapping[str, Any]] = ()
+    """Steps for after a fault, which may show faults that it hides."""
+    builders: Sequence[tuple[str, str]] = ()
+    """Files with a function that compiles an extension. It is called if its file was imported."""
+    may_compile: bool = True
+    limit: float = 300
+
+
+@dataclass(frozen=True, kw_only=True)
+class Started:
+    faults: list[Fault] = field(default_factory=list)
+    hidden: list[Fault] = field(default_factory=list)
+    """Those that the hints showed."""
+    unbuilt: list[Fault] = field(default_factory=list)
+    """Those of the builders."""
+    files: list[str] = field(default_factory=list)
+    """Of every module that was imported."""
+
+
+def probe_start(python: Path, start: Start, environ: Mapping[str, str]) -> Started:
+    """Run an entry point's imports in a child Python. A crash or a hang is a fault like any other."""
+    started = Started()
+    into = [started.faults]
+
+    def note(answer: Mapping[str, Any]) -> None:
+        if "fault" in answer:
+            causes = [
+                each | {"frames": [Frame(*frame) for frame in each["frames"]]} for each in answer["fault"]["causes"]
+            ]
+            into[0].append(Fault(causes=[Cause(**each) for each in causes], traceback=answer["fault"]["traceback"]))
+        elif "compiling" in answer:
+            log.info("running the JIT build of %s", Path(answer["compiling"]).name)
+        into[0] = started.hidden if "hinting" in answer else started.unbuilt if "building" in answer else into[0]
+        started.files.extend(answer.get("files", ()))
+
+    with tempfile.TemporaryDirectory() as folder:
+        plan = Path(folder, "plan.json")
+        plan.write_text(json.dumps(asdict(start)), encoding="utf-8")
+        run = run_probe(python, [f"--start={plan}"], environ, timeout=_LONGEST_COMPILE, on_answer=note)
+    if run.stopped:
+        stack = re.split(r"(?m)^(?:Current t|T)hread 0x.*", run.output)[-1]
+        frames = [Frame(file, int(line), "") for file, line in re.findall(r'File "([^<].*)", line ([0-9]+) in', stack)]
+        hung = re.search(r"(?m)^Timeout \(", run.output)
+        message = f"it did not finish importing in {start.limit:g} s" if hung else f"Python {run.stopped}"
+        cause = Cause(kind="Hang" if hung else "Crash", message=f"{message}\n{run.output[-2000:]}", frames=frames[::-1])
+        into[0].append(Fault(causes=[cause], traceback=run.output))
+    return started
 
 
 def run_probe(

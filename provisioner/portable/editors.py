@@ -52,4 +52,9 @@ def write_hook(target: Target, changes: Changes, path_folders: list[str], more: 
         write_if_changed(os.path.join(target.site, "_provision_activation.py"), text)
         # A moved environment keeps its hook until the next activation, and must not apply it.
         guard = f"import os, sys; os.path.isdir({target.state!a}) and __import__('_provision_activation')\n"
+        if target.plan.ported:
+            with open(os.path.join(os.path.dirname(__file__), "restoring.py"), encoding="utf-8") as file:
+                text = f"{file.read()}\n\ninstall({target.plan.restored!a})\n"
+            write_if_changed(os.path.join(target.site, "_provision_restoring.py"), text)
+            guard += "import _provision_restoring\n"
         write_if_changed(os.path.join(target.site, "provision.pth"), guard)

@@ -32,6 +32,10 @@ class Plan(NamedTuple):
     msvc_max: str = ""
     nvcc_flags: tuple[str, ...] = ()
     cl_flags: tuple[str, ...] = ()
+    ported: bool = False
+    """Whether Python starts with restoring.py."""
+    restored: tuple[tuple[str, str], ...] = ()
+    """Removed names, each with an expression for its equivalent."""
 
     @classmethod
     def of(cls, entry: Mapping[str, Any]) -> Plan:

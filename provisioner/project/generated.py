@@ -69,7 +69,8 @@ def activation_files(plans: Mapping[str, Plan]) -> dict[str, str]:
 
 def _unused(platform: str, plan: Plan) -> set[str]:
     other_system = _LINUX_ONLY if platform.startswith("win") else _WINDOWS_ONLY
-    return other_system if plan.toolkit == "system" else other_system | _SYSTEM_TOOLKIT_ONLY
+    unused = other_system if plan.ported else other_system | {"restoring.py"}
+    return unused if plan.toolkit == "system" else unused | _SYSTEM_TOOLKIT_ONLY
 
 
 @dataclass(frozen=True, kw_only=True)

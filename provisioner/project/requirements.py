@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from provisioner.errors import BadInput
 from provisioner.findings import Finding
 from provisioner.pixi.text import read_text
-from provisioner.project.generated import FOLDER
+from provisioner.project.generated import FOLDER, read_record
 from provisioner.project.locked import Locked
 from provisioner.project.project import Project
 from provisioner.state import content_digest
@@ -120,7 +120,7 @@ def stated_requirements(project: Project, settings: "Settings") -> "Requirements
     from provisioner.scan.requirements import read_requirements
     from provisioner.scan.tree import Tree
 
-    tree = Tree(project.root)
+    tree = Tree(project.root, read_record(project).files)
     more = read_declarations(tree) if settings.instructions else None
     return read_requirements(tree, settings.extension_folders, project.manifest.name, more)
 

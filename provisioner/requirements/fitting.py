@@ -170,6 +170,8 @@ class Fitting:
             chosen = is_stack_package(stated.name, "conda" if stated.kind == "conda" else "pypi")
             # torch brings its own triton, except on Windows.
             chosen = chosen and not (family(name) == "triton" and solver.stack.windows and stated.kind == "pypi")
+            # conda's ninja is the program alone, and some code imports the module.
+            chosen = chosen and not (stated.name == "ninja" and stated in self.typed)
             pinned = {pin.name for pin in solver.pins}
             if chosen or (stated.name == "cmake" and "cmake" in pinned):
                 self.left_to_stack[stated.name] = None

@@ -115,7 +115,13 @@ class FittedRepository:
 
 
 def read_repository(
-    manifest: Manifest, stored: Settings, *, requirements: bool | None = None, build: bool = False, look: bool = False
+    manifest: Manifest,
+    stored: Settings,
+    *,
+    requirements: bool | None = None,
+    build: bool = False,
+    look: bool = False,
+    undone: Collection[str] = (),
 ) -> Repository | None:
     """Read the requirements and extensions, which needs no stack. Return None for a project that never asked for them.
 
@@ -124,7 +130,15 @@ def read_repository(
     """
     project, is_new = manifest.project, manifest.settings is None
     before = read_repository_record(project)
-    in_use = stored.requirements or stored.extensions or stored.own_requirements or before.found or before.requirements
+    before = replace(before, repaired=[key for key in before.repaired if key not in undone])
+    in_use = (
+        stored.entry_points
+        or stored.requirements
+        or stored.extensions
+        or stored.own_requirements
+        or before.found
+        or before.requirements
+    )
     if not (is_new or requirements or build or in_use or look):
         return None
     tree = Tree(project.root, read_record(project).files)
@@ -165,6 +179,15 @@ def read_repository(
         undeclared=undeclared,
         side_scripts=side,
     )
+
+
+def read_undeclared(manifest: Manifest, settings: Settings) -> Undeclared:
+    """Read all that a repository says, whether or not the project locks it."""
+    project = manifest.project
+    tree = Tree(project.root, read_record(project).files, warn=False)
+    found = read_repository_record(project).found
+    repo = read_repo(tree, settings.extensions, found, project.manifest.name, read_declarations(tree))
+    return Undeclared(tree=tree, repo=repo, known=settings.known)
 
 
 def _with_entry_points(settings: Settings, undeclared: Undeclared) -> tuple[Settings, dict[str, list[Import]]]:
@@ -416,7 +439,7 @@ def log_passed_over(fitted: FittedRepository, *, brief: bool) -> None:
     if found_before != repo.found or not found_before:
         for folder in repo.passed_over:
             adding = process.quote(["provision", "add", "--extension", folder])
-            log.info("%s compiles too, but seems to be a copy or not in use; to build it: %s", folder, adding)
+            log.info("%s compiles too, but seems to be optional, a copy or not in use; to build it: %s", folder, adding)
 
 
 def requirement_findings(fitted: FittedRepository, consent_fix: str) -> list[Finding]:

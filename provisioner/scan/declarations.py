@@ -160,7 +160,7 @@ def _other_files(tree: Tree) -> list[str]:
     return [
         path
         for path in alike
-        if not any(pattern.search(path) for pattern in unwanted)
+        if not any(pattern.search(path) for pattern in unwanted) and tree.read(path)
         if "/" not in path or set(METADATA).isdisjoint(tree.names_in(posixpath.dirname(path)))
     ]
 

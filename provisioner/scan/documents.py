@@ -25,6 +25,7 @@ _OPTIONAL = re.compile(
     r"|\bfaq|\bcontribut|(?:you can|to) also|for develop|colab|nightly|\bcpu[- ]only"
 )
 _OTHER_TOPIC = re.compile(r"(?i)^(?!.*(?:install|set[- ]?up|requirement|environment)).*\bdata|^\W*recommended\W+\W")
+_WARNS_AGAINST = re.compile(r"(?i)\b(?:do ?n[o']t|never|avoid|instead of|rather than|no need to)\b[^.,;:`]*$")
 _ONE_SYSTEM = re.compile(r"(?i)windows|docker")
 _PROMPT = re.compile(r"(?m)^([ \t]*)(?:\([\w-]+\) ?)?(?:[$>!%]|PS>) ?(?=[A-Za-z.])")
 
@@ -106,8 +107,9 @@ def passages(source: SourceFile) -> Iterator[Passage]:
         container = tokens[at - 2].type if at > 1 else ""
         plain = "".join(each.content or "\n" * (each.type == "softbreak") for each in token.children or ())
         for span in (each for each in token.children or () if each.type == "code_inline"):
-            below = token.content.count("\n", 0, max(token.content.find(span.content[:40]), 0))
-            yield passage(kind="span", text=_PROMPT.sub(r"\1", span.content), line=line + below)
+            before = token.content[: max(token.content.find(f"`{span.content[:40]}"), 0)]
+            if not _WARNS_AGAINST.search(before[-200:]):
+                yield passage(kind="span", text=_PROMPT.sub(r"\1", span.content), line=line + before.count("\n"))
         if container == "list_item_open":
             yield passage(kind="item", text=plain, line=line)
         elif "`" not in token.content and re.match(r"(?:pip3?|python3?|conda) ", plain):

@@ -10,6 +10,8 @@ from provisioner.scan.instructions import Run
 from provisioner.scan.tree import Tree
 
 MOST_MAIN = 5
+_SURE = 5
+"""The score of a training script that a document runs."""
 _SCRIPT_FOLDERS = re.compile(r"tools|scripts|demo|bin|src|apps?")
 _TRAINS = re.compile(r"(?i)(?:^|_)(?:train|main)")
 _STARTS = re.compile(
@@ -54,10 +56,9 @@ def find_entry_points(
     packages = code.packages()
     pool = likely or ([] if packages else ranked)
     with_torch = [target for target in pool if any(each.module == "torch" for each in chains[target])] or pool
-    # What the first script needs has to be got anyway, unless it is a framework of another kind.
-    first = next(
-        (target for target in with_torch if not any(map(is_foreign, chains[target]))), next(iter(with_torch), "")
-    )
+    # What the first script needs has to be got anyway. For another framework, the README has to say that it trains.
+    welcome = (target for target in with_torch if score(target) == _SURE or not any(map(is_foreign, chains[target])))
+    first = next(welcome, next(iter(with_torch), ""))
     given = {each.module for each in chains.get(first, ())}
     others = [
         target

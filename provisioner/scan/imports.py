@@ -75,7 +75,15 @@ class Code:
 
     def chain(self, targets: Iterable[str]) -> list[Import]:
         """List the outside modules that starting these scripts or modules imports, through the repository's own."""
+        return self._follow(targets)[0]
+
+    def reached(self, targets: Iterable[str]) -> list[str]:
+        """List the repository's own files that starting them imports."""
+        return self._follow(targets)[1]
+
+    def _follow(self, targets: Iterable[str]) -> tuple[list[Import], list[str]]:
         found: dict[str, Import] = {}
+        files: list[str] = []
         for target in targets:
             pending = self.files_of(target)
             start = [posixpath.dirname(target)] if target.endswith(".py") else []
@@ -94,7 +102,8 @@ class Code:
                         pending += [
                             each for each in self._search.files(folder, name.lstrip(".")) if each not in pending
                         ]
-        return list(found.values())
+            files += pending
+        return list(found.values()), files
 
     def files_of(self, target: str) -> list[str]:
         """Return the files that a script or a dotted module is, with its packages'. None where it is not here."""

@@ -9,11 +9,13 @@ from functools import cached_property
 
 from packaging.utils import canonicalize_name
 
+from provisioner.redact import redact
 from provisioner.rules.known_packages import known_packages
 from provisioner.rules.requirement_syntax import name_in, parse_requirement
 from provisioner.scan import documents
 from provisioner.scan.documents import Passage, Weight
 from provisioner.scan.imports import MAX_ENTRIES
+from provisioner.scan.metadata import LISTS
 from provisioner.scan.package import Package
 from provisioner.scan.pip_file import Entry
 from provisioner.scan.shell import UNKNOWN, Command, Shell, from_batch, from_dockerfile
@@ -43,6 +45,7 @@ _STACK_VARIABLES = re.compile(
     re.I,
 )
 _LIST_HEADING = re.compile(r"(?i)requirement|dependenc|prerequisite|install|environment")
+_WINDOWS_ONLY = re.compile(r"(?i)(?:py(?:pi)?)?win(?:32|pty)[\w-]*|windows-curses|wmi")
 _DEEPEST_SCRIPT = 2
 
 
@@ -76,10 +79,7 @@ def read_instructions(tree: Tree) -> Instructions:
             reader.read_prose(path)
     # What no document runs holds for everyone only if nothing else says how to install.
     for path in (path for path in paths if not documents.is_prose(path) and path not in reader.scripts_read):
-        has_others = bool(reader.found.entries["firm"] or reader.found.files) or not {
-            "requirements.txt",
-            "environment.yml",
-        }.isdisjoint(tree.names_in("."))
+        has_others = reader.found.entries["firm"] or reader.found.files or any(map(tree.read, LISTS))
         reader.read_script(path, None, _Place(path=path, weight="conditional" if has_others else "firm"))
     return reader.found
 
@@ -93,6 +93,8 @@ class _Place:
     folder: str = "."
     clones: dict[str, str] = field(default_factory=dict)
     """By folder: a git URL with any revision, or "" for the repository itself."""
+    copies: dict[str, str] = field(default_factory=dict)
+    """The originals of files that were copied, by the name of each copy."""
     depth: int = 0
 
 
@@ -132,6 +134,8 @@ class _Reader:
                 self._pip(_from(command, 2), here)
             elif program in _CONDA:
                 self._conda(_from(command, 1), here)
+            elif program == "cp" and len(rest) == 2:
+                place.copies[posixpath.basename(rest[1].rstrip(".")) or posixpath.basename(rest[0])] = rest[0]
             elif program == "git":
                 self._git(command, place)
             elif _PYTHON.fullmatch(program) or program in _LAUNCHERS:
@@ -188,7 +192,12 @@ class _Reader:
         words, options = _split(command, _PIP_VALUES)
         for option, value in options:
             if option in ("-r", "--requirement") and not self._clone_at(place, _join(place.folder, value)):
-                self._name_file(self._existing(place, value), place)
+                path = self._existing(place, place.copies.get(posixpath.basename(value), value))
+                self._name_file(path, place)
+                if not path and place.weight == "firm" and re.fullmatch(r"\w[\w./-]*", value):
+                    self.found.entries["firm"].append(
+                        Entry(place.path, command.lines[0], "unread", f"there is no {value}")
+                    )
         settings = [value for option, value in options if option in _SETTING_OPTIONS and "=" in value]
         settings += [f"--build-option={value}" for option, value in options if option == "--build-option"]
         settings += [f"{option}={value}" for option, value in options if option == "--global-option"]
@@ -269,9 +278,12 @@ class _Reader:
         is_name = not re.match(r"\./|git\+|.*://", entry.text)
         if elsewhere and is_name and not known_packages().named(name_in(entry.text)):
             why = (
-                f"{name_in(entry.text)} is installed from another index or channel, so a public one may be a stranger's"
+                f"{name_in(entry.text)} comes from {redact(elsewhere[0])}, and a public one may be a stranger's; "
+                "to lock it, put that index and the name into requirements.txt, or that channel into environment.yml"
             )
             entry = replace(entry, kind="unread", text=why, settings=())
+        elif entry.kind == "pip" and _WINDOWS_ONLY.fullmatch(name_in(entry.text)) and ";" not in entry.text:
+            entry = replace(entry, text=f"{entry.text}; sys_platform == 'win32'")
         pairs = command.variables.items()
         variables = [
             (name, value) for name, value in pairs if UNKNOWN not in value and not _STACK_VARIABLES.fullmatch(name)

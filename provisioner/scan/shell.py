@@ -19,6 +19,7 @@ _DEEPEST = 60
 # People write `pip install numpy<2` or `torch>=2`, which a shell would take for a redirection.
 _BARE_LIMIT = re.compile(r"(?<=\s)([A-Za-z][\w.\[\],-]*[<>]=?[0-9][\w.*,<>=!]*)(?=\s|$)")
 _PLACEHOLDER = re.compile(r"<[A-Za-z][\w ./-]{0,60}>")
+_HERE_DOCUMENT = re.compile(r"""(?m)^RUN\b[^\n<]*<<-?["']?(\w+)["']?[^\n]*\n((?:.*\n){0,200}?)\1$""")
 _WRAPPERS = ("sudo", "time", "nohup", "env", "call", "exec")
 
 
@@ -84,7 +85,11 @@ class Shell:
 
     def _command(self, node: "Node", sure: bool) -> Iterator[Command]:
         parts = [part for part in node.named_children if not part.type.endswith(("redirect", "comment"))]
-        pairs = [(self._word(part), self._first_line + part.start_point[0]) for part in parts]
+        pairs = [
+            (word, self._first_line + part.start_point[0])
+            for part in parts
+            for word in (self._word(part).split() if part.type.endswith("expansion") else [self._word(part)])
+        ]
         variables = dict(self.exported)
         while pairs and (pairs[0][0] in _WRAPPERS or re.match(r"\w+=", pairs[0][0])):
             name, is_variable, value = pairs.pop(0)[0].partition("=")
@@ -175,12 +180,15 @@ def _parser() -> "Parser":
 
 def from_dockerfile(text: str) -> str:
     """Rewrite a Dockerfile as a script with the same line numbers."""
+    # Each line of a here-document becomes a RUN of its own.
+    text = _HERE_DOCUMENT.sub(lambda found: "\n" + re.sub(r"(?m)(?<!\\\n)^(?=.)", "RUN ", found[2]), text)
     instructions = re.split(r"(?<!\\)\n", re.sub(r"(?m)\\[ \t]*\n(?:[ \t]*#.*\n)", "\\\\\n\\\\\n", text))
     lines = []
     for instruction in instructions:
         word, _, rest = instruction.strip().partition(" ")
-        start = {"RUN": "", "ENV": "export ", "ARG": ""}.get(word.upper())
+        start = {"RUN": "", "ENV": "export ", "ARG": "", "COPY": "cp ", "ADD": "cp "}.get(word.upper())
         rest = re.sub(r"^(?:--\S+\s+)*", "", rest.lstrip(" "))
+        rest = re.sub(r'^\[(".*")\s*\]$', lambda found: re.sub(r'",\s*"', '" "', found[1]), rest)
         lines.append("\n" * instruction.count("\n") if start is None else f"{start}{rest.rstrip(';')} ; cd -")
     return "\n".join(lines)
 

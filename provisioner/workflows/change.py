@@ -2,11 +2,11 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from provisioner.errors import BadInput, ProvisionError
 from provisioner.extensions.fetch import sources_of
@@ -29,17 +29,22 @@ from provisioner.resolve.request import Request
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import parse_spec
 from provisioner.rules.versions import dotted, version
+from provisioner.scan.imports import Code
+from provisioner.scan.tree import Tree
 from provisioner.sources.extension import Folder
 from provisioner.sources.settings import link_urls
 from provisioner.workflows.context import Context, working_in
 from provisioner.workflows.extensions import offer_submodules
 from provisioner.workflows.imports import unprovided_findings
-from provisioner.workflows.install import Ready, save_toolkit_choice, set_up
+from provisioner.workflows.install import Ready, conclude, save_toolkit_choice, set_up
 from provisioner.workflows.msvc import ensure_msvc
 from provisioner.workflows.planning import Draft, Plan, has_stack, open_catalog, plan_project, toolset_findings
 from provisioner.workflows.prebuilt import PrebuiltUnfit
 from provisioner.workflows.toolchain import named_toolkit
 from provisioner.workflows.writing import lock_project
+
+if TYPE_CHECKING:
+    from provisioner.workflows.repairing import LockAgain
 
 _VERSIONS = ("cuda", "torch", "python", "gcc")
 log = logging.getLogger(__name__)
@@ -166,7 +171,7 @@ def create(project: Project, change: Change, context: Context, arguments: Sequen
             verb="create", change=change, context=context, stored=stored, asked=asked, arguments=arguments
         )
         try:
-            return _carry_out(draft, command)
+            return _carry_out_and_repair(draft, command)
         except ProvisionError as error:
             is_locked = bool(Manifest.read(project).settings)
             raise error if is_locked else _own_manifest_error(draft, command, error) from None
@@ -189,7 +194,36 @@ def update_draft(draft: Draft, change: Change, context: Context) -> Changed:
     """Plan, lock and install a draft. The caller holds the project's lock."""
     stored = draft.settings.request
     asked = merge_request(stored, change.fields, afresh=False)
-    return _carry_out(draft, CommandLine(verb="update", change=change, context=context, stored=stored, asked=asked))
+    command = CommandLine(verb="update", change=change, context=context, stored=stored, asked=asked)
+    return _carry_out_and_repair(draft, command)
+
+
+def lock_again(project: Project, change: Change, context: Context) -> "LockAgain":
+    """Return the function with which the repairs lock, install and probe the project with other settings."""
+
+    def again(edit: Callable[[Settings], Settings], undone: Sequence[str]) -> Ready:
+        locked = Locked.read(project)
+        draft, request = (
+            replace(Draft.edit(locked), settings=edit(locked.settings), undone=tuple(undone)),
+            locked.settings.request,
+        )
+        same = Change(build=change.build)
+        return _carry_out(
+            draft, CommandLine(verb="update", change=same, context=context, stored=request, asked=request)
+        ).ready
+
+    return again
+
+
+def _carry_out_and_repair(draft: Draft, command: CommandLine) -> Changed:
+    """After add and remove, the entry points are only checked."""
+    changed, context = _carry_out(draft, command), command.context
+    if draft.edited or not changed.ready.probed:
+        return replace(changed, ready=conclude(changed.ready, context.reporter))
+    from provisioner.workflows.repairing import repair
+
+    again = lock_again(draft.manifest.project, command.change, context)
+    return replace(changed, ready=repair(changed.ready, again, context, approve=lambda repairs: True))
 
 
 def _carry_out(draft: Draft, command: CommandLine) -> Changed:
@@ -202,7 +236,7 @@ def _carry_out(draft: Draft, command: CommandLine) -> Changed:
     port = draft.settings.port if change.port is None else change.port
     links = tuple(dict.fromkeys([*draft.settings.find_links, *_as_recorded(change.find_links, project)]))
     settings = replace(draft.settings, request=command.asked, port=port, find_links=links)
-    settings = replace(settings, entry_points=_entry_points(change.entry_points, project) or settings.entry_points)
+    settings = replace(settings, entry_points=parse_entry_points(change.entry_points, project) or settings.entry_points)
     draft = replace(
         draft, settings=replace(settings, compile=("*",)) if change.force and not draft.edited else settings
     )
@@ -220,6 +254,7 @@ def _carry_out(draft: Draft, command: CommandLine) -> Changed:
         requirements=change.requirements,
         build=change.build,
         look=looks and not context.offline,
+        undone=draft.undone,
     )
     draft = replace(draft, settings=repository.settings) if repository else draft
     places = repository.places if repository else []
@@ -274,7 +309,7 @@ def _carry_out(draft: Draft, command: CommandLine) -> Changed:
     return Changed(reached="installed", waiting=waiting, ready=replace(ready, missing=missing))
 
 
-def _entry_points(texts: Sequence[str], project: Project) -> tuple[str, ...]:
+def parse_entry_points(texts: Sequence[str], project: Project) -> tuple[str, ...]:
     """Read --entry. A path is relative to the current folder, or else to the project."""
     found = []
     for text in texts:
@@ -284,6 +319,8 @@ def _entry_points(texts: Sequence[str], project: Project) -> tuple[str, ...]:
         if is_file and not (path and path.is_relative_to(project.root)):
             raise BadInput(f"--entry {text} is not a file in the project")
         found.append(parse_entry_point(path.relative_to(project.root).as_posix() if is_file and path else text))
+        if not Code(Tree(project.root, warn=False), {}).files_of(found[-1]):
+            raise BadInput(f"--entry {text} is neither a Python script nor a module of the project")
     return tuple(dict.fromkeys(found))
 
 
@@ -361,7 +398,7 @@ def _report_repository(plan: Plan, command: CommandLine) -> None:
             target: sorted({each.module for each in needs}) for target, needs in fitted.repository.side_scripts.items()
         }
         reporter.recorded(
-            settings.entry_points,
+            settings.entry_points if settings.entry_points != stored.entry_points else (),
             side,
             settings.repairs,
             [each for each in settings.repairs if each not in stored.repairs],

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from provisioner.resolve.search import Resolution
     from provisioner.sources.extension import Extension
     from provisioner.verify.workspace import Stage
+    from provisioner.workflows.probing import Verdict
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,11 @@ class Reporter(Prompter, Protocol):
         new: Sequence["RecordedRepair"],
     ) -> None:
         """The entry points and all repairs. `side_scripts` lists the modules that each would need besides."""
+
+    def probed(self, verdicts: Sequence["Verdict"]) -> None: ...
+
+    def proposed(self, repairs: Sequence["RecordedRepair"]) -> None:
+        """Repairs that have not been made yet."""
 
     def built(self, extension: "Extension", outcome: "Built | ProvisionError", log: Path) -> None: ...
 

@@ -99,13 +99,13 @@ def _own_activation(locked: Locked) -> list[Mapping[str, Any]]:
     return [subtable(table, "activation") for feature in features for table in for_platform(feature, host_platform())]
 
 
-def build_extensions(plan: BuildPlan, reporter: Reporter) -> None:
+def build_extensions(plan: BuildPlan, reporter: Reporter) -> list[Built]:
     """Build what is not current, and report each result as it comes. One failure does not stop the others."""
     known = list(takewhile(bool, map(plan.current, plan.extensions)))
     if len(known) == len(plan.extensions):
         for extension, built in zip(plan.extensions, filter(None, known), strict=True):
             reporter.built(extension, built, built.log)
-        return
+        return list(filter(None, known))
     if plan.options.recorded:
         offer_submodules(plan.options.root, reporter, yes=False)
     builds = _Builds(plan, reporter, _in_build_order(plan) if plan.options.recorded else list(plan.extensions))
@@ -115,6 +115,7 @@ def build_extensions(plan: BuildPlan, reporter: Reporter) -> None:
         summary = f"{len(failures)} of {len(builds.begun)} extensions failed: {', '.join(failures)}"
         total = Finding(cause="build-failed", summary=summary, evidence="the next run builds only what is not current")
         raise AlreadyReported(list(failures.values()), [total] if plan.options.recorded or builds.begun[1:] else [])
+    return builds.done
 
 
 @dataclass
@@ -123,6 +124,7 @@ class _Builds:
     reporter: Reporter
     pending: list[Extension]
     begun: list[Extension] = field(default_factory=list)
+    done: list[Built] = field(default_factory=list)
     failures: dict[str, ProvisionError] = field(default_factory=dict)
 
     def get(self, extension: Extension) -> None:
@@ -141,6 +143,8 @@ class _Builds:
         self.reporter.built(extension, outcome, log_path(extension, options))
         if isinstance(outcome, ProvisionError):
             self.failures[name_of(extension)] = outcome
+        else:
+            self.done.append(outcome)
 
     def _choose(self, extension: Extension) -> Built | Extension:
         by_name = self.plan.by_name

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from provisioner import process
 from provisioner.checks.preflight import check_machine
@@ -35,6 +36,10 @@ from provisioner.verify.stages import stage_names, verify_environment
 from provisioner.workflows.context import Context, Reporter, working_in
 from provisioner.workflows.msvc import ensure_msvc
 from provisioner.workflows.toolchain import named_toolkit
+
+if TYPE_CHECKING:
+    from provisioner.extensions.request import Built
+    from provisioner.workflows.probing import Probed
 
 UNCHANGED = "nothing has changed since it passed"
 
@@ -79,7 +84,8 @@ class Ready:
     """How many recorded extensions may need building."""
     has_extensions: bool = False
     missing: tuple[str, ...] = ()
-    """The modules without which the repository's own scripts cannot start."""
+    """In a project with no entry points, the modules without which its scripts cannot start."""
+    probed: "Probed | None" = None
 
 
 Finish = Callable[[Path, Callable[[], Environment]], Ready]
@@ -98,7 +104,16 @@ def install(
             raise BadInput("--toolkit does not apply: this project's lock holds its own nvcc")
         if toolkit:
             save_toolkit_choice(project, named_toolkit(toolkit, version(plan.cuda)).nvcc)
-        return set_up(locked, context, conda=conda, repair=repair, build=build)
+        return conclude(set_up(locked, context, conda=conda, repair=repair, build=build), context.reporter)
+
+
+def conclude(ready: Ready, reporter: Reporter, fix: str = "provision fix") -> Ready:
+    """Report on the entry points, and raise if one does not import."""
+    if ready.probed:
+        reporter.probed(ready.probed.verdicts)
+        if failure := ready.probed.failure():
+            raise CheckFailed.of([failure.with_fix(failure.fix or fix)])
+    return ready
 
 
 def set_up(
@@ -192,7 +207,8 @@ def _finish(
 ) -> Ready:
     """Build a repository's extensions and check its imports. Other projects load none of that code."""
     settings, reporter = locked.settings, context.reporter
-    if not (settings.requirements or settings.extensions or settings.own_requirements or check_imports):
+    in_use = settings.requirements or settings.extensions or settings.own_requirements or settings.entry_points
+    if not (in_use or check_imports):
         return Ready()
     from provisioner.workflows.extensions import project_options
     from provisioner.workflows.imports import import_findings, missing_imports
@@ -200,9 +216,14 @@ def _finish(
 
     options = replace(project_options(locked.project, offline=context.offline), known=settings.known)
     check_prebuilt(locked, prefix, activate, options, reporter)
+    if settings.entry_points:
+        from provisioner.workflows.probing import Prober, not_built
 
+        ready, built = _build_recorded(locked, context, prefix, activate, build=build)
+        prober = Prober(locked=locked, prefix=prefix, activate=activate, built=built, may_compile=build)
+        return replace(ready, probed=not_built(prober) if ready.unbuilt else prober.probe())
     try:
-        ready = _build_recorded(locked, context, prefix, activate, build=build) if settings.extensions else Ready()
+        ready, _ = _build_recorded(locked, context, prefix, activate, build=build)
     except AlreadyReported:
         reporter.findings(import_findings(missing_imports(locked, prefix), settings.known))
         raise
@@ -215,17 +236,20 @@ def _finish(
 
 def _build_recorded(
     locked: Locked, context: Context, prefix: Path, activate: Callable[[], Environment], *, build: bool
-) -> Ready:
+) -> tuple[Ready, list["Built"]]:
     from provisioner.workflows.extensions import build_extensions, project_options, recorded_plan
 
-    ready = Ready(has_extensions=True)
-    plan = recorded_plan(locked, prefix, activate, project_options(locked.project, offline=context.offline))
+    if not locked.settings.extensions:
+        return Ready(), []
+    ready, options = Ready(has_extensions=True), project_options(locked.project, offline=context.offline)
+    plan = recorded_plan(locked, prefix, activate, replace(options, imports_later=bool(locked.settings.entry_points)))
     if not build:
-        return replace(ready, unbuilt=sum(not plan.current(extension) for extension in plan.extensions))
-    build_extensions(plan, context.reporter)
+        current = list(filter(None, map(plan.current, plan.extensions)))
+        return replace(ready, unbuilt=len(plan.extensions) - len(current)), current
+    built = build_extensions(plan, context.reporter)
     if not find_strays(locked, prefix):
         note_exact(locked, prefix)
-    return ready
+    return ready, built
 
 
 def _warn_of_long_paths(locked: Locked, prefix: Path, reporter: Reporter) -> None:

@@ -65,6 +65,8 @@ class Draft:
     """New dependencies with no limits. The versions that get locked become their lower limits."""
     added: tuple[str, ...] = ()
     """The known CUDA packages that are new, or are to be chosen again."""
+    undone: tuple[str, ...] = ()
+    """The keys of repairs that did not help. Unlike those that the user removes, they may be tried again."""
 
     @classmethod
     def read(cls, manifest: Manifest) -> "Draft":

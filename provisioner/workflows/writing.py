@@ -32,6 +32,7 @@ from provisioner.requirements.pypi import LockSources
 from provisioner.resolve.catalog import ChannelCatalog
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import parse_spec
+from provisioner.rules.removed_python import equivalents
 from provisioner.rules.versions import version
 from provisioner.scan.package import Package
 from provisioner.sources.client import IndexClient, find_archive
@@ -64,7 +65,9 @@ def lock_project(plan: Plan, context: Context, *, may_install: bool = True) -> L
         texts = activation_files(locked.plans) | name_map_files(locked.manifest) | export_files(locked, record)
         requirements = locking.record if locking else read_repository_record(project)
         texts |= extension_files(locked, plan.catalog.index, needs_pip=needs_pip(settings, requirements))
-        if locking and (settings.requirements or settings.own_requirements or locking.record.found):
+        if locking and (
+            settings.requirements or settings.own_requirements or locking.record.found or locking.record.repaired
+        ):
             texts[REPOSITORY_FILE] = locking.record.text()
         files = generated.write_files(transaction, texts, record)
         generated.remove_files(transaction, set(record.files) - set(files), record)
@@ -122,10 +125,11 @@ class _Attempts:
             _lock_offline(transaction, manifest, resolution, self._pixi, catalog)
         else:
             self._pixi.lock(may_install=self._may_install)
+        ported = settings.port and bool(settings.entry_points)
         plans = {
             platform: plan_for(
                 choice.stack, system_toolkit=resolution.toolkit == "system", ccache=settings.request.ccache
-            )
+            )._replace(ported=ported, restored=equivalents(settings.targets("restore") if ported else ()))
             for platform, choice in resolution.choices.items()
         }
         locked = Locked(

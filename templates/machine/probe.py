@@ -1,6 +1,7 @@
 """Run by the Python under examination (3.6 or newer), to import modules or to say what it and its torch are.
 
     probe.py [--first=MODULE]... [--library=FILE]... [--folder=FOLDER] [--find-only] MODULE...
+    probe.py --start=PLAN
     probe.py --describe [--devices] [--torch]
 
 It imports torch only for --torch, and starts the GPU driver only for --devices.
@@ -13,7 +14,7 @@ import json
 import os
 import sys
 import sysconfig
-from typing import Callable, List
+from typing import Any, Callable, Dict, List
 
 MARK = "provision-probe "
 
@@ -92,6 +93,105 @@ def import_modules() -> None:
         sys.path.insert(0, folder)
     for module in modules:
         try_import(module, find_only)
+
+
+class JitNotAllowed(BaseException):
+    pass
+
+
+def watch_for_compiles(limit: float, may_compile: bool) -> None:
+    """End Python if it takes more than `limit` seconds. A compile stops the clock, and starts it afresh."""
+    compiling = []
+
+    def watch(event: str, details: Any) -> None:
+        if event == "subprocess.Popen" and "ninja" in str(details[1]) and "--version" not in str(details[1]):
+            if not may_compile:
+                raise JitNotAllowed("it compiles an extension as it is imported")
+            faulthandler.cancel_dump_traceback_later()
+            compiling.append(True)
+            tell(compiling=str(details[2]))
+        elif event == "import" and compiling:
+            compiling.clear()
+            faulthandler.dump_traceback_later(limit, exit=True)
+
+    faulthandler.dump_traceback_later(limit, exit=True)
+    sys.addaudithook(watch)
+
+
+def keep_bytecode_in_environment() -> None:
+    """Write none in the repository. In the environment, it speeds up the next probe and the user's first run."""
+    from importlib.machinery import SourceFileLoader
+
+    write = SourceFileLoader.set_data
+
+    def write_if_installed(loader: SourceFileLoader, path: str, data: bytes, **mode: int) -> None:
+        if path.startswith(sys.prefix):
+            write(loader, path, data, **mode)
+
+    SourceFileLoader.set_data = write_if_installed
+
+
+def describe_exception(error: BaseException) -> Dict[str, object]:
+    import re
+    import traceback
+
+    frames = [
+        (frame.f_code.co_filename, line, frame.f_globals.get("__name__", "") * (frame.f_code.co_name == "<module>"))
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    missing = (error.name or "") if isinstance(error, ModuleNotFoundError) else ""
+    named = re.search(r"(?:from|module) '([\w.]+)'", str(error))
+    owner = sys.modules.get(missing.rpartition(".")[0] if missing else named[1] if named else "")
+    return {
+        "kind": type(error).__name__,
+        "message": str(error)[-20000:],
+        "missing": missing,
+        "owner": vars(owner).get("__file__") or "" if owner else "",
+        "frames": [frame for frame in frames if not frame[0].startswith(("<", __file__))],
+        "statement": traceback.extract_tb(error.__traceback__)[-1].line or "" if frames else "",
+    }
+
+
+def run_steps(steps: List[Dict[str, Any]], names: Dict[str, Any]) -> bool:
+    """Run each statement, whatever became of those before it. Return whether all that are needed passed."""
+    import traceback
+
+    passed = True
+    for step in steps:
+        try:
+            exec(compile("\n" * (step["line"] - 1) + step["code"], names["__file__"], "exec"), names)
+        except BaseException as error:
+            # A name that a statement lacks was in a part of the script that is not run.
+            is_cut = isinstance(error, NameError) and len(traceback.extract_tb(error.__traceback__)) == 2
+            if step["needed"] and not is_cut:
+                chain = [error]
+                while len(chain) < 10 and (chain[0].__cause__ or chain[0].__context__):
+                    chain.insert(0, chain[0].__cause__ or chain[0].__context__)
+                tell(fault={"causes": list(map(describe_exception, chain)), "traceback": traceback.format_exc()})
+                passed = False
+    return passed
+
+
+def start(plan: Dict[str, Any]) -> None:
+    """Run a script's imports as Python would. If one fails, try those further down its chain, to learn more."""
+    os.chdir(plan["folder"])
+    sys.path[:0] = plan["path"]
+    sys.argv[:] = [plan["file"]]
+    keep_bytecode_in_environment()
+    watch_for_compiles(plan["limit"], plan["may_compile"])
+    tell(step="importing")
+    names = {"__name__": "__provision__", "__file__": plan["file"], "__package__": plan["package"]}
+    if run_steps(plan["steps"], names):
+        loaded = {vars(each).get("__file__"): each for each in list(sys.modules.values()) if hasattr(each, "__dict__")}
+        for path, function in plan["builders"]:
+            for module in (each for file, each in loaded.items() if file and os.path.realpath(file) == path):
+                tell(building=function)
+                run_steps([{"code": f"module.{function}()", "line": 1, "needed": True}], {**names, "module": module})
+    else:
+        tell(hinting=True)
+        run_steps(plan["hints"], {**names, "__file__": "<hint>"})
+    files = (vars(each).get("__file__") for each in list(sys.modules.values()) if hasattr(each, "__dict__"))
+    tell(files=sorted({os.path.abspath(file) for file in files if isinstance(file, str)}))
 
 
 def describe_python() -> bool:
@@ -216,6 +316,8 @@ if __name__ == "__main__":
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(os.path.realpath(__file__))]
     if "--describe" in sys.argv:
         describe()
+    elif option_values("--start"):
+        start(json.loads(read(option_values("--start")[0])))
     else:
         import_modules()
     tell(step="")

@@ -80,6 +80,12 @@ def test_instructions_are_locked_and_only_their_commands_count_for_check(run, fo
     assert run("check", expect=1).causes == ["stale-lock"]
 
 
+def test_packages_in_subfolders_are_locked_and_stay_current(run, folder):
+    write_tree(folder, {"lib/pyproject.toml": '[project]\nname = "lib"\nversion = "1"\ndependencies = ["helper"]'})
+    run(*CREATE, "--python=3.12")
+    assert "helper" in versions(folder) and not run("check").causes
+
+
 def test_a_repositorys_own_manifest_is_named_with_a_way_on(run, folder):
     text = '[workspace]\nchannels = ["conda-forge"]\nplatforms = ["linux-64"]\n[dependencies]\npython = "3.7.*"\n'
     write_tree(folder, {"pixi.toml": text})

@@ -23,6 +23,7 @@ class Wheel:
     requires: tuple = ()
     cuda: str | None = None
     yanked: bool = False
+    code: str = ""
 
     @property
     def filename(self):
@@ -123,7 +124,7 @@ def _write(path, wheel):
     metadata += "".join(f"Provides-Extra: {extra}\n" for extra in extras)
     metadata += "".join(f"Requires-Dist: {needed}\n" for needed in wheel.requires)
     files = {
-        f"{module}/__init__.py": "",
+        f"{module}/__init__.py": wheel.code,
         f"{module}/version.py": f"__version__ = {wheel.version!r}\ncuda = {wheel.cuda!r}\n",
     }
     files |= {"torch/padding": " " * PADDING} if wheel.name == "torch" else {}

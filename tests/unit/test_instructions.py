@@ -69,12 +69,26 @@ def test_each_entry_has_its_file_and_line(tmp_path, save):
     [
         {"Dockerfile": "FROM base\nARG V=4.66\nRUN apt-get update && \\\n  pip install tqdm==${V}\nCMD pip install no"},
         {"install.bat": '@echo off\nset "V=4.66"\nrem pip install no\ncall pip install ^\n tqdm==%V%'},
-        {"docs/INSTALL.md": "Run `pip install tqdm==4.66`."},
+        {"Dockerfile": "COPY d/e/base.txt /tmp/r.txt\nRUN pip install -r /tmp/r.txt", "d/e/base.txt": "tqdm==4.66"},
+        {"Dockerfile": 'ENV SOME="torch tqdm==4.66"\nRUN pip install $SOME'},
+        {"Dockerfile": 'RUN ["pip", "install", "tqdm==4.66"]'},
+        {"Dockerfile": "RUN <<EOF\nset -e\npip install \\\n tqdm==4.66\nEOF\n"},
+        {"docs/INSTALL.md": "Run `pip install tqdm==4.66`. Do not run `pip install opencv-python`, it breaks Qt."},
         {"code/my_requirements.txt": "tqdm==4.66", "code/dev-requirements.txt": "no"},
     ],
 )
 def test_other_places(tmp_path, files):
     assert required(tmp_path, files) == ["tqdm==4.66"]
+
+
+def test_the_environment_file_that_provision_writes_is_no_declaration(tmp_path):
+    write_tree(tmp_path, {"Dockerfile": "RUN pip install tqdm", "environment.yml": "dependencies: [python]"})
+    assert [each.text for each in read_declarations(Tree(tmp_path, ["environment.yml"])).firm] == ["tqdm"]
+
+
+def test_a_requirements_file_that_is_not_there_is_named(tmp_path):
+    [entry] = read(tmp_path, readme("pip install -r requirments.txt")).repo.requirements.unread
+    assert (entry.place, entry.text) == ("README.md:6", "there is no requirments.txt")
 
 
 def test_a_script_is_followed_with_the_options_that_the_readme_gives(tmp_path):

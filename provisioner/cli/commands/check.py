@@ -139,10 +139,12 @@ def explain_command(
       provision explain build.log
     """
     from provisioner.explain.causes import examine
+    from provisioner.workflows.explain import for_nearest_project
 
     output.start(as_json, verbose)
-    explanation = examine(_read_log(log))
-    output.findings(explanation.findings)
+    text = _read_log(log)
+    explanation = examine(text)
+    output.findings(for_nearest_project(explanation.findings, text))
     if explanation.clean_success:
         output.say("The log ends in a successful build.")
     elif not explanation.findings:

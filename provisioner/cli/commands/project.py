@@ -7,7 +7,17 @@ import typer
 from typer import Option
 
 from provisioner.cli import output
-from provisioner.cli.options import ChangeOptions, Json, Offline, PackageOptions, StackOptions, Verbose, with_options
+from provisioner.cli.options import (
+    ChangeOptions,
+    CommonOptions,
+    Json,
+    NoVerify,
+    Offline,
+    PackageOptions,
+    StackOptions,
+    Verbose,
+    with_options,
+)
 from provisioner.errors import BadInput
 
 if TYPE_CHECKING:
@@ -134,6 +144,36 @@ def remove_command(
     output.start(options.as_json, options.verbose)
     change = Change(install=not options.no_install)
     show_end(remove(find_project(), names, kind_of(pypi=pypi, conda=conda), change, context_of(options)))
+
+
+@with_options
+def fix_command(
+    entry: Annotated[
+        list[str] | None, Option("--entry", metavar="FILE", help="A script or module that must import. Repeatable.")
+    ] = None,
+    yes: Annotated[bool, Option("--yes", "-y", help="Make the repairs, and consent to their sources.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Run the imports and show the repairs, but make none.")] = False,
+    no_verify: NoVerify = False,
+    as_json: Json = False,
+    *,
+    options: CommonOptions,
+) -> None:
+    """Run the entry points' imports, and repair what fails.
+
+    It adds missing packages, steps back those that are too new, and records each repair for the team.
+
+    Examples:
+      provision fix
+      provision fix --yes --entry tools/train.py
+    """
+    from provisioner.cli.terminal import ready_line
+    from provisioner.project.project import find_project
+    from provisioner.workflows.fix import fix
+
+    output.start(as_json, options.verbose)
+    context = options.make_context(yes=yes, dry_run=dry_run, verify=not no_verify)
+    ready = fix(find_project(), entry or (), context)
+    output.say("dry run: nothing was changed" if dry_run else ready_line(ready))
 
 
 def list_command(

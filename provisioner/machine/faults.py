@@ -1,0 +1,81 @@
+"""What went wrong when an entry point was started, and what kind of fault that is."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_LACKS = {
+    "a GPU": re.compile(
+        r"(?i)no NVIDIA driver|no CUDA GPUs?|CUDA driver|libcuda\.so|nvcuda\.dll|nvml|no CUDA-capable|0 active drivers"
+        r"|cudaErrorInsufficientDriver|cudaErrorNoDevice|cuda\.is_available|(?:CUDA|GPU)s? (?:is |are )?"
+        r"(?:not available|unavailable|required)|requires? (?:an? )?(?:CUDA|GPU)|no GPU"
+    ),
+    "a display": re.compile(r"(?i)\$?DISPLAY\b|X server|platform plugin|'headless' is currently running"),
+}
+_ABSENT_NAME = re.compile(r"cannot import name '(\w+)' from '([\w.]+)'|module '([\w.]+)' has no attribute '(\w+)'")
+NOT_BUILT = "JitNotAllowed"
+"""What the probe raises in place of a compile."""
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    importing: str
+    """The module whose import this frame is. Empty within a function."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cause:
+    """One exception, or a crash."""
+
+    kind: str
+    message: str
+    missing: str = ""
+    """The module that was not found."""
+    owner: str = ""
+    """The file of the module that lacks a name or a submodule."""
+    frames: Sequence[Frame] = ()
+    """The outermost first."""
+    statement: str = ""
+    """The line that raised it."""
+
+    @property
+    def text(self) -> str:
+        first = next(iter(self.message.strip().splitlines()), "")
+        return f"{self.kind}: {re.sub(r' [(][^()]*[.]py[)]$', '', first)[:300]}".rstrip(": ")
+
+    @property
+    def absent(self) -> str:
+        """The dotted name that does not exist, if that is the fault."""
+        match = _ABSENT_NAME.search(self.message)
+        return self.missing or ("" if not match else f"{match[2]}.{match[1]}" if match[1] else f"{match[3]}.{match[4]}")
+
+    @property
+    def lacks(self) -> str:
+        """What this machine or this clone would need, where no package is at fault."""
+        if self.missing:
+            return ""
+        others = {"FileNotFoundError": "data", "URLError": "the network", "ConnectionError": "the network"}
+        if self.kind == "SystemExit" and any(frame.file.endswith("argparse.py") for frame in self.frames):
+            return "its arguments"
+        said = self.message[:2000] + (f" {self.statement}" if self.kind == "AssertionError" else "")
+        found = next((what for what, pattern in _LACKS.items() if pattern.search(said)), "")
+        # A compiler's missing source or program is no data.
+        compiles = any(frame.file.endswith("cpp_extension.py") for frame in self.frames)
+        return found or ("a build" if self.kind == NOT_BUILT else "" if compiles else others.get(self.kind, ""))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    causes: Sequence[Cause]
+    """The first exception, then each one that was raised while it was being handled."""
+    traceback: str = ""
+
+    @property
+    def real(self) -> Cause:
+        return self.causes[0]
+
+    @property
+    def lacks(self) -> str:
+        return self.causes[-1].lacks or self.real.lacks

@@ -1,0 +1,53 @@
+"""The table of names that Python and its libraries have removed."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+
+from packaging.requirements import Requirement
+
+from provisioner.rules.requirement_syntax import parse_release
+from provisioner.rules.tables import table
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RemovedName:
+    name: str
+    gone: Requirement
+    equivalent: str = ""
+    """An expression that means exactly the same, if there is one."""
+    advice: str = ""
+
+    @property
+    def since(self) -> str:
+        first = next(clause.version for clause in self.gone.specifier if clause.operator == ">=")
+        return f"{self.gone.name} {first}"
+
+    def is_gone(self, installed: Mapping[str, str]) -> bool:
+        release = parse_release(installed.get(self.gone.name, ""))
+        return release is not None and self.gone.specifier.contains(release, True)
+
+
+@cache
+def removed_names() -> dict[str, RemovedName]:
+    found: dict[str, RemovedName] = {}
+    for row in table("removed_python")["removed"]:
+        gone = Requirement(row["gone"])
+        found |= {
+            name: RemovedName(name=name, gone=gone, equivalent=text) for name, text in row.get("exact", {}).items()
+        }
+        found |= {name: RemovedName(name=name, gone=gone, advice=text) for name, text in row.get("inexact", {}).items()}
+    return found
+
+
+def removed_name(used: str) -> RemovedName | None:
+    """Return the row for a dotted name, or for the module or object that it is part of."""
+    parts, rows = used.split("."), removed_names()
+    starts = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
+    return next((rows[name] for start in starts for name in (start, f"{start}.*") if name in rows), None)
+
+
+def equivalents(names: Iterable[str]) -> tuple[tuple[str, str], ...]:
+    """Pair each of these names that has an exact equivalent with it."""
+    rows = filter(None, map(removed_names().get, sorted(names)))
+    return tuple((row.name, row.equivalent) for row in rows if row.equivalent)

@@ -1,0 +1,86 @@
+"""The loop, with real pixi and Python. torch and the other packages are stand-ins."""
+
+import shutil
+
+import pytest
+
+from tests.integration.test_repository import stored, versions
+from tests.support.packages_wheels import Wheel, publish_wheels
+from tests.support.team import edit
+from tests.support.trees import write_tree
+
+CREATE = ("create", "--cuda=12.9", "--python=3.11", "--gpu=8.6")
+
+
+@pytest.fixture(scope="module")
+def channels(channels, tmp_path_factory):
+    folder = shutil.copytree(channels, tmp_path_factory.mktemp("repairs") / "channels")
+    wheels = [Wheel("hub", f"1.{minor}", code="fetch = 1" if 1 <= minor <= 3 else "") for minor in range(8)]
+    wheels += [Wheel("models", "1.0", requires=("hub",), code="import einops\nfrom hub import fetch")]
+    wheels += [Wheel("einops", "1.0"), Wheel("mystery", "1.0"), Wheel("easydict", "1.0", code="import easydict.gone")]
+    publish_wheels(folder / "simple", wheels)
+    return folder
+
+
+@pytest.fixture
+def run(user, folder):
+    def provision(*arguments, expect=0, cwd=folder):
+        return user.provision(*arguments, "--json", "--no-verify", cwd=cwd, expect=expect)
+
+    return provision
+
+
+def statuses(ran):
+    return {each["path"]: each["status"] for each in ran.json["entry_points"]}
+
+
+def repairs(folder):
+    return [f"{each['action']} {each['target']}" for each in stored(folder).get("repairs", ())]
+
+
+def test_one_command_repairs_and_a_teammate_repeats_it_without_a_search(run, user, folder, tmp_path):
+    script = "import torch, models, collections\nopen('trained', 'w')\nprint(collections.Iterable.__name__)"
+    ran = run(*CREATE, "--port", cwd=write_tree(folder, {"train.py": script, "requirements.txt": "models"}))
+    assert statuses(ran) == {"train.py": "imports"} and "ready:" in ran.stderr and not (folder / "trained").exists()
+    assert sorted(repairs(folder)) == ["add einops", "hold hub<=1.3", "restore collections.Iterable"]
+    assert versions(folder)["hub"] == "1.3"
+
+    mate = shutil.copytree(folder, tmp_path / "mate", ignore=shutil.ignore_patterns(".pixi"))
+    first, second = run("install", cwd=mate), run("install", cwd=mate)
+    assert statuses(first) == statuses(second) == {"train.py": "imports"} and "trying" not in first.stderr
+    assert "running the imports" in first.stderr and "running the imports" not in second.stderr
+    assert user.provision("run", "python", "train.py", cwd=mate, expect=0).stdout == "Iterable\n"
+
+    edit(mate / "train.py", "import torch", "import mystery, torch")
+    assert run("install", cwd=mate, expect=1).json["findings"][-1]["fix"] == "provision fix"
+    unknown = run("fix", "--yes", cwd=mate, expect=1)
+    assert (
+        statuses(unknown) == {"train.py": "fails"} and "mystery" not in versions(mate) and "ready" not in unknown.stderr
+    )
+
+
+@pytest.mark.slow
+def test_a_pin_does_not_move(run, folder):
+    write_tree(folder, {"train.py": "import torch\nfrom hub import fetch", "requirements.txt": "hub==1.6"})
+    [failure] = run(*CREATE, expect=1).json["findings"]
+    assert "train.py:2: ImportError: cannot import name 'fetch'" in failure["evidence"] and not repairs(folder)
+
+
+@pytest.mark.slow
+def test_fix_asks_first_and_what_the_user_removes_stays_removed(run, user, folder):
+    run(*CREATE, cwd=write_tree(folder, {"notes.txt": ""}))
+    write_tree(folder, {"train.py": "import einops, gpu", "gpu.py": "raise RuntimeError('No CUDA GPUs are available')"})
+    assert "entry_points" not in run("install").json
+    before = (folder / "pixi.toml").read_text()
+    dry = run("fix", "--dry-run", expect=1)
+    assert [each["target"] for each in dry.json["repairs"]] == ["einops"] and (
+        folder / "pixi.toml"
+    ).read_text() == before
+    assert run("fix", expect=1).json["findings"][-1]["fix"] == "provision fix --yes" and not repairs(folder)
+    assert statuses(run("fix", "--yes")) == {"train.py": "unchecked"} and repairs(folder) == ["add einops"]
+
+    write_tree(folder, {"log": "Traceback (most recent call last):\nModuleNotFoundError: No module named 'cv2'\n"})
+    [finding] = user.provision("explain", "log", "--json", cwd=folder).json["findings"]
+    assert finding["fix"] == "provision add --pypi opencv-python"
+    run("remove", "einops", expect=1)
+    assert run("fix", "--yes", expect=1).json["findings"][-1]["fix"] == "provision add --pypi einops"
