@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 _LACKS = {
@@ -74,8 +75,16 @@ class Fault:
 
     @property
     def real(self) -> Cause:
-        return self.causes[0]
+        """The first exception, unless that only led to a fallback which is there, and is broken."""
+        return next((each for each, then in pairwise(self.causes) if not _falls_back(each, then)), self.causes[-1])
 
     @property
     def lacks(self) -> str:
         return self.causes[-1].lacks or self.real.lacks
+
+
+def _falls_back(cause: Cause, then: Cause) -> bool:
+    files = [frame.file for frame in then.frames]
+    handler = cause.frames[0].file if cause.frames else ""
+    below = then.frames[files.index(handler) + 1 :] if handler in files else ()
+    return bool(cause.missing and not then.missing and any(frame.importing for frame in below))

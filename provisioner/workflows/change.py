@@ -203,14 +203,10 @@ def lock_again(project: Project, change: Change, context: Context) -> "LockAgain
 
     def again(edit: Callable[[Settings], Settings], undone: Sequence[str]) -> Ready:
         locked = Locked.read(project)
-        draft, request = (
-            replace(Draft.edit(locked), settings=edit(locked.settings), undone=tuple(undone)),
-            locked.settings.request,
-        )
-        same = Change(build=change.build)
-        return _carry_out(
-            draft, CommandLine(verb="update", change=same, context=context, stored=request, asked=request)
-        ).ready
+        draft = replace(Draft.edit(locked), settings=edit(locked.settings), repairing=True, undone=tuple(undone))
+        request, same = locked.settings.request, Change(build=change.build)
+        command = CommandLine(verb="update", change=same, context=context, stored=request, asked=request)
+        return _carry_out(draft, command).ready
 
     return again
 

@@ -65,7 +65,9 @@ class Diagnosis:
                 found.setdefault(repair.key, (repair, ""))
         faults = list(self.probed.faults())
         for _, fault in faults:
-            if direct := next(filter(None, map(self._direct_repair, fault.causes)), None):
+            if direct := next(
+                filter(None, map(self._direct_repair, fault.causes[fault.causes.index(fault.real) :])), None
+            ):
                 found.setdefault(direct.key, (direct, fault.real.text))
         # A later fault may only follow from an earlier one, which no search would show.
         for start, fault in faults[:1] if faults and not self._direct_repair(faults[0][1].real) else ():

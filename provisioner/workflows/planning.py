@@ -65,6 +65,8 @@ class Draft:
     """New dependencies with no limits. The versions that get locked become their lower limits."""
     added: tuple[str, ...] = ()
     """The known CUDA packages that are new, or are to be chosen again."""
+    repairing: bool = False
+    """Whether the edit is a round of repairs, for which the stack never moves."""
     undone: tuple[str, ...] = ()
     """The keys of repairs that did not help. Unlike those that the user removes, they may be tried again."""
 
@@ -240,6 +242,9 @@ def _choose_stack(
     )
     wanted = list(repository.cuda_packages(draft.settings, Stack(gpus=request.gpus))) if repository else []
     needs = [*_gather_needs(draft, repository), *_fetched_needs(draft.settings, catalog), *_limits_of(wanted)]
+    # The locked stack has been weighed against the versions that the repository declares.
+    settled = [need for need in needs if draft.edited and (need.declared or draft.repairing) and not need.package]
+    needs = [need for need in needs if need not in settled or all(_meets(stack, need) for stack in keep.values())]
     stated = (
         [*repository.declared.packages, *repository.typed]
         if repository and not (keep or len(request.python) > 1)
@@ -259,6 +264,10 @@ def _choose_stack(
     choices = outcome.resolution.choices
     kept = all(name in keep and not _differs(choice.stack, keep[name]) for name, choice in choices.items())
     return ChosenStack(kept=kept, request=request, outcome=outcome, gpus_from=gpus_from, driver_cuda=driver_cuda)
+
+
+def _meets(stack: Stack, need: Need) -> bool:
+    return not need.applies_to(stack.platform) or getattr(stack, need.subject) in need.allowed
 
 
 def _default_platforms(manifest: Manifest) -> tuple[str, ...]:

@@ -54,10 +54,10 @@ class Probed:
         """Yield each different fault that a package may be behind, those that stop an entry point first."""
         stopping = [(start, fault) for start, started in self.runs.values() for fault in started.faults]
         hidden = [(start, fault) for start, started in self.runs.values() for fault in started.hidden]
-        distinct = {
-            fault.real.text: (start, fault) for start, fault in reversed([*stopping, *hidden]) if not fault.lacks
-        }
-        return reversed(distinct.values())
+        distinct: dict[str, tuple[Start, Fault]] = {}
+        for start, fault in (pair for pair in (*stopping, *hidden) if not pair[1].lacks):
+            distinct.setdefault(fault.real.text, (start, fault))
+        return iter(distinct.values())
 
     def failure(self) -> Finding | None:
         """Describe the first fault of the first entry point that does not import."""

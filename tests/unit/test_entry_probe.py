@@ -71,6 +71,14 @@ def test_each_fault_is_found_behind_whatever_handled_it(tmp_path):
     assert faults[1].real.owner == json.__file__ and not any(fault.lacks for fault in faults)
 
 
+def test_a_broken_fallback_is_the_fault_and_not_the_optional_module(tmp_path):
+    files = {
+        "lib.py": "try:\n  import heavy\nexcept ImportError:\n  import light",
+        "light.py": "raise TypeError('old')",
+    }
+    assert [fault.real.text for fault in start(tmp_path, "import lib", files).faults] == ["TypeError: old"]
+
+
 @pytest.mark.parametrize(
     ("code", "kind", "lacks"),
     [
