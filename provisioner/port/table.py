@@ -114,7 +114,7 @@ def _removed_rows() -> Iterator[dict[str, Any]]:
                 subject: f"-{major}.{minor - 1}" if minor else f"-{major - 1}",
                 "effect": "may break",
                 "find": names.split(),
-                "why": f"{title} {release} no longer has {{}}",
+                "why": f"{title} {release} no longer has {{}}; see its release notes for the successor",
                 "source": "the headers of successive releases",
             }
 

@@ -15,7 +15,10 @@ from tests.support.packages_wheels import LINUX, WINDOWS, Wheel, publish_archive
 from tests.support.team import append
 from tests.support.trees import write_tree
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc on Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc on Linux"),
+]
 
 STACK = ("--cuda=12.8", "--torch-from=wheels", "--python=3.12", "--gpu=8.6", "--no-install")
 CREATE = ("create", "--torch=2.10", *STACK)

@@ -20,7 +20,10 @@ from tests.support.packages import SITE
 from tests.support.packages_wheels import Wheel, publish_archive, publish_wheels
 from tests.support.trees import write_tree
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc on Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc on Linux"),
+]
 
 SOURCES = {"setup.py": "from torch.utils.cpp_extension import *", "a.cu": "", "b.cpp": ""}
 FLASH = ("Dao-AILab/flash-attention", "flash-attn")

@@ -10,6 +10,8 @@ from tests.support.packages_wheels import LINUX, Wheel, publish_archive, publish
 from tests.support.team import append, edit
 from tests.support.trees import write_tree
 
+pytestmark = pytest.mark.slow
+
 CREATE = ("create", "--cuda=12.8", "--torch=2.10", "--torch-from=wheels", "--gpu=8.6", "--no-install")
 
 

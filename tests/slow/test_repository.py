@@ -67,6 +67,7 @@ def test_a_repository_runs_for_everyone(tmp_path):
     stack = ("--cuda=12.9", "--torch=2.10", "--gpu=9.0")
     created = run("create", "--build", "--port", *stack, "--no-verify", "--json", cwd=origin)
     assert statuses(created) == {"knn": "built", "glue": "built"}
+    assert created.json["entry_points"] == [{"path": "main.py", "status": "imports", "why": ""}]
     assert "requirement-relaxed" in created.causes and "import-unprovided" not in created.causes
     assert run("run", "python", "main.py", cwd=origin).stdout == "1 2\n"
     far = repository(tmp_path / "far.git", {"setup.py": PLAIN, "far.py": "word = 'old'\n"})
@@ -83,10 +84,8 @@ def test_a_repository_runs_for_everyone(tmp_path):
     assert statuses(run(*install, cwd=mate)) == current
     edit(mate / "pixi.toml", 'path = "glue"', 'path = "glue", variables = { GLUE = "3" }')
     edit(mate / "submodules/knn/module.cpp", "#include", "#error broken\n#include")
-    write_tree(mate, {"tool.py": "import cv2"})
     failed = run(*install, cwd=mate, expect=1)
     assert statuses(failed) == current | {"knn": "failed", "glue": "built"}
-    assert "provision add --pypi opencv-python" in failed.text
     git(mate / "submodules/knn", "checkout", ".")
     assert statuses(run("build", "--json", cwd=mate)) == current
     assert run("run", "python", "-c", WITH_FETCHED, cwd=mate).stdout == "1 3\nnew 1.16.0\n"

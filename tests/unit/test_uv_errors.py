@@ -38,6 +38,7 @@ def test_the_limits_that_packages_set():
     assert parse_lock_failure(error_of("conda-pin").detail).dependencies == [("legacy==1.0", "numpy", "<2")]
     assert parse_lock_failure(error_of("two-requirements").detail).dependencies == [
         ("old-reader==1.0", "plain", ">=0.5,<2"),
+        ("old-reader", "plain", ">=0.5,<2"),
         ("new-reader==1.0", "plain", ">=2"),
     ]
 
