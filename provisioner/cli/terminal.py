@@ -127,7 +127,7 @@ class Terminal:
             return
         # Each round of repairs finds the earlier builds current.
         earlier = [each for each in output.result.get("extensions", ()) if each["source"] == entry["source"]]
-        if isinstance(outcome, Built) and outcome.status == "current" and earlier:
+        if isinstance(outcome, Built) and _is_current(outcome) and earlier:
             return
         if isinstance(outcome, Built):
             _show_built(outcome)
@@ -212,9 +212,13 @@ def _stage_entry(stage: Stage) -> dict[str, object]:
     return {"name": stage.name, "status": outcome.status, "seconds": round(stage.seconds, 2), "detail": outcome.detail}
 
 
+def _is_current(built: "Built") -> bool:
+    return built.status == "current" or (built.status == "prebuilt" and not built.origin)
+
+
 def _show_built(built: "Built") -> None:
     package = f"{built.name} {built.version}"
-    if built.status == "current" or (built.status == "prebuilt" and not built.origin):
+    if _is_current(built):
         output.say(f"{package} is current")
         return
     editable = ", editable" if built.editable else ""
