@@ -96,8 +96,8 @@ class Transport:
     def size(self, url: str) -> int:
         """Return a remote file's size without fetching it, or 0 where its server does not tell."""
         address = self.address(url)
-        remembered = self._cache.get(f"size {address}") or b""
-        if self._offline or remembered.isdigit():
+        if self._offline:
+            remembered = self._cache.get(f"size {address}") or b""
             return int(remembered) if remembered.isdigit() else 0
         if address not in _sizes and (size := self._ask_size(address)):
             _sizes[address] = size

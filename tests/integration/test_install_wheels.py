@@ -55,7 +55,7 @@ def test_install_counts_the_wheels_and_then_works_offline_and_repairs_them(user,
 
     user.mirror.requests.clear()
     shutil.rmtree(next(site.glob("numpy-*.dist-info")))
-    assert "installing 1 packages" in user.provision(*INSTALL, "--offline", cwd=project, expect=0).stderr
+    assert "installing 1 package," in user.provision(*INSTALL, "--offline", cwd=project, expect=0).stderr
     shutil.rmtree(next(site.glob("numpy-*.dist-info")))
     shutil.rmtree(next(site.glob("torch-*.dist-info")))
     # Its own index is the one thing that an older pixi asks again.

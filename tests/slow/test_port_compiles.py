@@ -46,6 +46,7 @@ def in_stack(real_project):
     variables = dict(entry.split("=", 1) for entry in listed.split("\0") if "=" in entry)
     [torch] = (real_project / ".pixi/envs/default/lib").glob("python3.??/site-packages/torch")
     variables["WITH_TORCH"] = f"-std=c++17 -w -I{torch}/include -I{variables['CUDA_HOME']}/include"
+    variables["WITH_TORCH"] += f" -I{real_project}/.pixi/envs/default/include/torch/csrc/api/include"
     variables["LINK_TORCH"] = f"-L{torch}/lib -Wl,-rpath,{torch}/lib -ltorch_cpu -lc10"
     return lambda line, folder: shell(line, folder, variables)
 
