@@ -1,5 +1,6 @@
 """The entry point."""
 
+import gc
 import os
 import signal
 import sys
@@ -15,6 +16,8 @@ def main() -> NoReturn:
     # `python -m`, and a stray colon in PYTHONPATH, put the current folder first. It may be a stranger's clone.
     with suppress(OSError):
         sys.path[:] = [entry for entry in sys.path if entry not in ("", os.getcwd())]
+    # Syntax trees and index pages are millions of objects, over which the collector would keep walking.
+    gc.set_threshold(100_000, 50, 100)
     try:
         for number in (signal.SIGINT, *_ENDING):
             # nohup and a shell's background jobs ask for a signal to be ignored.

@@ -21,9 +21,11 @@ from provisioner.rules.stack import Stack
 from provisioner.rules.versions import Version
 from provisioner.sources.client import IndexClient
 from provisioner.sources.index import ASSUMED_GLIBC
-from provisioner.sources.logins import netrc_variables
+from provisioner.sources.logins import netrc_variables, split_login
 
 _TIMEOUT = 300
+# Many mirrors give their pages no lifetime, and then every round would ask for all of them again.
+_ONE_SETTLING = {"api": "max-age=30", "files": "max-age=30"}
 # uv reads a Python in isolated mode, and builds without it. So this Python can be read, and can run no build.
 _NO_BUILDS = "import os, sys; sys.flags.isolated or os._exit(1)\n"
 
@@ -61,7 +63,7 @@ class Uv:
         """Raise Unresolved if they conflict. `given` are the versions that come from elsewhere, such as conda's."""
         settings = [{"name": name, "requires-dist": list(needs)} for name, needs in self.metadata.items()]
         files = {
-            "uv.toml": tomlkit.dumps({"dependency-metadata": settings}),
+            "uv.toml": tomlkit.dumps({"dependency-metadata": settings, "index": self._indexes()}),
             "wanted.txt": "\n".join(requirements),
             "given.txt": "\n".join(
                 f"{name} @ {self._placeholder(name, each).as_uri()}" for name, each in given.items()
@@ -93,16 +95,23 @@ class Uv:
         line = re.search(rf"(?m)^{re.escape(name)}(?:==| @ )\S+.*?# via (.*)", self._annotated)
         return [each for each in line[1].strip().split(", ") if not each.startswith("-")] if line else []
 
+    def _indexes(self) -> list[dict[str, object]]:
+        """As for pixi, a name comes from the first index that has it."""
+        transport, indexes = self.index.transport, []
+        for source in self.index.order:
+            url, login = split_login(transport.address(f"{source.url}/"))
+            transport.logins |= {url: login} if login else {}
+            indexes.append({"url": url, "default": source is self.index.order[-1], "cache-control": _ONE_SETTLING})
+        return indexes
+
     def _run(self, *more: str) -> str:
         from uv import find_uv_bin
 
-        # As for pixi, a name comes from the first index that has it.
-        *first, last = (self.index.transport.address(f"{source.url}/") for source in self.index.order)
         environ = {
             name: value for name, value in process.without_clone(os.environ).items() if not name.startswith("UV_")
         }
-        environ |= {"UV_CACHE_DIR": str(user_cache() / "uv"), "UV_PYTHON_DOWNLOADS": "never", "UV_NO_WRAP": "1"}
-        environ |= {"UV_INDEX": " ".join(first), "UV_DEFAULT_INDEX": last, "UV_NATIVE_TLS": "1"}
+        environ |= {"UV_CACHE_DIR": str(user_cache() / "uv"), "UV_PYTHON_DOWNLOADS": "never"}
+        environ |= {"UV_NO_WRAP": "1", "UV_NATIVE_TLS": "1"}
         with netrc_variables(self.index.transport.logins) as logins:
             command = [find_uv_bin(), *self._command, *more]
             result = process.run(command, cwd=self.scratch, env=environ | logins, timeout=_TIMEOUT)

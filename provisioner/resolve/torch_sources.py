@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import cache
 from typing import Literal, Protocol, TypeVar
 
 from packaging.requirements import Requirement
@@ -18,6 +19,7 @@ from provisioner.resolve.specs import Spec, parse_spec
 from provisioner.rules.packages import (
     CARRIED,
     CXX11_ABI_WHEELS,
+    Package,
     carried_by,
     torch_cuda,
     torch_origin,
@@ -261,23 +263,7 @@ class CondaTorch:
         return () if self.channel == CONDA_FORGE else (self.channel,)
 
     def builds(self, platform: str, constraints: Constraints) -> list[TorchBuild]:
-        found = []
-        for package in self.catalog.packages(self.channel, platform, "pytorch"):
-            cuda, python = torch_cuda(package), re.search(r"py3\.?([0-9]{1,2})(?![0-9t])", package.build)
-            released = package.version == dotted(package.numbers) and package.numbers >= oldest_created()
-            free_threaded = any(re.search(r"_cp3[0-9]+t$", needed) for needed in package.depends)
-            if cuda and python and released and not free_threaded:
-                cudnn = re.search(r"cudnn([0-9.]+)", package.build)
-                found.append(
-                    TorchBuild(
-                        version=package.numbers,
-                        cuda=cuda,
-                        python=(3, int(python[1])),
-                        origin=torch_origin(package),
-                        cudnn=version(cudnn[1]) if cudnn else (),
-                    )
-                )
-        return found
+        return list(filter(None, map(_conda_build, self.catalog.packages(self.channel, platform, "pytorch"))))
 
     def pins(self, build: TorchBuild, platform: str, companions: Sequence[Spec]) -> Pins | None:
         # Only the build string selects a CUDA build: cuda-version and pytorch-cuda do not.
@@ -288,6 +274,22 @@ class CondaTorch:
             return Pins(conda=(torch, *companions))
         wheels = [_find_companion_for_conda(self.companions_from, spec, build, platform) for spec in companions]
         return Pins(conda=(torch,), wheels=tuple(filter(None, wheels))) if all(wheels) else None
+
+
+@cache
+def _conda_build(package: Package) -> TorchBuild | None:
+    cuda, python = torch_cuda(package), re.search(r"py3\.?([0-9]{1,2})(?![0-9t])", package.build)
+    released = package.version == dotted(package.numbers) and package.numbers >= oldest_created()
+    if not (cuda and python and released) or any(re.search(r"_cp3[0-9]+t$", needed) for needed in package.depends):
+        return None
+    cudnn = re.search(r"cudnn([0-9.]+)", package.build)
+    return TorchBuild(
+        version=package.numbers,
+        cuda=cuda,
+        python=(3, int(python[1])),
+        origin=torch_origin(package),
+        cudnn=version(cudnn[1]) if cudnn else (),
+    )
 
 
 def _find_companion_for_conda(wheels: Wheels, companion: Spec, build: TorchBuild, platform: str) -> WheelPin | None:

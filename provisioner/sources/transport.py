@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import weakref
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -34,6 +35,7 @@ _FOREVER = "max-age=2000000000"
 _REFUSALS = (401, 403)
 _CHUNK = 1 << 20
 _SIZE_TIMEOUT = 10
+_CONNECTIONS = 16
 _sizes: dict[str, int] = {}
 """By address. `create` shows the sizes, and its install needs them again."""
 
@@ -48,6 +50,8 @@ class Transport:
         self.config, self.logins = pixi_config(project), dict(logins)
         self._project, self._offline, self._pip = project, offline, pip_options(prefix)
         self._cache = FileCache(pixi_cache("repodata", project) / "simple")
+        self._connections = HTTPAdapter(pool_maxsize=_CONNECTIONS)
+        weakref.finalize(self, self._connections.close)
 
     def address(self, url: str) -> str:
         """Return where a URL is asked for first: on its mirror, if it has one."""
@@ -143,15 +147,15 @@ class Transport:
         *first, last = addresses(url, self.config.mirrors)
 
         def fetch(address: str) -> requests.Response | None:
-            with self._session(adapter) as session:
-                response = session.get(address, **self._options(address), **more)
-                if response.status_code in _REFUSALS and response.status_code not in absent:
-                    for login in stored_logins(address, (login_for(address, self.logins) or ("",))[0]):
-                        self.logins[address] = login
-                        response.close()
-                        response = session.get(address, **self._options(address), **more)
-                        if response.status_code not in _REFUSALS:
-                            break
+            session = self._session(adapter)
+            response = session.get(address, **self._options(address), **more)
+            if response.status_code in _REFUSALS and response.status_code not in absent:
+                for login in stored_logins(address, (login_for(address, self.logins) or ("",))[0]):
+                    self.logins[address] = login
+                    response.close()
+                    response = session.get(address, **self._options(address), **more)
+                    if response.status_code not in _REFUSALS:
+                        break
             if not response.ok:
                 response.close()
             if response.status_code in absent:
@@ -165,11 +169,15 @@ class Transport:
         return fetch(last)
 
     def _ask_size(self, address: str) -> int:
-        options: dict[str, Any] = {**self._options(address), "timeout": _SIZE_TIMEOUT, "stream": True}
-        with suppress(requests.RequestException, ValueError), self._session(HTTPAdapter()) as session:
+        options: dict[str, Any] = {**self._options(address), "timeout": _SIZE_TIMEOUT}
+        session, headers = (
+            self._session(HTTPAdapter(max_retries=1, pool_maxsize=_CONNECTIONS)),
+            {"Accept-Encoding": "identity"},
+        )
+        with suppress(requests.RequestException, ValueError):
             # Some stores sign a link for GET alone. Its body is not read.
             for method in ("HEAD", "GET"):
-                with session.request(method, address, headers={"Accept-Encoding": "identity"}, **options) as answer:
+                with session.request(method, address, headers=headers, stream=method == "GET", **options) as answer:
                     if answer.ok and (size := int(answer.headers.get("Content-Length", 0))):
                         return size
         return 0
@@ -183,16 +191,15 @@ class Transport:
         # PyPI's own servers refuse a range that counts from the end.
         options = {"support_suffix_range": False, "allow_redirects": True, **self._options(address)}
         try:
-            with (
-                self._session(HTTPAdapter(max_retries=2)) as session,
-                RemoteZip(address, session=session, **options) as archive,
-            ):
+            with RemoteZip(address, session=self._session(HTTPAdapter(max_retries=2)), **options) as archive:
                 return _metadata_in(archive)
         except RangeNotSupported:
             return None
 
     def _session(self, adapter: HTTPAdapter) -> requests.Session:
+        """Return a session that shares its connections with the others, since a new one costs more than a request."""
         session, pips = requests.Session(), self._pip["proxy"]
+        adapter.poolmanager, adapter.proxy_manager = self._connections.poolmanager, self._connections.proxy_manager
         session.mount("http://", adapter)
         session.mount("https://", adapter)
         proxies = {"http": self.config.proxy_http or pips, "https": self.config.proxy_https or pips}
