@@ -292,7 +292,9 @@ def _carry_out(draft: Draft, command: CommandLine) -> Changed:
             if no_toolset:
                 ensure_msvc(locked.stack(host_platform()), context, lacking=no_toolset)
             check_imports = command.verb == "create" and command.asked.scan
-            ready = set_up(locked, context, build=change.build, check_imports=check_imports)
+            ready = set_up(
+                locked, context, build=change.build, check_imports=check_imports, verify_later=draft.repairing
+            )
     except PrebuiltUnfit as unfit:
         if not unfit.compilable or any(map(locked.settings.compiles, unfit.compilable)):
             raise

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -86,6 +86,8 @@ class Ready:
     missing: tuple[str, ...] = ()
     """In a project with no entry points, the modules without which its scripts cannot start."""
     probed: "Probed | None" = None
+    verify: Callable[[], None] | None = None
+    """The verification, where it was put off until the repairs are over."""
 
 
 Finish = Callable[[Path, Callable[[], Environment]], Ready]
@@ -109,6 +111,8 @@ def install(
 
 def conclude(ready: Ready, reporter: Reporter, fix: str = "provision fix") -> Ready:
     """Report on the entry points, and raise if one does not import."""
+    if ready.verify:
+        ready.verify()
     if ready.probed:
         reporter.probed(ready.probed.verdicts)
         if failure := ready.probed.failure():
@@ -124,6 +128,7 @@ def set_up(
     repair: bool = False,
     build: bool = True,
     check_imports: bool = False,
+    verify_later: bool = False,
 ) -> Ready:
     """Install and verify a lock, and build the recorded extensions. The caller holds the project's lock.
 
@@ -137,7 +142,7 @@ def set_up(
     ensure_msvc(locked.stack(host), context)
     finish = partial(_finish, locked, context, build=build, check_imports=check_imports)
     if conda is None:
-        return _with_pixi(locked, context, finish, repair=repair)
+        return _with_pixi(locked, context, finish, repair=repair, verify_later=verify_later)
     return _with_conda(locked, conda.strip(), context, finish, repair=repair)
 
 
@@ -147,7 +152,7 @@ def save_toolkit_choice(project: Project, nvcc: str) -> None:
     write_note(toolkit_choice_file(str(project.root)), os.path.abspath(nvcc))
 
 
-def _with_pixi(locked: Locked, context: Context, finish: Finish, *, repair: bool) -> Ready:
+def _with_pixi(locked: Locked, context: Context, finish: Finish, *, repair: bool, verify_later: bool) -> Ready:
     reporter = context.reporter
     pixi = get_pixi(locked.project.manifest, offline=context.offline)
     prefix = place_environment(locked.project, pixi)
@@ -155,14 +160,20 @@ def _with_pixi(locked: Locked, context: Context, finish: Finish, *, repair: bool
     run = partial(with_pixi.install, locked, pixi, prefix, reporter.downloading, repair=repair)
     _make_exact(locked, prefix, unfinished_marker(locked.project), run)
     reporter.installed(prefix.resolve())
-    if context.verify and not repair and verified.is_untouched(locked, prefix):
-        skip_stages(reporter, UNCHANGED)
-        return finish(prefix.resolve(), lambda: environment_of(locked, pixi))
-    environment = environment_of(locked, pixi)
-    _verify_once(locked, prefix, environment, context, again=repair)
-    if context.verify:
-        verified.note_untouched(locked, prefix)
-    return finish(prefix.resolve(), lambda: environment)
+    activate = cache(lambda: environment_of(locked, pixi))
+
+    def verify() -> None:
+        if context.verify and not repair and verified.is_untouched(locked, prefix):
+            skip_stages(reporter, UNCHANGED)
+            return
+        _verify_once(locked, prefix, activate(), context, again=repair)
+        if context.verify:
+            verified.note_untouched(locked, prefix)
+
+    if verify_later:
+        return replace(finish(prefix.resolve(), activate), verify=verify)
+    verify()
+    return finish(prefix.resolve(), activate)
 
 
 def _with_conda(locked: Locked, name_or_path: str, context: Context, finish: Finish, *, repair: bool) -> Ready:
