@@ -108,7 +108,7 @@ def _ported(
     warn(ported.findings)
     for edit in ported.edits:
         session.log.write(f"ported {ported.top / edit.file}, line {edit.line}: {edit.rule}\n")
-    if options.port:
+    if ported.edits:
         log.info("ported a copy: %d edits in %d files", len(ported.edits), len({edit.file for edit in ported.edits}))
     return Workplace(folder=ported.folder, top=ported.top, copy=copy)
 

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -126,7 +127,7 @@ def probe_start(python: Path, start: Start, environ: Mapping[str, str]) -> Start
             ]
             into[0].append(Fault(causes=[Cause(**each) for each in causes], traceback=answer["fault"]["traceback"]))
         elif "compiling" in answer:
-            log.info("running the JIT build of %s", Path(answer["compiling"]).name)
+            _announce_build(answer["compiling"])
         into[0] = started.hidden if "hinting" in answer else started.unbuilt if "building" in answer else into[0]
         started.files.extend(answer.get("files", ()))
 
@@ -142,6 +143,12 @@ def probe_start(python: Path, start: Start, environ: Mapping[str, str]) -> Start
         cause = Cause(kind="Hang" if hung else "Crash", message=f"{message}\n{run.output[-2000:]}", frames=frames[::-1])
         into[0].append(Fault(causes=[cause], traceback=run.output))
     return started
+
+
+@cache
+def _announce_build(folder: str) -> None:
+    """Say it once. Each later import starts ninja too, which finds nothing to do."""
+    log.info("running the JIT build of %s", Path(folder).name)
 
 
 def run_probe(

@@ -35,10 +35,12 @@ def _may_use() -> re.Pattern[str]:
     """Match the text of any file that has a use. Parsing every file would take far longer."""
     paths = [re.findall(r"\w+", re.sub(r"[(\[].*", "", name)) for name in removed_names()]
     numpy = "|".join(path[1] for path in paths if path[0] == "numpy")
-    others = "|".join({path[-1] for path in paths if path[0] not in ("numpy", "collections")} - {"load", "__version__"})
+    # Words as common as "save" and "load" are looked for with their module.
+    words = {path[-1] for path in paths if path[0] not in ("numpy", "collections") and "jit" not in path}
+    others = "|".join(words - {"load", "__version__"})
     return re.compile(
         rf"\b(?:(?:np|numpy)\.(?:{numpy})\b|from (?:numpy|collections) import|collections\.[A-Z]"
-        rf"|torch\.load\b|__version__\[|(?:{others})\b)"
+        rf"|torch\.load\b|jit\b|__version__\[|(?:{others})\b)"
     )
 
 

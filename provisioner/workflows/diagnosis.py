@@ -89,6 +89,10 @@ class Diagnosis:
         if row and row.gone.name == "python" and not row.equivalent:
             major, minor = map(int, row.since.split()[1].split("."))
             return f"provision update --build --python {major}.{minor - 1}\nor: {row.advice}"
+        if cause.owner and cause.absent.startswith("torch.") and not row:
+            major, minor = self._locked.stack(host_platform()).torch[:2]
+            older = f"{major}.{minor - 1}" if minor else "1.13"
+            return f"provision update --build --torch {older}    # or an older one that still has {cause.absent}"
         if cause.missing and not cause.owner:
             rows = [each for each in self._record.requirements if each.status != "locked"]
             package = self._settings.known.providing(cause.missing)

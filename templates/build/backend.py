@@ -44,8 +44,19 @@ def without_unwanted_architectures(flags, wanted):
     return [flag for index, flag in enumerate(flags) if index not in dropped]
 
 
+def with_absolute_includes(flags):
+    """Return flags whose -I folders ninja finds too. It runs in the build folder, and not where setup.py does."""
+    found = []
+    for before, flag in zip(["", *flags], flags):
+        option = "" if before in ("-I", "/I", "-isystem") else str(flag)[:2]
+        folder = str(flag)[len(option) :]
+        is_include = option in ("", "-I", "/I") and os.path.isdir(folder) and not os.path.isabs(folder)
+        found.append(option + os.path.abspath(folder) if is_include else flag)
+    return found
+
+
 def watch_setuptools(wanted):
-    """Record the extension modules that setuptools builds, and drop their unwanted architectures."""
+    """Record the extension modules that setuptools builds, and mend their flags."""
     import setuptools
 
     base = next(kind for kind in setuptools.Distribution.__mro__ if "run_commands" in vars(kind))
@@ -54,6 +65,9 @@ def watch_setuptools(wanted):
     def watched(distribution):
         extensions = distribution.ext_modules or []
         for flags in (getattr(extension, "extra_compile_args", None) for extension in extensions):
+            for some in flags.values() if isinstance(flags, dict) else [flags]:
+                if isinstance(some, list):
+                    some[:] = with_absolute_includes(some)
             if isinstance(flags, dict) and flags.get("nvcc"):
                 flags["nvcc"] = without_unwanted_architectures(flags["nvcc"], wanted)
         sources = [file for extension in extensions for file in extension.sources]

@@ -185,6 +185,13 @@ def test_fixed_architectures_that_nobody_asked_for_are_left_out(wanted, kept):
     assert trim(flags("75 80 87 90a ptx"), wanted) == flags(kept)
 
 
+def test_an_include_folder_that_is_relative_to_setup_py_is_made_absolute(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_tree(tmp_path, {"src/include/a.h": "", "O2": None}))
+    mend = runpy.run_path(str(template_path("build/backend.py")))["with_absolute_includes"]
+    whole, others = str(tmp_path / "src" / "include"), ["-O2", "O2", "-Iabsent", "-DO2"]
+    assert mend(["-Isrc/include", "-I", "src/include", *others]) == [f"-I{whole}", "-I", whole, *others]
+
+
 def test_the_scratch_folder_is_ascii(tmp_path, monkeypatch):
     write_tree(tmp_path, {"José": None, "Public": None})
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "José"))

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -119,6 +120,8 @@ def test_only_a_function_that_does_nothing_but_compile_is_called():
         ("from torchvision import utils\nutils.save_image(a, range=b)", ["torchvision.utils.save_image(range=)"]),
         ("import torchvision\nif float(torchvision.__version__[:3]) < 0.7: pass", ["torchvision.__version__[:3]"]),
         ("try:\n  from collections import Iterable\nexcept ImportError:\n  pass", []),
+        ("from torch import jit\n@jit.script\ndef f(): torch.save(1)", ["torch.jit.script"]),
+        ("from skimage.measure import compare_ssim, label", ["skimage.measure.compare_ssim"]),
         ("import np\nnp.float  # numpy.float", []),
     ],
 )
@@ -145,6 +148,13 @@ print(numpy.float("2"), torch._six.inf, gray(), torchvision.__version__, float(t
         [sys.executable, "-S", "main.py"], cwd=write_tree(tmp_path, files), capture_output=True, text=True
     )
     assert (done.stdout, done.stderr) == ("2.0 inf gray 0.29.2 False\n", "")
+
+
+def test_a_restored_compare_ssim_still_takes_the_last_axis_for_channels():
+    [(_, expression)] = equivalents(["skimage.measure.compare_ssim"])
+    metrics = SimpleNamespace(structural_similarity=lambda a, b, *, channel_axis, **named: channel_axis)
+    compare = eval(expression, {"m": {"skimage.metrics": metrics}.get})
+    assert (compare(1, 2, multichannel=True, data_range=255), compare(1, 2)) == (-1, None)
 
 
 def test_a_jit_build_gets_the_ported_copy_only_while_no_source_is_edited(tmp_path, monkeypatch):
