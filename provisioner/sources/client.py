@@ -175,6 +175,10 @@ class IndexClient:
         metadata = self.transport.metadata(wheel.url, str(wheel.hashes), has_file=wheel.has_metadata)
         return None if metadata is None else parse_requirements(parse_email(metadata)[0].get("requires_dist", []))
 
+    def summary(self, wheel: File) -> str:
+        metadata = self.transport.metadata(wheel.url, str(wheel.hashes), has_file=wheel.has_metadata)
+        return parse_email(metadata or b"")[0].get("summary", "")
+
     def size(self, url: str) -> int:
         return self.transport.size(url)
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from provisioner import process
@@ -25,11 +26,13 @@ from provisioner.requirements.pypi import IndexFitter
 from provisioner.requirements.repository import read_undeclared
 from provisioner.requirements.stepping import Stepper
 from provisioner.requirements.undeclared import Undeclared
+from provisioner.rules.known_packages import is_ever_standard
 from provisioner.rules.removed_python import RemovedName, removed_name, removed_names
 from provisioner.rules.stack import is_stack_package
 from provisioner.rules.versions import dotted
 from provisioner.scan.source import SourceFile
 from provisioner.scan.uses import removed_uses
+from provisioner.sources.index import choose_file
 from provisioner.workflows.context import Context
 from provisioner.workflows.planning import Draft, open_catalog
 from provisioner.workflows.probing import Probed
@@ -74,6 +77,27 @@ class Diagnosis:
             if not self._restorable(fault.real) and (hold := self._hold(start, fault)):
                 found[hold.key] = (hold, fault.real.text)
         return dict(found.values())
+
+    def offer_namesake(self) -> dict[RecordedRepair, str]:
+        """Show a person the package that is named like an unknown module. Return its repair if they accept it."""
+        context, stack = self.context, self._locked.stack(host_platform())
+        cause = next((fault.real for _, fault in self.probed.faults()), None)
+        may_ask = context.reporter.can_ask() and not (context.yes or context.dry_run or context.offline)
+        if not (may_ask and cause and cause.missing) or cause.owner or self._settings.known.providing(cause.missing):
+            return {}
+        name, place = canonicalize_name(cause.missing), self._prober.place_of(cause) or "a dependency"
+        repair = RecordedRepair(action="add", target=name, why=f"{place} imports {cause.missing}, and you accepted it")
+        if not self._is_new(repair) or is_ever_standard(cause.missing):
+            return {}
+        client = self._index.client
+        if not (file := choose_file(self._index.usable(name, stack.platform, stack.python), SpecifierSet())):
+            return {}
+        summary = (client.summary(file)[:200] if file.tags else "") or "it has no summary"
+        question = (
+            f"{place} imports {cause.missing}, and nothing says which package that is.\n"
+            f"{client.origin_of(name)} has {name} {file.release}: {summary}\nIt may be a stranger's. Add it?"
+        )
+        return {repair: cause.text} if context.reporter.confirm(question) else {}
 
     def next_step(self) -> str:
         """Say what a person can do about the first fault, for which there is no repair."""
@@ -154,11 +178,9 @@ class Diagnosis:
         suspects = [name for name in owners if name not in self._fixed][:_MOST_SUSPECTS]
         if not suspects or self.context.offline:
             return None
-        draft = Draft.edit(self._locked)
-        index = open_catalog(draft, self.context, None, consent_fix="provision fix --yes").index
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             stepper = Stepper(
-                index=IndexFitter.of(draft.manifest, index),
+                index=self._index,
                 stack=self._locked.stack(host),
                 installed=self._versions,
                 fixed=self._fixed,
@@ -204,6 +226,13 @@ class Diagnosis:
 
     def _owner_of(self, file: str) -> str:
         return self._owners.get(os.path.normpath(file), "")
+
+    @cached_property
+    def _index(self) -> IndexFitter:
+        draft = Draft.edit(self._locked)
+        return IndexFitter.of(
+            draft.manifest, open_catalog(draft, self.context, None, consent_fix="provision fix --yes").index
+        )
 
     @cached_property
     def _undeclared(self) -> Undeclared:

@@ -33,10 +33,12 @@ def repair(
         assert ready.probed
         diagnosis = Diagnosis(probed=ready.probed, context=context, tried=tried)
         repairs = diagnosis.repairs()
-        if not (repairs and rounds_left and approve(list(repairs))):
+        accepted = diagnosis.offer_namesake() if rounds_left and not repairs else {}
+        if not (accepted or (repairs and rounds_left and approve(list(repairs)))):
             advice = "provision fix --yes" if repairs else advice or diagnosis.next_step()
             context.reporter.findings(diagnosis.warnings())
             break
+        repairs = repairs or accepted
         tried |= {each.key for each in repairs}
         ready, advice = _try(ready, repairs, again, context)
     return conclude(ready, context.reporter, advice)

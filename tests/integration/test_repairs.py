@@ -1,10 +1,14 @@
 """The loop, with real pixi and Python. torch and the other packages are stand-ins."""
 
+import os
 import shutil
+import subprocess
+from contextlib import suppress
 
 import pytest
 
 from tests.integration.test_repository import stored, versions
+from tests.support.cli import COMMAND
 from tests.support.packages_wheels import Wheel, publish_wheels
 from tests.support.team import edit
 from tests.support.trees import write_tree
@@ -57,6 +61,24 @@ def test_one_command_repairs_and_a_teammate_repeats_it_without_a_search(run, use
     assert (
         statuses(unknown) == {"train.py": "fails"} and "mystery" not in versions(mate) and "ready" not in unknown.stderr
     )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "openpty"), reason="only Windows has no pseudo-terminal")
+def test_only_a_person_accepts_the_namesake_of_an_unknown_module(run, user, folder):
+    run(*CREATE, "--yes", cwd=write_tree(folder, {"train.py": "import torch, mystery"}), expect=1)
+    for flags, answer, added in ((["--yes"], "y", []), ([], "n", []), ([], "y", ["add mystery"])):
+        master, terminal = os.openpty()
+        os.write(master, f"{answer}\n".encode())
+        command, streams = [*COMMAND, "fix", "--no-verify", *flags], {"stdin": terminal, "stderr": terminal}
+        done = subprocess.run(command, cwd=folder, env=user.variables(), timeout=120, **streams)
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError), open(master, "rb", buffering=0) as screen:
+            for line in screen:
+                shown += line
+        assert (done.returncode, repairs(folder)) == (0 if added else 1, added)
+        assert (b"has mystery 1.0: it has no summary" in shown) == (not flags)
 
 
 @pytest.mark.slow
