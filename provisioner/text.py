@@ -29,3 +29,7 @@ def to_utf8(data: bytes) -> bytes:
 
 def is_utf8(data: bytes) -> bool:
     return encoding_of(data).startswith("utf-8") and not _INVALID_BYTE.search(decode(data))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -29,6 +29,7 @@ from provisioner.port.plan import plan_port
 from provisioner.portable.plan import WINDOWS
 from provisioner.sources.extension import Extension, Folder
 from provisioner.state import digest, file_digest
+from provisioner.text import counted
 
 _EXPLAINED_CHARACTERS = 20_000_000
 log = logging.getLogger(__name__)
@@ -109,7 +110,8 @@ def _ported(
     for edit in ported.edits:
         session.log.write(f"ported {ported.top / edit.file}, line {edit.line}: {edit.rule}\n")
     if ported.edits:
-        log.info("ported a copy: %d edits in %d files", len(ported.edits), len({edit.file for edit in ported.edits}))
+        files = {edit.file for edit in ported.edits}
+        log.info("ported a copy: %s in %s", counted(len(ported.edits), "edit"), counted(len(files), "file"))
     return Workplace(folder=ported.folder, top=ported.top, copy=copy)
 
 

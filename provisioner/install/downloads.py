@@ -32,6 +32,7 @@ from provisioner.sources.index import Index
 from provisioner.sources.logins import login_for
 from provisioner.sources.mirrors import addresses, mirrored_part, pixi_config, show_sources
 from provisioner.state import discard
+from provisioner.text import counted
 
 log = logging.getLogger(__name__)
 
@@ -234,7 +235,9 @@ def check_hashes(project: Project, pixi: Pixi, downloads: Sequence[Download], pr
         return
     newer = dotted(CHECKS_WHEEL_HASHES)
     log.info(
-        "checking the hashes of %d PyPI packages; with pixi %s or newer this needs no download", len(pending), newer
+        "checking the hashes of %s; with pixi %s or newer this needs no download",
+        counted(len(pending), "PyPI package"),
+        newer,
     )
     with progress(total_size(with_sizes(pending, project))) as show:
         digests = asyncio.run(_digests(pending, pixi.manifest, show))

@@ -13,6 +13,7 @@ from provisioner.port.table import Rule, system_of
 from provisioner.rules.stack import Stack
 from provisioner.scan.source import EVERYWHERE, SourceFile
 from provisioner.scan.tree import Tree
+from provisioner.text import counted
 
 _SHOWN = 5
 
@@ -47,7 +48,7 @@ class Port:
 
     @property
     def summary(self) -> str:
-        return f"{_count(len(self.edits), 'edit')} in {_count(len(self.files), 'file')}"
+        return f"{counted(len(self.edits), 'edit')} in {counted(len(self.files), 'file')}"
 
     def diff(self) -> bytes:
         return b"".join(diff.unified(path, file.source.data, file.changes) for path, file in self.files.items())
@@ -145,7 +146,7 @@ def _report_unmended(places: Sequence[Occurrence], fatal: bool) -> Finding:
     problem, _, advice = first.why.partition("; ")
     evidence = [f"also {place.path}:{place.line}: {place.found}" for place in places[1 : 1 + _SHOWN]]
     if len(places) > 1 + _SHOWN:
-        evidence.append(f"and {_count(len(places) - 1 - _SHOWN, 'more line')}")
+        evidence.append(f"and {counted(len(places) - 1 - _SHOWN, 'more line')}")
     why_not = "a macro makes a string or a name of it" if first.quoted else "no edit is known to be safe"
     evidence.append(why_not + ("" if fatal else "; the build may not need this code"))
     return Finding(
@@ -170,7 +171,3 @@ def _report_changed_message(places: Sequence[tuple[str, int]]) -> Finding:
         summary=summary,
         evidence="\n".join(f"also {place}" for place in others),
     )
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number} {thing}{'' if number == 1 else 's'}"
