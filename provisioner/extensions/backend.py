@@ -172,7 +172,8 @@ def build_wheel(
         return packed, Observed()
     system, config = _build_system(folder), _settings(settings) or None
     package = Package.at(folder)
-    runner = _HookRunner(session, system, _variables(session, options, jobs))
+    start = folder.parent if package.starts_above else folder
+    runner = _HookRunner(session, system, _variables(session, options, jobs), start)
     try:
         hooks = pyproject_hooks.BuildBackendHookCaller(
             str(folder), system["build-backend"], system["backend-path"], runner, str(session.environment.python)
@@ -185,7 +186,7 @@ def build_wheel(
         runner.tools = [str(tools_folder(session, lacking, options.index))] if lacking else []
         return unmet
 
-    out, records = session.scratch / "dist", set(_egg_infos(folder))
+    out, records = session.scratch / "dist", set(_egg_infos(start))
     out.mkdir()
     # Newer releases of pyproject-hooks repeat the backend's warnings in this process. They are for its makers.
     warnings.filterwarnings("ignore", category=getattr(pyproject_hooks, "BuildBackendWarning", ImportWarning))
@@ -200,7 +201,7 @@ def build_wheel(
         raise BackendFailed(getattr(error, "traceback", "") or f"the build backend has no {error}") from None
     finally:
         # Left there, it would pass for an installed package whenever Python starts in that folder.
-        for record in set(_egg_infos(folder)) - records:
+        for record in set(_egg_infos(start)) - records:
             shutil.rmtree(record, ignore_errors=True)
 
 
@@ -211,6 +212,8 @@ class _HookRunner:
     session: Session
     system: Mapping[str, Any]
     variables: Mapping[str, str]
+    start: Path
+    """The folder in which setup.py runs."""
     tools: Sequence[str] = ()
     observed: Observed = field(default_factory=Observed)
 
@@ -220,7 +223,11 @@ class _HookRunner:
         session, activated = self.session, self.session.environment.variables
         plan, report = session.scratch / "plan.json", session.scratch / "observed.json"
         details = {"backend": self.system["build-backend"], "tools": self.tools, "report": str(report)}
-        details |= {"architectures": architectures(activated), "scratch": str(session.scratch)}
+        details |= {
+            "architectures": architectures(activated),
+            "scratch": str(session.scratch),
+            "start": str(self.start),
+        }
         plan.write_text(json.dumps(details), encoding="utf-8")
         report.unlink(missing_ok=True)
         variables = {**self.variables, **(extra_environ or {})}

@@ -15,6 +15,7 @@ from provisioner.port import diff
 from provisioner.port.cpp.includes import SUFFIXES
 from provisioner.port.plan import Edit, plan_port
 from provisioner.rules.stack import Stack
+from provisioner.scan.package import Package
 from provisioner.scan.tree import Tree, is_product
 from provisioner.state import content_digest
 from provisioner.text import to_utf8
@@ -125,6 +126,7 @@ def _choose_what_to_copy(folder: Path, root: Path) -> tuple[Path, list[Path]]:
             if path in _BUILD_FILES and _UPWARD_CODE.search(source.text) and not (folder / ".git").is_dir():
                 # Code computes the path, so all of the repository goes along.
                 tops += repositories[:1]
+    tops += repositories[:1] if Package(tree).starts_above else []
     top = min(tops, key=lambda top: len(top.parts))
     # A folder that is in no repository may be a person's whole home.
     return top, [top] if any(map(top.is_relative_to, repositories)) else list(dict.fromkeys(named))

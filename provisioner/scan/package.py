@@ -100,6 +100,15 @@ class Package:
         return self.compiles or self.builds_with_torch or bool(undeclared)
 
     @property
+    def starts_above(self) -> bool:
+        """Whether its setup.py lies inside the package, and is written to be run from the folder above."""
+        script, top = self.tree.setup_script(self.folder), (self.tree.root / self.folder).resolve()
+        if not (script and (top / "__init__.py").is_file()) or (top / top.name).exists():
+            return False
+        paths = (posixpath.normpath(text.value) for text in script.texts or () if text.value.isprintable())
+        return any(path.startswith(f"{top.name}/") and os.path.exists(top.parent / path) for path in paths)
+
+    @property
     def setup_imports(self) -> set[str]:
         """The top-level modules that its setup.py imports anywhere."""
         script = self.tree.setup_script(self.folder)

@@ -4,7 +4,7 @@ import os
 import re
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from importlib import metadata
@@ -20,7 +20,7 @@ from provisioner.machine.faults import Cause, Fault
 from provisioner.machine.probe import Start
 from provisioner.portable.plan import host_platform
 from provisioner.project.editing import user_names
-from provisioner.project.requirements import read_repository_record
+from provisioner.project.requirements import FittedRequirement, read_repository_record
 from provisioner.repairs import RecordedRepair
 from provisioner.requirements.pypi import IndexFitter
 from provisioner.requirements.repository import read_undeclared
@@ -51,6 +51,8 @@ class Diagnosis:
     context: Context
     tried: Collection[str] = ()
     """The keys of repairs that are not to be made again."""
+    searched: set[tuple[str, str]] = field(default_factory=set)
+    """The packages whose releases have been searched, each with the fault. A search adds to it."""
 
     def __post_init__(self) -> None:
         self._prober, self._locked = self.probed.prober, self.probed.prober.locked
@@ -129,6 +131,10 @@ class Diagnosis:
                 f"see the repository's instructions for {cause.missing}: a package of that name may be a stranger's\n"
                 "then give `provision add` the right one"
             )
+        owners = [self._owner_of(frame.file) for frame in reversed(cause.frames)]
+        if pin := next((self._pins[name] for name in owners if name in self._pins), None):
+            newer = process.quote(["provision", "add", "--pypi", f"{pin.name}>{self._versions[pin.name]}"])
+            return f"{newer}    # {pin.place} pins a release that does not work on this stack"
         return f"edit {self._prober.place_of(cause) or 'the code'}" + (f": {row.advice}" if row and row.advice else "")
 
     def warnings(self) -> list[Finding]:
@@ -176,6 +182,7 @@ class Diagnosis:
         files += [] if cause.missing and not cause.owner else [frame.file for frame in reversed(cause.frames)]
         owners = list(dict.fromkeys(filter(None, map(self._owner_of, files))))
         suspects = [name for name in owners if name not in self._fixed][:_MOST_SUSPECTS]
+        suspects = [name for name in suspects if (name, cause.text) not in self.searched]
         if not suspects or self.context.offline:
             return None
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
@@ -197,6 +204,7 @@ class Diagnosis:
                 repair = RecordedRepair(action="hold", target=f"{name}<={release}", why=why[:240])
                 if release and self._is_new(repair):
                     return repair
+                self.searched.add((name, cause.text))
         return None
 
     def _narrowed(self, start: Start, cause: Cause, suspect: str) -> Start:
@@ -257,10 +265,16 @@ class Diagnosis:
         }
 
     @cached_property
+    def _pins(self) -> dict[str, FittedRequirement]:
+        """The installed packages that the repository holds at one release."""
+        rows = (each for each in self._record.requirements if each.name in self._versions)
+        return {each.name: each for each in rows if re.match(r"==|[0-9]", each.version)}
+
+    @cached_property
     def _fixed(self) -> set[str]:
         """The stack, the extensions, and whatever the manifest or the repository pins."""
         host, manifest = host_platform(), self._locked.manifest
-        pinned = {each.name for each in self._record.requirements if each.source or re.match(r"==|[0-9]", each.version)}
+        pinned = {*self._pins, *(each.name for each in self._record.requirements if each.source)}
         special = {
             name for name in self._versions if is_stack_package(name, "pypi") or self._settings.known.special(name)
         }

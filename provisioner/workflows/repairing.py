@@ -28,10 +28,11 @@ def repair(
 ) -> Ready:
     """Repair until every entry point imports or nothing more is known. Raise if one still does not."""
     tried: set[str] = set()
+    searched: set[tuple[str, str]] = set()
     advice = ""
     for rounds_left in range(MOST_ROUNDS, -1, -1):
         assert ready.probed
-        diagnosis = Diagnosis(probed=ready.probed, context=context, tried=tried)
+        diagnosis = Diagnosis(probed=ready.probed, context=context, tried=tried, searched=searched)
         repairs = diagnosis.repairs()
         accepted = diagnosis.offer_namesake() if rounds_left and not repairs else {}
         if not (accepted or (repairs and rounds_left and approve(list(repairs)))):

@@ -80,6 +80,19 @@ def watch_setuptools(wanted):
     base.run_commands = watched
 
 
+def run_setup_in(folder):
+    from setuptools.build_meta import _BuildMetaBackend
+
+    run_setup = _BuildMetaBackend.run_setup
+
+    def moved(backend, setup_script="setup.py"):
+        script = os.path.abspath(setup_script)
+        os.chdir(folder)
+        run_setup(backend, script)
+
+    _BuildMetaBackend.run_setup = moved
+
+
 if __name__ == "__main__":
     with open(sys.argv[1], encoding="utf-8") as file:
         plan = json.load(file)
@@ -94,6 +107,8 @@ if __name__ == "__main__":
     programs.start(plan["scratch"])
     if plan["backend"].startswith("setuptools."):
         watch_setuptools(plan["architectures"])
+        if not os.path.samefile(plan["start"], "."):
+            run_setup_in(plan["start"])
     runpy.run_path(sys.argv[0], run_name="__main__")
     report = {**watch.finish(plan["backend"]), "commands": programs.commands, "modules": modules}
     with open(plan["report"], "w", encoding="utf-8") as file:

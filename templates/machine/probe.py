@@ -141,12 +141,15 @@ def describe_exception(error: BaseException) -> Dict[str, object]:
     ]
     missing = (error.name or "") if isinstance(error, ModuleNotFoundError) else ""
     named = re.search(r"(?:from|module) '([\w.]+)'", str(error))
-    owner = sys.modules.get(missing.rpartition(".")[0] if missing else named[1] if named else "")
+    name = missing.rpartition(".")[0] if missing else named[1] if named else ""
+    # A module whose own import failed is no longer among the loaded ones.
+    owner = vars(sys.modules[name]) if sys.modules.get(name) else {}
+    importing = (file for file, _, module in frames if name and module == name)
     return {
         "kind": type(error).__name__,
         "message": str(error)[-20000:],
         "missing": missing,
-        "owner": vars(owner).get("__file__") or "" if owner else "",
+        "owner": owner.get("__file__") or next(importing, ""),
         "frames": [frame for frame in frames if not frame[0].startswith(("<", __file__))],
         "statement": traceback.extract_tb(error.__traceback__)[-1].line or "" if frames else "",
     }

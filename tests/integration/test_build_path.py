@@ -267,3 +267,13 @@ def test_a_library_of_operators_is_left_to_its_package(lab):
     )
     files = {"setup.py": setup, "m.c": once, "ops/__init__.py": "import os\nos.environ['TAKEN'] = '1'"}
     assert lab.build(write_tree(lab.folder / "top", files)).status == "built"
+
+
+@pytest.mark.parametrize("port", [False, True])
+def test_a_setup_script_inside_its_package_runs_from_the_folder_above(lab, port):
+    script = "from helper import WORD\nopen('ops/made.py', 'w').write(WORD + open('./ops/VERSION').read())"
+    files = package(script=script) | {"README.md": "", "ops/VERSION": "2", "ops/helper.py": "WORD = 'word = '"}
+    files |= {"ops/setup.py": files.pop("setup.py"), "ops/__init__.py": "from .made import word"}
+    top = write_tree(lab.folder / "top", files)
+    assert lab.build(top / "ops", root=top, port=port).editable
+    assert lab.evaluate("ops.word, ops._C.value", cwd=top) == "2 1" and not list(top.rglob("*.egg-info"))

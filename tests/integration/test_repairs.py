@@ -87,6 +87,10 @@ def test_a_pin_does_not_move(run, folder):
     [failure] = run(*CREATE, expect=1).json["findings"]
     assert "train.py:2: ImportError: cannot import name 'fetch'" in failure["evidence"] and not repairs(folder)
 
+    write_tree(folder, {"train.py": "import torch, easydict", "requirements.txt": "easydict==1.0"})
+    failure = run("update", expect=1).json["findings"][-1]
+    assert failure["fix"].startswith("provision add --pypi 'easydict>1.0'    # requirements.txt:1 pins")
+
 
 @pytest.mark.slow
 def test_fix_asks_first_and_what_the_user_removes_stays_removed(run, user, folder):
