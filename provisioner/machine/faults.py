@@ -14,7 +14,11 @@ _LACKS = {
     ),
     "a display": re.compile(r"(?i)\$?DISPLAY\b|X server|platform plugin|'headless' is currently running"),
 }
-_ABSENT_NAME = re.compile(r"cannot import name '(\w+)' from '([\w.]+)'|module '([\w.]+)' has no attribute '(\w+)'")
+_ABSENT_NAMES = (
+    (re.compile(r"cannot import name '(\w+)' from '([\w.]+)'"), r"\2.\1"),
+    (re.compile(r"module '([\w.]+)' has no attribute '(\w+)'"), r"\1.\2"),
+    (re.compile(r"`np\.(\w+)` was removed"), r"numpy.\1"),
+)
 NOT_BUILT = "JitNotAllowed"
 """What the probe raises in place of a compile."""
 
@@ -49,8 +53,8 @@ class Cause:
     @property
     def absent(self) -> str:
         """The dotted name that does not exist, if that is the fault."""
-        match = _ABSENT_NAME.search(self.message)
-        return self.missing or ("" if not match else f"{match[2]}.{match[1]}" if match[1] else f"{match[3]}.{match[4]}")
+        named = (match.expand(name) for pattern, name in _ABSENT_NAMES if (match := pattern.search(self.message)))
+        return self.missing or next(named, "")
 
     @property
     def lacks(self) -> str:

@@ -100,6 +100,8 @@ class Start:
     """Steps for after a fault, which may show faults that it hides."""
     builders: Sequence[tuple[str, str]] = ()
     """Files with a function that compiles an extension. It is called if its file was imported."""
+    give_up_without: Sequence[str] = ()
+    """Modules whose absence ends the run at once, since it will be tried another way."""
     may_compile: bool = True
     limit: float = 300
 

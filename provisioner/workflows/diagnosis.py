@@ -28,6 +28,7 @@ from provisioner.requirements.stepping import Stepper
 from provisioner.requirements.undeclared import Undeclared
 from provisioner.rules.known_packages import is_ever_standard
 from provisioner.rules.removed_python import RemovedName, removed_name, removed_names
+from provisioner.rules.requirement_syntax import name_in
 from provisioner.rules.stack import is_stack_package
 from provisioner.rules.versions import dotted
 from provisioner.scan.source import SourceFile
@@ -68,16 +69,17 @@ class Diagnosis:
             )
             if row.equivalent and self._is_new(repair):
                 found.setdefault(repair.key, (repair, ""))
-        faults = list(self.probed.faults())
-        for _, fault in faults:
+        for _, fault in self.probed.faults():
             if direct := next(
                 filter(None, map(self._direct_repair, fault.causes[fault.causes.index(fault.real) :])), None
             ):
                 found.setdefault(direct.key, (direct, fault.real.text))
-        # A later fault may only follow from an earlier one, which no search would show.
-        for start, fault in faults[:1] if faults and not self._direct_repair(faults[0][1].real) else ():
-            if not self._restorable(fault.real) and (hold := self._hold(start, fault)):
-                found[hold.key] = (hold, fault.real.text)
+        holds: dict[str, tuple[RecordedRepair, str]] = {}
+        for start, fault in self.probed.first_faults():
+            is_settled = self._direct_repair(fault.real) or self._restorable(fault.real)
+            if not is_settled and (hold := self._hold(start, fault)):
+                holds.setdefault(name_in(hold.target), (hold, fault.real.text))
+        found |= holds
         return dict(found.values())
 
     def offer_namesake(self) -> dict[RecordedRepair, str]:

@@ -59,6 +59,11 @@ class Probed:
             distinct.setdefault(fault.real.text, (start, fault))
         return iter(distinct.values())
 
+    def first_faults(self) -> Iterator[tuple[Start, Fault]]:
+        """Yield the fault that stops each entry point. A later one may only follow from it."""
+        firsts = ((start, next(_real_faults(started), None)) for start, started in self.runs.values())
+        return iter({fault.real.text: (start, fault) for start, fault in firsts if fault}.values())
+
     def failure(self) -> Finding | None:
         """Describe the first fault of the first entry point that does not import."""
         failed = next((each for each in self.verdicts if each.status == "fails"), None)
@@ -206,17 +211,17 @@ class Prober:
 
     def _run(self, start: Start) -> tuple[Start, Started]:
         """Start from the top folder. A script that does not find its files there may be meant for its own folder."""
-        best, own_folder = (start, self.run(start)), os.path.dirname(start.file)
-        if start.file.endswith(".py") and list(start.path) == [own_folder] != [start.folder]:
-            for other in (replace(start, folder=own_folder), replace(start, path=[own_folder, start.folder])):
-                if self._misses_own_file(best[1]) and not self._misses_own_file(started := self.run(other)):
-                    best = (other, started)
-        return best
-
-    def _misses_own_file(self, started: Started) -> bool:
-        causes = [fault.real for fault in started.faults]
-        own = {name.removesuffix(".py") for name in self.tree.names_in(".")}
-        return any(cause.lacks == "data" or (cause.missing and cause.missing in own) for cause in causes)
+        own_folder = os.path.dirname(start.file)
+        if not (start.file.endswith(".py") and list(start.path) == [own_folder] != [start.folder]):
+            return start, self.run(start)
+        own = [name.removesuffix(".py") for name in self.tree.names_in(".")]
+        others = [replace(start, path=[own_folder, start.folder]), replace(start, folder=own_folder)]
+        edits_path = any("sys.path" in step["code"] for step in start.steps)
+        for way in (start, *(others[::-1] if edits_path else others)):
+            started = self.run(replace(way, give_up_without=own))
+            if not any(fault.real.lacks == "data" or fault.real.missing in own for fault in started.faults):
+                return way, started
+        return start, self.run(start)
 
     def _verdict(self, path: str, run: tuple[Start, Started] | None) -> Verdict:
         if not run:

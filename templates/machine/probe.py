@@ -14,13 +14,19 @@ import json
 import os
 import sys
 import sysconfig
-from typing import Any, Callable, Dict, List
+from typing import Any, Callable, Dict, List, Sequence
 
 MARK = "provision-probe "
 
 
 def tell(**facts: object) -> None:
     os.write(ANSWERS, f"\n{MARK}{json.dumps(facts, default=str)}\n".encode())
+
+
+def finish() -> None:
+    tell(step="")
+    # Tearing torch down takes a tenth as long as importing it.
+    os._exit(0)
 
 
 def tell_each(**questions: Callable[[], object]) -> None:
@@ -155,7 +161,7 @@ def describe_exception(error: BaseException) -> Dict[str, object]:
     }
 
 
-def run_steps(steps: List[Dict[str, Any]], names: Dict[str, Any]) -> bool:
+def run_steps(steps: List[Dict[str, Any]], names: Dict[str, Any], give_up_without: Sequence[str] = ()) -> bool:
     """Run each statement, whatever became of those before it. Return whether all that are needed passed."""
     import traceback
 
@@ -172,6 +178,8 @@ def run_steps(steps: List[Dict[str, Any]], names: Dict[str, Any]) -> bool:
                     chain.insert(0, chain[0].__cause__ or chain[0].__context__)
                 tell(fault={"causes": list(map(describe_exception, chain)), "traceback": traceback.format_exc()})
                 passed = False
+                if isinstance(error, ModuleNotFoundError) and error.name in give_up_without:
+                    finish()
     return passed
 
 
@@ -184,7 +192,7 @@ def start(plan: Dict[str, Any]) -> None:
     watch_for_compiles(plan["limit"], plan["may_compile"])
     tell(step="importing")
     names = {"__name__": "__provision__", "__file__": plan["file"], "__package__": plan["package"]}
-    if run_steps(plan["steps"], names):
+    if run_steps(plan["steps"], names, plan["give_up_without"]):
         loaded = {vars(each).get("__file__"): each for each in list(sys.modules.values()) if hasattr(each, "__dict__")}
         for path, function in plan["builders"]:
             for module in (each for file, each in loaded.items() if file and os.path.realpath(file) == path):
@@ -323,6 +331,4 @@ if __name__ == "__main__":
         start(json.loads(read(option_values("--start")[0])))
     else:
         import_modules()
-    tell(step="")
-    # Tearing torch down takes a tenth as long as importing it.
-    os._exit(0)
+    finish()

@@ -22,6 +22,7 @@ def channels(channels, tmp_path_factory):
     wheels = [Wheel("hub", f"1.{minor}", code="fetch = 1" if 1 <= minor <= 3 else "") for minor in range(8)]
     wheels += [Wheel("models", "1.0", requires=("hub",), code="import einops\nfrom hub import fetch")]
     wheels += [Wheel("einops", "1.0"), Wheel("mystery", "1.0"), Wheel("easydict", "1.0", code="import easydict.gone")]
+    wheels += [Wheel("gui", "1.0", code="caching = 1"), Wheel("gui", "2.0")]
     publish_wheels(folder / "simple", wheels)
     return folder
 
@@ -79,6 +80,21 @@ def test_only_a_person_accepts_the_namesake_of_an_unknown_module(run, user, fold
                 shown += line
         assert (done.returncode, repairs(folder)) == (0 if added else 1, added)
         assert (b"has mystery 1.0: it has no summary" in shown) == (not flags)
+
+
+@pytest.mark.slow
+def test_each_entry_point_gets_its_search_in_one_round_and_starts_as_it_has_to(run, folder):
+    files = {"train.py": "import torch\nfrom hub import fetch", "requirements.txt": "hub\ngui", "common.py": ""}
+    files["scripts/demo.py"] = "import torch, common\nfrom gui import caching"
+    files["tools/test.py"] = "import sys\nsys.path.append('..')\nimport torch, common"
+    ran = run(*CREATE, cwd=write_tree(folder, files))
+    assert sorted(repairs(folder)) == ["hold gui<=1.0", "hold hub<=1.3"]
+    assert ran.stderr.count("running the imports") == 2
+    assert {each["path"]: each["why"] for each in ran.json["entry_points"]} == {
+        "train.py": "",
+        "scripts/demo.py": "with the top folder on PYTHONPATH",
+        "tools/test.py": "from the folder tools",
+    }
 
 
 @pytest.mark.slow

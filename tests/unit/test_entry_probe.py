@@ -104,6 +104,11 @@ def test_kinds_of_fault(tmp_path, code, kind, lacks):
     assert (fault.real.kind, fault.lacks) == (kind, lacks)
 
 
+def test_numpys_own_wording_names_the_absent_name(tmp_path):
+    files = {"old.py": "raise AttributeError('`np.Inf` was removed in the NumPy 2.0 release. Use `np.inf` instead.')"}
+    assert start(tmp_path, "import old", files).faults[0].real.absent == "numpy.Inf"
+
+
 def test_only_a_function_that_does_nothing_but_compile_is_called():
     loader = "from torch.utils import cpp_extension\ndef get(name):\n  return cpp_extension.load(name, [])"
     user = "def _init():\n  return ops.get('a')\ndef main():\n  ops.get('a')\n  train()\ndef read():\n  load('x')"
