@@ -23,15 +23,18 @@ class AddPackages:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RebuildExtension:
-    """Replace an installed extension with a build for the torch that a Python now has."""
+class FixPython:
+    """Mend a Python that provision did not make."""
 
     python: Path
-    name: str
+    gpus: tuple[str, ...] = ()
+    """Those that it is for, and that this machine does not have."""
 
     @property
     def command(self) -> str:
-        return quote(["provision", "build", "--python", self.python, self.name])
+        return quote(
+            ["provision", "fix", "--python", self.python, *(word for gpu in self.gpus for word in ("--gpu", gpu))]
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +42,10 @@ class InstallTorch:
     """Install a torch wheel into a Python that provision did not make."""
 
     python: Path
-    requirements: tuple[str, ...]
+    version: tuple[int, ...]
+    """A release, or only its minor."""
+    cuda: tuple[int, ...]
+    names: tuple[str, ...]
     """torch, and the installed packages that must match it, such as torchvision."""
     index: str
     """Empty for the user's own index."""
@@ -53,17 +59,20 @@ class InstallTorch:
         installer = [python, "-m", "pip", "install"] if self.has_pip else ["uv", "pip", "install", "--python", python]
         force = ["--force-reinstall"] if self.replaces_torch else []
         index = ["--index-url", self.index] if self.index else []
-        return quote([*installer, *force, *self.requirements, *index])
+        release = ".".join(map(str, self.version)) + ".*" * (len(self.version) < 3)
+        return quote([*installer, *force, f"torch=={release}", *self.names[1:], *index])
 
 
 Action = Literal["add", "hold", "restore", "record", "leave-out"]
+PythonAction = Literal["install", "build", "rebuild", "reinstall", "upgrade", "copy"]
+"""What only a Python of the user's gets."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecordedRepair:
-    """A change that a project keeps, so that a teammate repeats it without a search."""
+    """One change. A project keeps it, so that a teammate repeats it without a search."""
 
-    action: Action
+    action: Action | PythonAction
     target: str
     """A line of a requirements file, a removed name, a folder or a package's name."""
     why: str = ""
@@ -73,7 +82,7 @@ class RecordedRepair:
         return f"{self.action} {self.target}"
 
 
-Repair = AddPackages | RebuildExtension | InstallTorch
+Repair = AddPackages | FixPython
 
 
 @dataclass(frozen=True, kw_only=True)

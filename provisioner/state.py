@@ -51,13 +51,29 @@ def write_note(path: str | Path, value: object) -> None:
     write_cache(str(path), value)
 
 
+def any_length(path: Path) -> Path:
+    """Spell a folder's path so that Windows allows more than 260 characters below it. Not for other programs."""
+    text = os.path.abspath(path)
+    if sys.platform != "win32" or text.startswith("\\\\?\\"):
+        return path
+    return Path(rf"\\?\UNC{text[1:]}" if text.startswith("\\\\") else rf"\\?\{text}")
+
+
+@contextmanager
+def draft_folder(parent: Path) -> Iterator[Path]:
+    """Yield a temporary folder in `parent`. On Windows, what is moved out of tempfile's stays private to its owner."""
+    folder = parent / f".{os.urandom(4).hex()}"
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        remove_tree(folder)
+
+
 @contextmanager
 def appearing_whole(folder: Path) -> Iterator[Path]:
     """Yield an empty folder to fill, then rename it to `folder`. If another run was faster, its folder stays."""
-    import tempfile
-
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".", ignore_cleanup_errors=True) as holder:
+    with draft_folder(folder.parent) as holder:
         draft = Path(holder, "d")
         draft.mkdir()
         yield draft
@@ -72,18 +88,24 @@ def discard(folder: Path) -> None:
     """Delete a folder. It is renamed first, so that a half-deleted one is never used."""
     doomed = folder if folder.name.endswith(DISCARDED) else folder.with_name(f".{folder.name}{DISCARDED}")
     if doomed != folder:
-        shutil.rmtree(doomed, ignore_errors=True)
+        remove_tree(doomed)
         folder.rename(doomed)
     if doomed.is_symlink():
         doomed.unlink()
         return
-    shutil.rmtree(doomed, ignore_errors=True)
+    remove_tree(doomed)
+
+
+def remove_tree(folder: Path) -> None:
+    """Delete what can be deleted of a folder."""
+    shutil.rmtree(any_length(folder), ignore_errors=True)
     # Windows does not delete a read-only file, and git's are.
-    for parent, _, names in os.walk(doomed):
+    for parent, _, names in os.walk(any_length(folder)):
         for path in (Path(parent, name) for name in names):
             if not path.is_symlink():
-                path.chmod(stat.S_IWRITE | stat.S_IREAD)
-    shutil.rmtree(doomed, ignore_errors=True)
+                with suppress(OSError):
+                    path.chmod(stat.S_IWRITE | stat.S_IREAD)
+    shutil.rmtree(any_length(folder), ignore_errors=True)
 
 
 def exclusive(folder: Path) -> AbstractContextManager[None]:

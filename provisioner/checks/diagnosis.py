@@ -7,7 +7,7 @@ projects, or rests on something that could not be confirmed.
 from collections.abc import Iterator
 from dataclasses import replace
 
-from provisioner.checks import builds, gcc, gpus, headers, python, toolkit, windows
+from provisioner.checks import builds, extensions, gcc, gpus, headers, python, toolkit, windows
 from provisioner.findings import Finding, errors_first
 from provisioner.machine.survey import Machine
 from provisioner.rules.architectures import toolchain_targets_gpus, torch_runs_on_gpus
@@ -22,8 +22,9 @@ def diagnose(machine: Machine) -> list[Finding]:
     stack = stack_of(machine)
     compiler = windows.check if machine.windows else gcc.check
     found = [
-        *python.check(machine),
+        *python.import_failures(machine.python),
         *python.torch_findings(machine.python, stack.gpus, machine.driver, must_compile=False),
+        *extensions.extension_findings(machine.python, machine.extensions, stack),
         *toolkit.check(machine),
         *_apply_rules(machine, stack),
         *compiler(machine, stack),

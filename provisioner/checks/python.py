@@ -1,6 +1,5 @@
-"""Findings about a Python, its torch and its extensions, and the commands that mend them."""
+"""Findings about a Python and its torch, and the commands that mend them."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -9,17 +8,13 @@ from provisioner.checks.phrases import REPAIR_PROJECT
 from provisioner.findings import Finding, errors, errors_first, join_lines
 from provisioner.machine.gpus import Driver
 from provisioner.machine.probe import crash_summary
-from provisioner.machine.python import InstalledPackage, Python, installed_packages
-from provisioner.machine.survey import Machine
-from provisioner.machine.torch import Torch
-from provisioner.repairs import InstallTorch, RebuildExtension, with_repair
+from provisioner.machine.python import Python, installed_packages
+from provisioner.repairs import FixPython, InstallTorch, RepairableFinding, with_repair
 from provisioner.rules import architectures
-from provisioner.rules.binary_fit import Host, label_misfit
 from provisioner.rules.judge import fitting_wheel
 from provisioner.rules.stack import COMPANIONS, Gpu, Stack
 from provisioner.rules.tables import causes
 from provisioner.rules.torch import torch_has_cuda
-from provisioner.rules.versions import dotted
 
 _REINSTALL = "reinstall torch, from one source, in a fresh environment"
 _WITHOUT_TORCH = "name a Python that has torch with --python, or make a project with `provision create`"
@@ -36,7 +31,9 @@ def torch_findings(python: Python, gpus: Sequence[Gpu], driver: Driver, *, must_
     if repair:
         # The repair's command replaces the rules' advice, which only describes it.
         others = "" if python.torch else f"or: {_WITHOUT_TORCH}"
-        found = [with_repair(each.with_fix(others), repair) if each.severity == "error" else each for each in found]
+        fix = FixPython(python=python.executable, gpus=tuple(gpu.entry for gpu in gpus if gpu not in driver.gpus))
+        by_hand = join_lines(f"or by hand: {repair.command}", others)
+        found = [with_repair(each.with_fix(by_hand), fix) if each.severity == "error" else each for each in found]
     return errors_first(found)
 
 
@@ -66,23 +63,15 @@ def torch_to_install(python: Python, stack: Stack) -> InstallTorch | None:
     if not wheel:
         return None
     installed = installed_packages(python)
-    release = dotted(wheel.torch) if len(wheel.torch) >= 3 else f"{dotted(wheel.torch)}.*"
     return InstallTorch(
         python=python.executable,
-        requirements=(f"torch=={release}", *(name for name in COMPANIONS if name in installed)),
+        version=wheel.torch,
+        cuda=wheel.cuda,
+        names=("torch", *(name for name in COMPANIONS if name in installed)),
         index="" if wheel.on_default_index else pytorch_index(wheel.cuda),
         replaces_torch=bool(python.torch),
         has_pip="pip" in installed,
     )
-
-
-def check(machine: Machine) -> Iterator[Finding]:
-    torch = machine.python.torch
-    yield from import_failures(machine.python)
-    if torch and torch.version:
-        for name, package in sorted(machine.packages.items()):
-            if name != "torch":
-                yield from _check_wheel_fits_torch(machine, torch, name, package)
 
 
 def import_failures(python: Python) -> Iterator[Finding]:
@@ -96,7 +85,9 @@ def import_failures(python: Python) -> Iterator[Finding]:
 
             known = import_failure(error)
             cause, fix = (known.cause, known.fix) if known else ("torch-import-failed", _REINSTALL)
-            yield Finding(cause=cause, summary=f"{module} does not import", evidence=error[:2000], fix=fix)
+            finding = Finding(cause=cause, summary=f"{module} does not import", evidence=error[:2000], fix=fix)
+            mended = with_repair(finding.with_fix(f"or by hand: {fix}"), FixPython(python=python.executable))
+            yield mended if module == "torch" and cause == "torch-import-failed" else finding
 
 
 def _crash_finding(python: Python) -> Finding:
@@ -110,30 +101,10 @@ def _crash_finding(python: Python) -> Finding:
     )
 
 
-def _check_wheel_fits_torch(machine: Machine, torch: Torch, name: str, package: InstalledPackage) -> Iterator[Finding]:
-    """Warn of a wheel whose version names another torch: 2.1.2+pt21cu118, or 2.5.8+cu122torch2.3cxx11abiFALSE."""
-    host = Host(stack=machine.python.stack, cxx11_abi=torch.cxx11_abi)
-    label = package.release.partition("+")[2].lower()
-    label += f".torch{package.torch_pin}" if package.torch_pin else ""
-    misfit = label_misfit(label, host) if re.search("torch|pt|pyt", name + label) else None
-    if misfit and misfit.cause != "built-without-cuda":
-        finding = Finding(
-            cause=misfit.cause,
-            severity="warning",
-            summary=f"{name} {package.release}{misfit.reason.removeprefix('it')}",
-            evidence=f"this torch is {torch.release}, with CUDA {dotted(torch.cuda)}: importing {name} may fail",
-            fix="or: install its prebuilt wheel for this torch"
-            if name not in COMPANIONS
-            else "install it from where torch came",
-        )
-        rebuild = RebuildExtension(python=machine.python.executable, name=name)
-        yield with_repair(finding, None if name in COMPANIONS else rebuild)
-
-
 def with_toolchain_offer(found: Sequence[Finding], python: Python, gpus: Sequence[Gpu]) -> list[Finding]:
     """Offer a toolchain to a Python that provision did not make, unless its torch is at fault."""
     torch, program = python.torch, process.quote([python.executable])
-    mended = [finding for finding in found if _mended_by(finding) == "toolchain"]
+    mended = [finding for finding in found if _mended_by(finding) == "toolchain" and not _has_repair(finding)]
     if not torch or errors([*import_failures(python), *torch_findings(python, gpus, Driver())]):
         return list(found)
     if torch.cuda < _OLDEST_TOOLCHAIN:
@@ -149,9 +120,15 @@ def with_repair_offer(found: Sequence[Finding]) -> list[Finding]:
     return [
         finding.with_fix(REPAIR_PROJECT)
         if finding.severity == "error" and _mended_by(finding) in ("toolchain", "stack")
+        else finding.with_fix("provision install")
+        if _has_repair(finding)
         else finding
         for finding in found
     ]
+
+
+def _has_repair(finding: Finding) -> bool:
+    return isinstance(finding, RepairableFinding) and isinstance(finding.repair, FixPython)
 
 
 def _mended_by(finding: Finding) -> str:

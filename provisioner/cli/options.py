@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import wraps
@@ -70,6 +71,11 @@ class PythonOptions(CommonOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FixOptions(PythonOptions):
+    yes: Annotated[bool, Option("--yes", "-y", help="Make the repairs, and consent to their sources.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class ChangeOptions(CommonOptions):
     """The options of the commands that change a project."""
 
@@ -136,11 +142,18 @@ class StackOptions(PackageOptions):
     build: Annotated[bool, Option("--build/--no-build", help="Build the extensions too. Default: off.")] = False
 
 
+def as_typed(*more: str) -> str:
+    """Return the user's own command with more flags."""
+    from provisioner.process import quote
+
+    return quote(["provision", *sys.argv[1:], *more])
+
+
 def with_options(function: Callable[..., None]) -> Callable[..., None]:
     """Give a command an option for each field of its `options` dataclass. The help lists inherited fields last."""
     own = dict(inspect.signature(function).parameters)
     group = own.pop("options").annotation
-    names = [name for base in group.__mro__ for name in inspect.get_annotations(base)]
+    names = list(dict.fromkeys(name for base in group.__mro__ for name in inspect.get_annotations(base)))
     fields = inspect.signature(group).parameters
     added = [fields[name].replace(default=False if fields[name].default is False else None) for name in names]
 

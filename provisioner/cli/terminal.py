@@ -117,6 +117,9 @@ class Terminal:
         output.result["repairs"] = [asdict(repair) for repair in repairs]
         output.table(["Proposed", "", "Why"], [(repair.action, repair.target, repair.why) for repair in repairs])
 
+    def repaired(self, repairs: Sequence["RecordedRepair"]) -> None:
+        output.result["repairs"] = [asdict(repair) for repair in repairs]
+
     def built(self, extension: "Extension", outcome: "Built | ProvisionError", log: Path) -> None:
         from provisioner.extensions.request import Built
         from provisioner.extensions.targets import describe, name_of

@@ -7,7 +7,16 @@ from functools import cache
 
 from provisioner.explain.log import Log
 from provisioner.explain.signatures import Case, Hit
-from provisioner.explain.situation import Situation, facts_near, quoted, situation_at, stack_of, with_dots
+from provisioner.explain.situation import (
+    NOWHERE,
+    Situation,
+    Surroundings,
+    facts_near,
+    quoted,
+    situation_at,
+    stack_of,
+    with_dots,
+)
 from provisioner.findings import Finding, errors
 from provisioner.redact import printable
 from provisioner.rules import architectures
@@ -25,8 +34,21 @@ _OPTIONAL = re.compile(r"\[\[(.*?)\]\]")
 _LABELS = {"torch": "torch", "torch_cuda": "torch's CUDA", "gcc": "gcc", "msvc": "MSVC", "cuda": "CUDA toolkit"}
 
 
-def _command_for_same_python(mended_by: str, situation: Situation, seen: Stack) -> str:
-    """Return the command that keeps the user's Python, or "" if its torch is part of the fault."""
+def _fix_command(cause: str, mended_by: str, situation: Situation, seen: Stack) -> str:
+    """Return the `fix` command where it finds by itself what the log does not tell, or ""."""
+    has_target = mended_by == "toolchain" and situation.target and cause != "inconclusive"
+    is_import = situation.step == "import" and not has_target and (mended_by == "toolchain" or causes()[cause].repaired)
+    if not (is_import or causes()[cause].repaired == "torch"):
+        return ""
+    words = ["provision fix --python", quoted(situation.python or "python")]
+    words += [f"--gpu {dotted(gpu.capability)}" for gpu in seen.gpus if cause == "torch-too-old-for-gpu"]
+    return " ".join([*words, *([f"--entry {quoted(situation.entry)}"] if is_import and situation.entry else [])])
+
+
+def _command_for_same_python(cause: str, mended_by: str, situation: Situation, seen: Stack) -> str:
+    """Return the command that keeps the user's Python, or "" if none would mend it."""
+    if fix := _fix_command(cause, mended_by, situation, seen):
+        return fix
     if mended_by not in ("toolchain", "port") or not _torch_is_sound(seen):
         return ""
     python = quoted(situation.python or "python")
@@ -37,10 +59,11 @@ def _command_for_same_python(mended_by: str, situation: Situation, seen: Stack) 
         if situation.script:
             return f"provision run --python {python} python {quoted(situation.script)}"
         return f"provision shell --python {python}"
-    build = f"provision build --python {python}" + (" --port" if mended_by == "port" else "")
-    if situation.guessed:
-        return f"end this with the folder, git URL or requirement that the package came from: {build}"
-    return f"{build} {quoted(situation.target)}" if situation.target else ""
+    if not situation.target:
+        return f"provision shell --python {python}" if situation.step == "build" else ""
+    # Code that was written on Linux would stop at its next error.
+    ports = mended_by == "port" or cause == "inconclusive" or {"windows", "folder"} <= situation.traits
+    return f"provision build --python {python}{' --port' * ports} {quoted(situation.target)}"
 
 
 def _command_for_new_environment(mended_by: str, case: Case, situation: Situation, seen: Stack) -> str:
@@ -91,10 +114,10 @@ def _valid_stacks(base: Stack) -> list[Stack]:
     return [stack for stack in stacks if not judge(stack)]
 
 
-def finding_for(log: Log, hit: Hit, *, commands: bool = True) -> Finding:
+def finding_for(log: Log, hit: Hit, *, commands: bool = True, here: Surroundings = NOWHERE) -> Finding:
     """Word a hit as a finding. With `commands`, its fix starts with a provision command where one fits."""
     case, cause = hit.case, causes()[hit.case.cause]
-    situation = situation_at(log, hit.start)
+    situation = situation_at(log, hit.start, here)
     facts = {**facts_near(log, hit.start), **with_dots(hit.values), **_situation_facts(situation)}
     # The torch that pip fetched for one build says nothing of the user's.
     throw_away = "throw_away" in situation.traits and situation.step == "build"
@@ -106,10 +129,10 @@ def finding_for(log: Log, hit: Hit, *, commands: bool = True) -> Finding:
         fixes[0] += "; and add --no-build-isolation, since this build used a throw-away torch instead of yours"
     if commands:
         mended_by = cause.mended_by if case.mended_by is None else case.mended_by
-        keeping = _command_for_same_python(mended_by, situation, stack)
+        keeping = _command_for_same_python(cause.id, mended_by, situation, stack)
         new = _command_for_new_environment(mended_by, case, situation, stack)
         if keeping:
-            fixes = [keeping, _remark(mended_by, situation), f"or by hand: {fixes[0]}"]
+            fixes = [keeping, _remark(keeping, situation), f"or by hand: {fixes[0]}"]
         if new and not keeping and mended_by:
             fixes = [new, f"or by hand: {fixes[0]}"]
         elif new:
@@ -139,13 +162,16 @@ def _wordings_for(wordings: Mapping[str, str], situation: Situation) -> Iterator
     return (wording for trait, wording in wordings.items() if trait in situation.traits)
 
 
-def _remark(mended_by: str, situation: Situation) -> str:
+def _remark(command: str, situation: Situation) -> str:
     """Return a note to print below the command, or ""."""
-    if situation.step == "jit" and mended_by == "port":
+    if command.startswith("provision port"):
         return "(in the folder of the sources; without --write it only shows the edits)"
-    if situation.step == "jit":
-        return "" if situation.script else "(then run your program in that shell)"
-    return "(in the folder that has the package's setup.py)" if situation.target == "." else ""
+    if command.startswith("provision shell"):
+        is_jit = situation.step == "jit"
+        return (
+            f"(then {'run your program' if is_jit else 'install it again, with --no-build-isolation,'} in that shell)"
+        )
+    return "(in the folder that has the package's setup.py)" if command.endswith(" .") else ""
 
 
 @cache

@@ -10,8 +10,10 @@ from itertools import islice
 from provisioner.explain.advice import finding_for
 from provisioner.explain.log import Log, densify
 from provisioner.explain.signatures import Case, Hit, pattern, phrase, reading_rules, search
-from provisioner.explain.situation import facts_near
+from provisioner.explain.situation import NOWHERE, Surroundings, facts_near
 from provisioner.findings import Finding, errors_first
+from provisioner.rules.tables import table
+from provisioner.rules.versions import version
 
 _SAME_FAULT = 2000
 _SAME_LINE = 40
@@ -24,6 +26,7 @@ _ROOTED = re.compile(r"(?:[A-Za-z]:[\\/]|^\s*/)(?:(?! -\w| /|\.\w{1,3} )[^:*?\"'
 _WORD = re.compile(r"[^\s:\"'<>|^]*$")
 # Where line breaks were deleted, the end of the line before is stuck to the path.
 _STUCK = re.compile(r"^(?:.*(?:\.(?:o|obj|cu|cpp)|\+\+\d\d|\\n)(?=/)|[^/]+(?=/(?:home|root|mnt|usr|workspace)/))")
+_UNKNOWN_NAME = re.compile(r"not (?:been )?declared|undeclared|undefined|no member|not a member|does not name|C3861")
 _TRACEBACK = 3000
 """How far after the line that announces a failure its reason may come."""
 _ATTEMPTS = 2_000_000
@@ -71,12 +74,12 @@ def import_failure(error: str) -> Finding | None:
     return finding_for(log, hits[0], commands=False) if hits else None
 
 
-def examine(log: str | bytes, *, commands: bool = True) -> Explanation:
+def examine(log: str | bytes, *, commands: bool = True, here: Surroundings = NOWHERE) -> Explanation:
     """Explain a log. Pass `commands=False` for a build that provision ran, so that no other command is suggested."""
     text = Log(log)
     matched, progress = _search_whole_log(text)
     known, general = [hit for hit in matched if not hit.case.general], [hit for hit in matched if hit.case.general]
-    advise = partial(finding_for, text, commands=commands)
+    advise = partial(finding_for, text, commands=commands, here=here)
     hits = [hit for hit in known if hit.case.cause]
     errors = [error for error in _find_unexplained_errors(text) if not progress.survived(error.start)]
     certain = [hit for hit in hits if hit.certain]
@@ -269,7 +272,33 @@ def _choose_hint(log: Log, offset: int, message: bytes) -> Case:
         and pattern(hint["error"]).search(message[:length])
     )
     advice = {key: value for key, value in next(hints, {}).items() if key not in ("error", "windows")}
+    if "cause" not in advice and (removed := _removed_name(log, offset)):
+        return replace(removed, **advice) if "mended_by" in advice else removed
     return Case(**{"cause": "source-error", **advice})
+
+
+def _removed_name(log: Log, offset: int) -> Case | None:
+    """Explain an error about a name that has left torch's or CUDA's headers."""
+    said = log.line(offset).after[:_LATER_ERRORS]
+    names = re.findall(r"['\"\u2018:](\w{5,})['\"\u2019]", said) if _UNKNOWN_NAME.search(said) else []
+    for subject, title in (("torch", "torch"), ("cuda", "CUDA")):
+        for release, listed in table("removed", "port")[subject].items() if names else ():
+            name = next(filter(set(listed.split()).__contains__, names), "")
+            # A plain word may as well be the project's own.
+            if name and (
+                re.search(r"\b(?:at|c10|torch|cub|thrust)\b", said) or re.match("AT_|C10_|TH|cu[dA-Z]|CUB_", name)
+            ):
+                major, minor = version(release)
+                older = f"-{major}.{minor - 1}" if minor else f"-{major - 1}"
+                summary = f"{title} {release} no longer has {name}[[, which is used at {{place}}]]"
+                limit = {subject: older}
+                return Case(
+                    cause=f"{subject}-api-removed",
+                    summary=summary,
+                    torch=limit.get("torch", ""),
+                    cuda=limit.get("cuda", ""),
+                )
+    return None
 
 
 def _find_pasted_error(log: Log, known: list[Hit]) -> Hit | None:

@@ -1,7 +1,7 @@
 """Read from a log what the user was doing: the system, the Python, the versions and the package."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -38,8 +38,8 @@ _FAILED = re.compile(
     r"(?!installable\b|wheels?\b|editable\b)([A-Za-z][\w.-]{1,60}?)(?:_[0-9a-f]{2}|_[0-9a-f]{4}|_[0-9a-f]{32})?(?![\w.-])"
 )
 _SOURCE = re.compile(
-    r"(?m)\b(?:(?:Collecting |build `)(?:[\w.-]+ ?@ ?)?"
-    r"(?P<url>git\+https?://[\w.:/-]+(?:@[\w./-]+)?(?:#[\w=/.-]+)?)(?=[\s`])"
+    r"(?m)\b(?:(?:Collecting |build `|pip3? install (?:-\S+ ){0,5}[\"']?)(?:[\w.-]+ ?@ ?)?"
+    r"(?P<url>git\+https?://[\w.:/-]+(?:@[\w./-]+)?(?:#[\w=/.-]+)?)(?=[\s`\"'])"
     r"|(?:Collecting |build `(?=[\w.-]+==))(?P<requirement>[A-Za-z][\w.-]*(?:==[\w.+]+)?)"
     r"|(?:Processing |(?:Obtaining (?:[\w.-]+ from )?|build `[\w.-]+ @ )file://(?:/(?=[A-Za-z]:))?)"
     r"(?P<folder>(?:[A-Za-z]:|\.{1,2})?[\\/][\w.+@~/\\ -]{1,200}?)(?= \(|`|\s*$))"
@@ -53,6 +53,11 @@ _SCRIPT = re.compile(
     r"\bpython[\d.]{0,4}(?:\.exe)?(?: -[su]){0,2} (\S{1,200}\.py)\b"
     r"|most recent call last\):\s+File \"([^\n\"]{1,200}\.py)\""
 )
+_IMPORTING = re.compile(r"-packages[\\/]+((?:[A-Za-z_]\w*[\\/]+){0,9}[A-Za-z_]\w*)\.py\", line \d+, in <module>")
+_NOT_THERE = re.compile(r"No module named '([A-Za-z_][\w.]*)'")
+# pip indents what setup.py prints.
+_BY_HAND = re.compile(r"(?m)^running (?:install|develop|build\w*|bdist_\w+)\s*$|python\S* setup\.py ")
+_BY_PIP = re.compile(r"end of output|lines of output|pip-req-build-|subprocess-exited-with-error")
 _IN_TREE = re.compile(r"Error: (?![^\n]*-packages)[./][^\n]{1,300}\.so: ")
 _SAFE = re.compile(r"(?!-)[\w.+@~()/\\:#= -]+")
 
@@ -102,6 +107,20 @@ def _find_closest(log: Log, offset: int, source: str) -> re.Match[bytes] | None:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Surroundings:
+    """What is known of the place where the advice will be followed."""
+
+    python: str = ""
+    has_package: bool | None = None
+    """Whether the current folder has one, if that is known."""
+    exists: Callable[[str], bool] = lambda path: True
+    """Tells whether a package's folder, or a script, is there."""
+
+
+NOWHERE = Surroundings()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Situation:
     step: Step
     traits: frozenset[str]
@@ -111,9 +130,9 @@ class Situation:
     package: str = ""
     target: str = ""
     """What `provision build` would be given; empty where the log does not tell, or a build is no answer."""
-    guessed: bool = False
-    """Whether the log gives only a name, under which the index may hold a stranger's package. It is no target."""
     script: str = ""
+    entry: str = ""
+    """The module or script whose import would show the fault again."""
     force_build: str = ""
     """The variable that stops the package's setup.py from fetching a wheel."""
 
@@ -130,37 +149,41 @@ def quoted(word: str) -> str:
     return f'"{word}"' if re.search(r"[ ()#]|^@", word) else word
 
 
-def situation_at(log: Log, offset: int) -> Situation:
+def situation_at(log: Log, offset: int, here: Surroundings) -> Situation:
     """Work out what the user was running when the fault at an offset happened."""
     before, after = log.text_around(offset)
     line, _, later = after.partition("\n")
     text, until = f"{before}{line}\n{later}", before + line
     dense, recent = densify(text), densify(until[-4000:])
     traits = {name for name, sign in reading_rules()["traits"].items() if pattern(sign).search(dense)}
-    step = _find_step(recent, dense)
-    python = next(_find_pythons(text), "")
+    step = _find_step(recent, dense, traits)
+    python = here.python or next(_find_pythons(text), "")
     name, target = _find_built_package(until, later) if step == "build" else _find_failing_package(step, until)
     known = _look_up(name)
     package = name.replace("_", "-") if step in ("build", "install") else ""
     if known and not known.prebuilt:
         package = known.name
         target = target or known.built_from or known.name
-    elif step == "build" and not name:
-        target = target or "."
+    elif step == "build" and (not name or "pip-req-build-" in text):
+        may_be_here = not _BY_PIP.search(text) if here.has_package is None else here.has_package
+        target = target or ("." if may_be_here or _BY_HAND.search(until) else "")
+    if re.match(r"[./~]|[A-Za-z]:", target) and not here.exists(target):
+        target = ""
     traits |= {step, "windows" if "windows" in traits else "linux"}
     traits |= {"embedded"} if _EMBEDDED.search(python) else set()
     traits |= {"folder"} if step in ("build", "import") and re.match(r"[./~]|[A-Za-z]:", target) else set()
     scripts = (
         path for path in map("".join, _SCRIPT.findall(until)) if not re.search(r"-packages|[Ll]ib[\\/]|setup\.py", path)
     )
+    script = _if_safe_in_command(next(scripts, ""))
     return Situation(
         step=step,
         traits=frozenset(traits),
-        python=_if_safe_in_command(python),
+        python=here.python or _if_safe_in_command(python),
         package=package,
         target=_if_safe_in_command(target),
-        guessed=bool(name and not (target or known)),
-        script=_if_safe_in_command(next(scripts, "")),
+        script=script,
+        entry=_find_entry(until) or (script if here.python and here.exists(script) else ""),
         force_build=known.force_build if known else "",
     )
 
@@ -170,7 +193,15 @@ def _if_safe_in_command(word: str) -> str:
     return word if _SAFE.fullmatch(word) and printable(word) == word else ""
 
 
-def _find_step(recent: bytes, dense: bytes) -> Step:
+def _find_entry(until: str) -> str:
+    """Name the first installed module that the last traceback was importing, or else the one that it missed."""
+    traceback = until[-8000:].rpartition("Traceback (most recent")[2]
+    paths = (path.removesuffix("__init__") for path in _IMPORTING.findall(traceback))
+    names = [*(".".join(re.findall(r"\w+", path)) for path in paths), *_NOT_THERE.findall(traceback)[-1:]]
+    return next(iter(names), "")
+
+
+def _find_step(recent: bytes, dense: bytes, traits: set[str]) -> Step:
     """Find the step that failed. Signs just before the fault count first: a log may hold an install and a run."""
     for text in (recent, dense):
         found = [
@@ -183,7 +214,9 @@ def _find_step(recent: bytes, dense: bytes) -> Step:
             # An import may be setup.py's, or the last act of a just-in-time build.
             within = (name for name in _OUTER_STEPS if pattern(reading_rules()["within"][name]).search(text))
             return next(within, step) if step == "import" else step
-    return "build"
+    if "installed_sources" in traits:
+        return "jit"
+    return "import" if pattern(reading_rules()["within"]["python"]).search(recent) else "build"
 
 
 def _path_before(text: str, end: int) -> str:
@@ -238,7 +271,7 @@ def _find_built_package(until: str, later: str) -> tuple[str, str]:
     from_index = not known or known.built_from in ("", known.name)
     if from_index and re.search(r"pip-install-|[\\/]sdists-v\d", text):
         return name, name.replace("_", "-")
-    return name, "." if re.search(r"pip-req-build-|[Bb]uilding editable|pip3? install (?:-\S+ )*\.", text) else ""
+    return name, "." if re.search(r"[Bb]uilding editable|pip3? install (?:-\S+ )*\.", text) else ""
 
 
 def _find_failing_package(step: Step, until: str) -> tuple[str, str]:

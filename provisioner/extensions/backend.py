@@ -344,17 +344,23 @@ def lacking_tools(declared: Sequence[str], imported: set[str], installed: Instal
 def _setuptools(declared: Sequence[str], imported: set[str], installed: Installed) -> list[str]:
     """Return the setuptools and wheel to fetch.
 
-    DIST_EXTRA_CONFIG came with 65.4, bdist_wheel with 70.1, and pkg_resources left with 82.
+    DIST_EXTRA_CONFIG came with 65.4, bdist_wheel with 70.1, and pkg_resources left with 82. From 84, MSVC is started
+    in a way that torch does not intercept, so a build without ninja gives its .cu files to cl.
     """
     wishes = [wish for wish in applicable(declared, installed.markers) if wish.name.lower() == "setuptools"]
-    if not all(wish.specifier.contains("81") or wish.specifier.contains("99") for wish in wishes):
+    cap = ",<84" if installed.markers["sys_platform"] == "win32" else ""
+
+    def allowed(release: str) -> bool:
+        return all(wish.specifier.contains(release) for wish in wishes)
+
+    if not (allowed("81") or allowed("99")):
         return ["wheel"]
-    if not all(wish.specifier.contains("81") for wish in wishes):
-        return []
+    if not allowed("81"):
+        return [f"setuptools>81{cap}"] if cap and allowed("83") else []
     # torch up to 2.1 imports `packaging` from pkg_resources.
     if () < version(installed.versions.get("torch", "")) < (2, 2):
         return ["setuptools>=65.4,<70", "wheel"]
-    wanted = "setuptools>=65.4,<82" if "pkg_resources" in imported else "setuptools>=65.4"
+    wanted = "setuptools>=65.4,<82" if "pkg_resources" in imported else f"setuptools>=65.4{cap}"
     if not installed.satisfies(Requirement(wanted)):
         return ["setuptools>=70.1,<82"]
     return [] if installed.satisfies(Requirement("setuptools>=70.1")) else ["wheel"]

@@ -28,7 +28,7 @@ from provisioner.port.copy import ported_copy
 from provisioner.port.plan import plan_port
 from provisioner.portable.plan import WINDOWS
 from provisioner.sources.extension import Extension, Folder
-from provisioner.state import digest, file_digest
+from provisioner.state import any_length, digest, file_digest, remove_tree
 from provisioner.text import counted
 
 _EXPLAINED_CHARACTERS = 20_000_000
@@ -87,15 +87,15 @@ def workplace(
     top = options.root if isinstance(source, Folder) else fetch.top_of(source, options.index)
     # ccache knows a file by its path, so that is the same each time. Windows has none, and needs an ASCII path.
     copy = session.scratch / "s" if WINDOWS else user_cache().resolve() / "copies" / digest(str(folder))[:12]
-    shutil.rmtree(copy, ignore_errors=True)
+    remove_tree(copy)
     try:
         if changed:
             yield _ported(session, extension, folder, top, copy, options, warn)
         else:
-            shutil.copytree(top, copy, symlinks=True)
+            shutil.copytree(any_length(top), any_length(copy), symlinks=True)
             yield Workplace(folder=copy / folder.relative_to(top), top=top, copy=copy)
     finally:
-        shutil.rmtree(copy, ignore_errors=True)
+        remove_tree(copy)
 
 
 def _ported(

@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -17,7 +16,7 @@ from provisioner.folders import user_cache
 from provisioner.rules.versions import Version
 from provisioner.scan.package import Package
 from provisioner.sources.extension import Archive, Folder, Git
-from provisioner.state import appearing_whole, content_digest, read_note, write_note
+from provisioner.state import any_length, appearing_whole, content_digest, draft_folder, read_note, write_note
 
 if TYPE_CHECKING:
     from provisioner.sources.client import IndexClient
@@ -168,8 +167,7 @@ def _pin_archive(source: Archive, index: "IndexClient", python: Version) -> dict
 def _download(source: Git | Archive, index: "IndexClient") -> str:
     """Fetch sources into the cache, and return their commit or hash."""
     log.info("fetching %s", describe(source))
-    _cache().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=_cache(), prefix=".", ignore_cleanup_errors=True) as holder:
+    with draft_folder(_cache()) as holder:
         folder = Path(holder, "s")
         folder.mkdir()
         if isinstance(source, Git):
@@ -177,7 +175,7 @@ def _download(source: Git | Archive, index: "IndexClient") -> str:
         else:
             from provisioner.sources.client import unpack
 
-            identity = unpack(source, index, folder, Path(holder))
+            identity = unpack(source, index, any_length(folder), holder)
         with appearing_whole(_cache() / identity[:20]) as draft:
             draft.rmdir()
             folder.rename(draft)

@@ -5,11 +5,8 @@ import logging
 import os
 import re
 import shutil
-import tempfile
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from importlib import metadata
 from pathlib import Path
 
 from provisioner.errors import CheckFailed
@@ -19,6 +16,7 @@ from provisioner.extensions.cache.record import WheelRecord
 from provisioner.extensions.request import Binary, Options, folder_of
 from provisioner.extensions.session import Session
 from provisioner.extensions.targets import Source
+from provisioner.extensions.undo import Backup
 from provisioner.findings import Finding
 from provisioner.machine.binaries import is_python_module
 from provisioner.machine.gpus import probe_driver
@@ -31,35 +29,6 @@ from provisioner.state import file_digest
 log = logging.getLogger(__name__)
 
 _WANTS_GPU = re.compile(r"(?i)cuda|gpu|nvidia|driver|compute capability")
-
-
-class Backup:
-    """Copies of a package's installed files, and of those among the sources that an editable install replaces."""
-
-    def __init__(self, session: Session, name: str, others: Iterable[Path]) -> None:
-        self._session, self._name, self._others = session, name, list(others)
-        self.has_package = bool(self._installed())
-        folder = Path(tempfile.mkdtemp(dir=session.scratch))
-        files = filter(Path.is_file, [*self._installed(), *self._others])
-        self._copies = {file: shutil.copy2(file, folder / str(number)) for number, file in enumerate(files)}
-
-    def restore(self) -> None:
-        added = [file for file in (*self._installed(), *self._others) if file not in self._copies]
-        for file in added:
-            for path in (file, *file.parent.glob(f"__pycache__/{file.stem}.*.pyc")):
-                path.unlink(missing_ok=True)
-        for file, copy in self._copies.items():
-            if not editable.is_same_file(Path(copy), file):
-                editable.replace_file(Path(copy), file)
-        # An empty folder would still import, as a namespace package.
-        for folder in {file.parent for file in added if self._session.site in file.parent.parents}:
-            for empty in (folder / "__pycache__", folder):
-                with suppress(OSError):
-                    os.removedirs(empty)
-
-    def _installed(self) -> list[Path]:
-        packages = metadata.distributions(name=self._name, path=[str(self._session.site)])
-        return [Path(os.path.normpath(str(file.locate()))) for package in packages for file in package.files or ()]
 
 
 def install(
@@ -85,7 +54,7 @@ def install(
             _keep_unless_ours(file, ours, options.logs / "replaced")
     replaced = targets.values()
     packages = [name for name in record.packages if (unpacked / name / "__init__.py").is_file()]
-    old = Backup(session, record.name, replaced)
+    old = Backup(session.site, session.scratch, record.name, replaced)
     try:
         binaries = _install_unpacked(session, record, unpacked, source, options, folder)
         required = _required_modules(record, binaries)
@@ -96,7 +65,7 @@ def install(
         old.restore()
         raise
     if faults and old.has_package:
-        new = Backup(session, record.name, replaced)
+        new = Backup(session.site, session.scratch, record.name, replaced)
         old.restore()
         still = import_faults(session, list(faults), binaries, options, locate=False)
         if worse := [fault for module, fault in faults.items() if module not in still]:

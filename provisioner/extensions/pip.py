@@ -19,6 +19,7 @@ from provisioner.extensions.requirements import Installed, constraints, sort_req
 from provisioner.extensions.session import Session, bytecode_folder
 from provisioner.findings import Finding
 from provisioner.folders import user_cache
+from provisioner.machine.environment import as_it_is_started
 from provisioner.portable.plan import WINDOWS
 from provisioner.rules.known_packages import is_misleading
 from provisioner.rules.versions import dotted
@@ -82,9 +83,16 @@ def resolve(session: Session, texts: Sequence[str], installed: Installed, index:
 
 
 def install(
-    session: Session, pins: Sequence[str], installed: Installed, index: "IndexClient", *, target: Path | None = None
+    session: Session,
+    pins: Sequence[str],
+    installed: Installed,
+    index: "IndexClient",
+    *,
+    target: Path | None = None,
+    again: bool = False,
 ) -> None:
-    _run(session, ["--no-deps", *(["--target", str(target)] if target else []), *pins], installed, index)
+    flags = [*(["--target", str(target)] if target else []), *(["--force-reinstall"] if again else [])]
+    _run(session, ["--no-deps", *flags, *pins], installed, index)
 
 
 def install_wheel(session: Session, wheel: Path, index: "IndexClient") -> None:
@@ -126,7 +134,7 @@ def install_wheel(session: Session, wheel: Path, index: "IndexClient") -> None:
 
 def uninstall(python: Path, name: str) -> None:
     command = [*_OWN_PIP, "--python", str(python), "uninstall", "--yes", name]
-    result = process.run(command, env={**os.environ, **_overrides()})
+    result = process.run(command, env=as_it_is_started(python, os.environ) | _overrides())
     if not result.ok:
         raise CheckFailed(f"pip could not remove {name}", evidence=result.output.strip()[-500:])
 

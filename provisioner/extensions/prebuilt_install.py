@@ -1,34 +1,36 @@
 """Install a prebuilt wheel and load it, or tell whether the installed package already fits."""
 
+import json
 import os
 import re
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import partial
 from importlib import metadata
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from provisioner.checks.extensions import host_of
 from provisioner.errors import CheckFailed
 from provisioner.extensions import pip
 from provisioner.extensions.cache import freshness
-from provisioner.extensions.installing import Backup, import_faults
+from provisioner.extensions.installing import import_faults
 from provisioner.extensions.prebuilt import Prebuilt
 from provisioner.extensions.request import Binary, Built, Loading, Options, Warn
 from provisioner.extensions.requirements import with_extras
 from provisioner.extensions.session import Session
+from provisioner.extensions.undo import Backup
 from provisioner.findings import Finding, errors
-from provisioner.machine.binaries import host_glibc, read_installed, torch_lacks
-from provisioner.machine.python import Python, installed_packages
-from provisioner.rules.binary_fit import BinaryFacts, Host, binaries_misfit, label_misfit, uses_cxx11_abi
+from provisioner.machine.binaries import read_installed
+from provisioner.machine.python import Python
+from provisioner.resolve.consent import address_of
+from provisioner.rules.binary_fit import BinaryFacts, binaries_misfit, label_misfit
 from provisioner.rules.known_packages import KnownPackage
 from provisioner.rules.requirement_syntax import parse_release
-from provisioner.rules.stack import Stack
 from provisioner.rules.wanted import Wanted
 from provisioner.state import exclusive_build
 
-_LOADER_ERROR = re.compile(
+LOADER_ERROR = re.compile(
     r"undefined symbol|version `(?:GLIBC|CXXABI)|cannot open shared object|DLL load failed|WinError 12[67]"
     r"|invalid ELF|Python was killed|Python exited with code 0x|compiled with different CUDA"
 )
@@ -37,20 +39,6 @@ _DRIVER = re.compile(r"libcuda\.so|nvcuda\.dll")
 
 class DoesNotLoad(Exception):
     """The wheel's binaries do not fit this Python. The version that was installed is back in place."""
-
-
-def host_of(python: Python | None, stack: Stack) -> Host:
-    """Describe what a binary has to run on, on this machine. Without `python`, only the stack is known."""
-    if not (python and python.torch):
-        return Host(stack=stack, glibc=host_glibc(), cxx11_abi=uses_cxx11_abi(stack))
-    numpy = installed_packages(python).get("numpy")
-    return Host(
-        stack=stack,
-        glibc=host_glibc(),
-        cxx11_abi=python.torch.cxx11_abi,
-        numpy=numpy.release if numpy else "",
-        torch_lacks=partial(torch_lacks, python.torch.folder),
-    )
 
 
 def install_prebuilt(
@@ -68,15 +56,17 @@ def install_prebuilt(
             raise CheckFailed(
                 f"{name} would overwrite the files of {held[0]}, which the lock holds", fix=f"provision add {name}"
             )
-        backups = [Backup(session, each, ()) for each in (*coming, *sorted(rivals))]
+        backups = [Backup(session.site, session.scratch, each) for each in (*coming, *sorted(rivals))]
         try:
             pip.replace_rivals(session, sorted(rivals), name)
             pip.install_lacking(session, lacking, name, index)
             pip.install_wheel(session, wheel, index)
+            if not found.on_index:
+                _note_origin(session, name, found)
             built, faults = load(session, wanted, options)
             if errors(faults) and is_loader_error(faults[0]):
                 raise DoesNotLoad(faults[0].evidence.strip().splitlines()[-1][:300])
-            if errors(faults) and options.dependencies:
+            if errors(faults) and options.dependencies and not options.imports_later:
                 raise CheckFailed.of([replace(faults[0], summary=f"{name} does not import, so it was not installed")])
         except BaseException:
             for backup in backups:
@@ -86,6 +76,15 @@ def install_prebuilt(
             freshness.note_prebuilt(session.environment.prefix, name)
     warn([*warnings, *(replace(fault, severity="warning") for fault in faults)])
     return replace(built, status="prebuilt", origin=found.origin)
+
+
+def _note_origin(session: Session, name: str, found: Prebuilt) -> None:
+    """Record a wheel's URL as pip would (PEP 610), so that it is not taken for the index's package of that name."""
+    info = next(each for each in session.site.glob("*.dist-info") if canonicalize_name(each.name.split("-")[0]) == name)
+    stated = {"url": address_of(found.file.url), "archive_info": {"hashes": {"sha256": found.sha256}}}
+    (info / "direct_url.json").write_text(json.dumps(stated), encoding="utf-8")
+    with (info / "RECORD").open("a", encoding="utf-8") as record:
+        record.write(f"{info.name}/direct_url.json,,\n")
 
 
 def fitting_version(python: Python, wanted: Wanted) -> str:
@@ -147,7 +146,7 @@ def load(session: Session, wanted: Wanted, options: Options) -> tuple[Built, lis
 
 def is_loader_error(finding: Finding) -> bool:
     """Tell whether an import failed in the binary itself, and not for want of another Python package."""
-    return bool(_LOADER_ERROR.search(finding.evidence))
+    return bool(LOADER_ERROR.search(finding.evidence))
 
 
 def _severity(finding: Finding) -> bool:

@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 
 from provisioner.extensions.requirements import PROGRAMS, Installed
 from provisioner.folders import user_cache
-from provisioner.machine.environment import Environment, RunLog
+from provisioner.machine.environment import Environment, RunLog, as_it_is_started
 from provisioner.machine.python import Python
 from provisioner.portable.plan import WINDOWS, host_platform
 from provisioner.rules.requirement_syntax import marker_environment
@@ -40,7 +40,7 @@ class Session:
     def python_variables(self) -> dict[str, str]:
         """Return the variables with which what was built will be used. A Python of the user's gets no toolchain."""
         base = self.environment.variables if self.environment.prefix else os.environ
-        return {**base, **self.bytecode_variables()}
+        return as_it_is_started(self.environment.python, base) | self.bytecode_variables()
 
     def bytecode_variables(self) -> dict[str, str]:
         """Keep bytecode out of the environment. Where torch has none, it goes to the cache: that makes imports fast."""

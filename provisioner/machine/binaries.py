@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import metadata
+from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any, BinaryIO
 
@@ -24,6 +25,7 @@ _FAT_BINARY = b"\x50\xed\x55\xba\x01\x00\x10\x00"
 _ENTRY = struct.Struct("<H2xIQ12xI8xQ")
 """Its kind, the sizes of its header and its code, its architecture as in sm_86, and flags."""
 _PTX, _MACHINE_CODE, _ONE_GPU_ONLY = 1, 2, 0x100000
+_NO_CUDA = (b"ot compiled with GPU support", b"ot compiled with CUDA")
 
 
 def is_binary(name: str) -> bool:
@@ -34,6 +36,23 @@ def is_python_module(path: Path) -> bool:
     """Tell whether a library has an entry point for Python."""
     with _mapped(path) as (_, data):
         return path.suffix in (".so", ".pyd") and data.find(f"PyInit_{path.name.partition('.')[0]}\0".encode()) >= 0
+
+
+def links_to_torch(path: Path) -> bool:
+    """Tell it from the library's tables, without reading its code."""
+    with _mapped(path) as (file, data):
+        names = (
+            _read_pe(data)[0]
+            if data[:2] == b"MZ"
+            else _TORCH_LIBRARY.findall(_elf_string_table(file).decode("latin-1"))
+        )
+        return any(map(_TORCH_LIBRARY.fullmatch, names))
+
+
+def refuses_gpus(path: Path) -> bool:
+    """Tell whether a library has the message with which a build for the CPU answers a tensor on a GPU."""
+    with _mapped(path) as (_, data):
+        return any(data.find(text) >= 0 for text in _NO_CUDA)
 
 
 def read_binary(path: Path, member: PurePath) -> BinaryFacts:
@@ -119,9 +138,11 @@ def _read_elf(file: BinaryIO) -> tuple[list[str], list[str], list[str]]:
         if needs := sections.get("SHT_GNU_verneed"):
             versions = [needed.name for _, some in needs.iter_versions() for needed in some]
         if any(map(_TORCH_LIBRARY.fullmatch, libraries)):
+            # What a library needs comes before what it defines, which may be a hundred times as much.
+            count = sections["SHT_GNU_HASH"].params["symoffset"] if "SHT_GNU_HASH" in sections else 0
             symbols = [
                 symbol.name
-                for symbol in sections["SHT_DYNSYM"].iter_symbols()
+                for symbol in islice(sections["SHT_DYNSYM"].iter_symbols(), count if count > 1 else None)
                 if (symbol["st_shndx"], symbol["st_info"]["bind"]) == ("SHN_UNDEF", "STB_GLOBAL")
                 if _TORCH_SYMBOL.match(symbol.name)
             ]

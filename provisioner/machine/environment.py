@@ -29,12 +29,22 @@ class Environment:
     system_toolkit: bool = False
 
 
+def is_embedded(python: Path) -> bool:
+    """Tell whether a Python has a ._pth file, with which it ignores PYTHONPATH and the script's own folder."""
+    return any(python.parent.glob("python*._pth"))
+
+
+def as_it_is_started(python: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    """Hide the user's own site-packages from an embedded Python, as the application that brings it does."""
+    return {**environ, "PYTHONNOUSERSITE": "1"} if is_embedded(python) else dict(environ)
+
+
 def existing_environment(python: Path, environ: Mapping[str, str]) -> Environment:
     """Describe an environment that provision did not make. Only its own programs, such as ninja, join the PATH."""
     folders = [folder for folder in environ.get("PATH", "").split(os.pathsep) if folder]
     own = [str(folder) for folder in (python.parent, python.parent / "Scripts") if folder.is_dir()]
     path = [*(folder for folder in own if folder not in folders), *folders]
-    return Environment(python=python, variables={**environ, "PATH": os.pathsep.join(path)})
+    return Environment(python=python, variables=as_it_is_started(python, environ) | {"PATH": os.pathsep.join(path)})
 
 
 class RunLog:

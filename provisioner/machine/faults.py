@@ -19,6 +19,7 @@ _ABSENT_NAMES = (
     (re.compile(r"module '([\w.]+)' has no attribute '(\w+)'"), r"\1.\2"),
     (re.compile(r"`np\.(\w+)` was removed"), r"numpy.\1"),
 )
+_NUMPY_ABI = re.compile(r"numpy\.\S*multiarray\S* failed to import|numpy\.\w+ size changed|_ARRAY_API|using NumPy 1")
 NOT_BUILT = "JitNotAllowed"
 """What the probe raises in place of a compile."""
 
@@ -55,6 +56,10 @@ class Cause:
         """The dotted name that does not exist, if that is the fault."""
         named = (match.expand(name) for pattern, name in _ABSENT_NAMES if (match := pattern.search(self.message)))
         return self.missing or next(named, "")
+
+    @property
+    def needs_other_numpy(self) -> bool:
+        return bool(_NUMPY_ABI.search(self.message))
 
     @property
     def lacks(self) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from provisioner import process
+from provisioner.machine.environment import as_it_is_started
 from provisioner.machine.faults import Cause, Fault, Frame
 from provisioner.rendering import template_path
 
@@ -182,7 +183,11 @@ def run_probe(
 
     script = template_path("machine/probe.py")
     result = process.run(
-        [python, *flags, script, *arguments], env=environ, timeout=timeout, on_line=read, trusting=True
+        [python, *flags, script, *arguments],
+        env=as_it_is_started(python, environ),
+        timeout=timeout,
+        on_line=read,
+        trusting=True,
     )
     output = "\n".join(filter(None, printed))
     if output:

@@ -14,6 +14,7 @@ from typing import Any
 
 from provisioner import process
 from provisioner.errors import BadInput
+from provisioner.machine.environment import is_embedded
 from provisioner.machine.probe import ImportResult, run_probe
 from provisioner.machine.programs import locate
 from provisioner.machine.torch import Torch, describe_torch
@@ -47,6 +48,17 @@ def _pythons_on_path() -> Iterator[str]:
 
 def _python_inside(folder: str) -> str | None:
     return next(filter(None, (shutil.which(os.path.join(folder, name)) for name in _INSIDE)), None)
+
+
+def inactive_venv() -> Path | None:
+    """Find the .venv with torch that uv would use here. It is not run, since it could have come with a clone."""
+    name = os.environ.get("UV_PROJECT_ENVIRONMENT") or ".venv"
+    venv = next(
+        (each / name for each in (Path.cwd(), *Path.cwd().parents) if (each / name / "pyvenv.cfg").is_file()), None
+    )
+    has_torch = venv and any(any(venv.glob(f"{lib}/site-packages/torch/version.py")) for lib in ("Lib", "lib/*"))
+    python = _python_inside(str(venv)) if has_torch else None
+    return Path(python) if python else None
 
 
 def may_write(folder: Path) -> bool:
@@ -160,9 +172,8 @@ class Python:
         return not WINDOWS or os.path.isfile(os.path.join(self.base_prefix, "libs", self.library_name))
 
     @property
-    def pth_file(self) -> Path | None:
-        """An embedded Python's ._pth file, with which it ignores PYTHONPATH and the script's own folder."""
-        return min(self.executable.parent.glob("python*._pth"), default=None)
+    def is_embedded(self) -> bool:
+        return is_embedded(self.executable)
 
     @property
     def externally_managed(self) -> bool:

@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,8 +12,10 @@ from pathlib import Path
 from provisioner.machine import compilers
 from provisioner.machine.compilers import HostCompiler
 from provisioner.machine.cuda import CUDNN_VARIABLES, Cuda, Root, choose_root, probe_cuda, root_at
+from provisioner.machine.extensions import InstalledExtension, find_extensions
 from provisioner.machine.gpus import Driver, probe_driver
 from provisioner.machine.headers import Located, locate_files, newest_glibcxx
+from provisioner.machine.installation import Installation
 from provisioner.machine.programs import Program, locate, probe_program, text_of
 from provisioner.machine.python import TIMEOUT, InstalledPackage, Python, installed_packages, probe_python
 from provisioner.portable import visual_studio
@@ -107,6 +109,7 @@ class Machine:
     tools: BuildTools = field(default_factory=BuildTools)
     files: Mapping[str, Located] = field(default_factory=dict)
     packages: Mapping[str, InstalledPackage] = field(default_factory=dict)
+    extensions: Sequence[InstalledExtension] = ()
     cudnn_variables: Mapping[str, str] = field(default_factory=dict)
     """For each variable that should name cuDNN's folder: "folder", "file" or "nothing"."""
     torch_includes: frozenset[str] = frozenset()
@@ -142,9 +145,11 @@ class Machine:
 
 def survey(executable: Path, environ: Mapping[str, str], *, timeout: float = TIMEOUT) -> Machine:
     early: list[Future[tuple[BuildTools, dict[str, InstalledPackage]]]] = []
-    with ThreadPoolExecutor(3) as pool:
+    extensions: list[Future[list[InstalledExtension]]] = []
+    with ThreadPoolExecutor(4) as pool:
 
         def start(python: Python) -> None:
+            extensions.append(pool.submit(find_extensions, python, Installation.of(python)))
             early.append(
                 pool.submit(lambda: (probe_tools(python, choose_root(python.environ)), installed_packages(python)))
             )
@@ -170,6 +175,7 @@ def survey(executable: Path, environ: Mapping[str, str], *, timeout: float = TIM
         tools=tools,
         files=locate_files(python, tools.cuda, tools.cxx),
         packages=packages,
+        extensions=extensions[0].result(),
         cudnn_variables={name: _path_kind(path) for name in CUDNN_VARIABLES if (path := python.environ.get(name))},
         torch_includes=_torch_includes(python),
         ninja_command=command[1].strip() if command else "",

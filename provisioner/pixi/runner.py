@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,13 +15,14 @@ from provisioner import process
 from provisioner.errors import BadInput
 from provisioner.folders import on_path, pixi_home, private_cache, private_cache_variables, user_cache
 from provisioner.pixi.failures import failure
-from provisioner.pixi.text import LOCK, bom_findings, credential_findings
+from provisioner.pixi.text import LOCK, NAME_MAP, bom_findings, credential_findings
 from provisioner.rules.versions import Version, dotted, version
 
 log = logging.getLogger(__name__)
 
 OLDEST_PIXI: Version = (0, 68)
 CHECKS_WHEEL_HASHES: Version = (0, 71)
+_OVERLAYS_NAME_MAP: Version = (0, 71)
 HAS_OFFLINE_MODE: Version = (0, 74)
 EXE = "pixi.exe" if sys.platform == "win32" else "pixi"
 # Inherited from an outer pixi, or set by a user, these would change what a call does.
@@ -69,8 +71,26 @@ class Pixi:
         from provisioner.sources.logins import netrc_variables
 
         variables[_WRITING] = str(self.manifest.parent)
-        with netrc_variables(manifest_logins(self.manifest)) as logins:
+        with netrc_variables(manifest_logins(self.manifest)) as logins, self._name_map_alone(verb):
             return process.run(self.command(verb, *arguments), env=variables | logins, on_tick=on_tick)
+
+    @contextmanager
+    def _name_map_alone(self, verb: str) -> Iterator[None]:
+        """Keep a newer pixi from asking its online service about each package that our map does not list.
+
+        Older ones cannot read the setting for that, so it is in the manifest only while a lock is made.
+        """
+        text = self.manifest.read_bytes() if verb == "lock" and self.version >= _OVERLAYS_NAME_MAP else b""
+        alone = rb'\1{ location = "\2", mapping-mode = "replace" }'
+        changed = re.sub(rb'(?<!location)( = )"(%s)"' % re.escape(NAME_MAP).encode(), alone, text)
+        if changed == text:
+            yield
+            return
+        self.manifest.write_bytes(changed)
+        try:
+            yield
+        finally:
+            self.manifest.write_bytes(text)
 
     def run(self, verb: str, *arguments: str) -> str:
         result = self.attempt(verb, *arguments)

@@ -10,6 +10,7 @@ from provisioner.redact import redact
 from provisioner.text import is_utf8, plain_text
 
 LOCK = "pixi.lock"
+NAME_MAP = ".provision/pypi-names.json"
 DEFAULT_STACK = "default"
 """The name of a project's unnamed stack. Each stack is the pixi environment of its name."""
 

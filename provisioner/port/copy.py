@@ -17,7 +17,7 @@ from provisioner.port.plan import Edit, plan_port
 from provisioner.rules.stack import Stack
 from provisioner.scan.package import Package
 from provisioner.scan.tree import Tree, is_product
-from provisioner.state import content_digest
+from provisioner.state import any_length, content_digest
 from provisioner.text import to_utf8
 
 _HEADER = re.compile(rb'(?m)^(?:---|\+\+\+) "?([^\t\r\n"]+)')
@@ -86,7 +86,7 @@ def ported_copy(
     top, parts = _choose_what_to_copy(folder, root)
     inside = folder.relative_to(top)
     for part in (part for part in parts if not set(part.parents) & set(parts)):
-        _copy_part(part, top, into)
+        _copy_part(any_length(part), any_length(top), any_length(into))
     for patch in patches:
         apply_patch(patch, into / inside, into)
     building = f"{inside.as_posix()}/" if inside.parts else ""

@@ -127,6 +127,8 @@ def digest(path: str) -> str:
 
 
 def install(equivalents: Iterable[tuple[str, str]]) -> None:
+    # A venv's .pth files are run twice.
+    sys.meta_path[:] = [each for each in sys.meta_path if type(each).__name__ != Restorer.__name__]
     restorer = Restorer(equivalents)
     sys.meta_path.insert(0, restorer)
     for name in restorer.names.keys() & sys.modules.keys():

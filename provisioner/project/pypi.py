@@ -11,15 +11,13 @@ from packaging.utils import canonicalize_name
 
 from provisioner.errors import BadInput
 from provisioner.pixi.lock import MAX_LOCK_BYTES, Wheel
-from provisioner.pixi.text import LOCK, read_text
-from provisioner.project.generated import FOLDER
+from provisioner.pixi.text import LOCK, NAME_MAP, read_text
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest, for_platform
 from provisioner.project.project import subtable
 from provisioner.redact import redact
 from provisioner.rules.known_packages import conda_name_map, known_packages
 
-NAME_MAP = f"{FOLDER}/pypi-names.json"
 MAP_KEY = "conda-pypi-map"
 _INDEX_OPTIONS = {"index-url", "extra-index-urls", "find-links"}
 _REMOTE = re.compile(r"(direct\+|git\+)?(https?|ssh|git)://")

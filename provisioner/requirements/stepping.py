@@ -18,6 +18,9 @@ from provisioner.sources.index import File
 
 log = logging.getLogger(__name__)
 
+Works = Callable[[Sequence[Path]], bool]
+"""Tells whether a fault is gone with these folders first on sys.path."""
+
 _MOST_STEPS = 9
 _MOST_COMPANIONS = 12
 _LARGEST_BYTES = 300_000_000
@@ -51,23 +54,27 @@ class Stepper:
     scratch: Path
     _unpacked: dict[str, Path] = field(default_factory=dict)
 
-    def step_back(self, name: str, limits: str, date: datetime | None, works: Callable[[Sequence[Path]], bool]) -> str:
-        """Return that release, or "". `works` gets the folders to put first on sys.path, and `date` gives the guess."""
+    def step_back(self, name: str, limits: str, date: datetime | None, works: Works) -> str:
+        """Return that release, or "". `date` gives the first guess."""
         current = parse_release(self.installed[name])
         older = [file for file in self._releases(name, limits) if current and file.release < current]
         dated = (at for at, file in enumerate(older) if date and file.uploaded and file.uploaded <= date)
-
-        def trial(at: int) -> bool:
-            log.info("trying %s %s", name, older[at].release)
-            try:
-                files = self._with_companions(name, older[at])
-                return bool(files) and works(list(map(self._unpack, files)))
-            except (ProvisionError, zipfile.BadZipFile) as error:
-                log.debug("%s", error)
-                return False
-
-        found = newest_that_works(len(older), next(dated, 0), trial)
+        found = newest_that_works(len(older), next(dated, 0), lambda at: self._try(name, older[at], works))
         return "" if found is None else str(older[found].release)
+
+    def newest_if_it_works(self, name: str, limits: str, works: Works) -> str:
+        current = parse_release(self.installed[name])
+        newer = [file for file in self._releases(name, limits)[:1] if current and file.release > current]
+        return str(newer[0].release) if newer and self._try(name, newer[0], works) else ""
+
+    def _try(self, name: str, file: File, works: Works) -> bool:
+        log.info("trying %s %s", name, file.release)
+        try:
+            files = self._with_companions(name, file)
+            return bool(files) and works(list(map(self._unpack, files)))
+        except (ProvisionError, zipfile.BadZipFile) as error:
+            log.debug("%s", error)
+            return False
 
     def uploaded(self, name: str) -> datetime | None:
         """Return when an installed package was published."""

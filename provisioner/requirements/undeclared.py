@@ -1,24 +1,26 @@
 """Find a repository's entry points, and what they import that its requirements leave out. Nothing is run."""
 
+import os
 import posixpath
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
 from provisioner.repairs import RecordedRepair
-from provisioner.rules.known_packages import KnownPackages, is_ever_standard
+from provisioner.rules.known_packages import KnownPackages, is_ever_standard, known_packages
 from provisioner.rules.requirement_syntax import name_in
 from provisioner.rules.stack import is_stack_package
-from provisioner.scan.declarations import family_of, without_outranked
+from provisioner.scan.declarations import family_of, read_declarations, without_outranked
 from provisioner.scan.entry_points import EntryPoints, find_entry_points
 from provisioner.scan.imports import MAX_ENTRIES, Code, Import
 from provisioner.scan.metadata import METADATA
 from provisioner.scan.package import Package
 from provisioner.scan.pip_file import Entry
-from provisioner.scan.repository import Repo, folder_of
+from provisioner.scan.repository import Repo, folder_of, read_repo
 from provisioner.scan.tree import Tree
 
 # Every stack has these, since torch or the build tools need them.
@@ -179,6 +181,14 @@ class Undeclared:
         )
         packages = (Package(self.tree, folder) for folder in reversed(folders))
         return {module: each.folder for each in packages if each.is_buildable for module in each.modules}
+
+
+def undeclared_in(folder: Path) -> Undeclared:
+    """Read a folder that is no project. One that does not look like a repository may be a person's whole home."""
+    marks = (".git", "README.md", "requirements.txt", *METADATA)
+    is_repository = folder != Path.home() and any((folder / mark).exists() for mark in marks)
+    tree = Tree(folder if is_repository else Path(os.devnull), warn=False)
+    return Undeclared(tree=tree, repo=read_repo(tree, declarations=read_declarations(tree)), known=known_packages())
 
 
 def names_of(repairs: Iterable[RecordedRepair]) -> Iterator[str]:

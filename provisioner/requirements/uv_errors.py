@@ -10,7 +10,8 @@ from packaging.utils import canonicalize_name
 from provisioner.rules.versions import Version
 from provisioner.sources.index import ASSUMED_GLIBC
 
-_PLATFORM = re.compile(r"for platform '([\w-]+)'")
+# From 0.71 pixi adds the system requirements to the name, as in win-64-cuda-13.
+_PLATFORM = re.compile(r"for platform '([a-z]+-\w+)")
 _DEPENDS = re.compile(r"(\S+) depends? on ([\w.-]+)([<>=!~][\w.*<>=!~,]*[\w*])")
 _BUILD_FAILED = re.compile(r"(?i)failed to build|build backend (returned|failed)")
 

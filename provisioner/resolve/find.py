@@ -288,7 +288,7 @@ def resolve_toolchain(
         f"no toolchain fits torch {dotted(stack.torch)} with CUDA {dotted(stack.torch_cuda)} on {stack.platform}",
         evidence="the packages for it do not solve together; --verbose shows the solver's account"
         if finder.failures.account
-        else f"it needs nvcc {dotted(stack.torch_cuda)} or a later {stack.torch_cuda[0]}.x, and none is on offer",
+        else f"it needs nvcc {stack.torch_cuda[0]}.x, and none is on offer",
         fix=""
         if toolkit == "system"
         else f"{command('--toolkit', 'system')}    # with NVIDIA's CUDA Toolkit installed",

@@ -111,7 +111,8 @@ def _choose_best(
             sum(len(driver_cuda) > 1 and stack.cuda > driver_cuda for stack in stacks),
             -sum(stack.torch_cuda[1] for stack in stacks),
             tuple(-number for number in stacks[0].torch),
-            sum(stack.cuda[1] for stack in stacks),
+            sum(stack.cuda < stack.torch_cuda for stack in stacks),
+            sum(abs(stack.cuda[1] - stack.torch_cuda[1]) for stack in stacks),
         )
 
     groups = list(_group_viable(trial).values())

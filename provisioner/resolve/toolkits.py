@@ -19,6 +19,8 @@ HEADERS = (
     "cuda-nvrtc-dev",
 )
 MORE_HEADERS = ("libcufft-dev", "cuda-nvtx-dev", "cuda-profiler-api", "cuda-nvml-dev", "cuda-cuobjdump")
+IN_TOOLKIT = (*HEADERS, *MORE_HEADERS, "libnpp-dev", "libnvjpeg-dev")
+"""What NVIDIA's installer brings."""
 _LAST_PATCH = 3
 
 
@@ -146,7 +148,7 @@ class SystemToolkit:
         if self.runtime:
             return self.runtime.runtime_variants(platform, cuda, [])
         same = cuda_version_pin(self.catalog, platform, cuda)
-        older = [Spec("cuda-version", f">={dotted(torch_cuda)},<={dotted(cuda)}")]
+        older = [Spec("cuda-version", f">={dotted(min(torch_cuda, cuda))},<={dotted(cuda)}")]
         return [same, older] if same else [older]
 
     def conveniences(self, platform: str) -> list[Spec]:

@@ -8,7 +8,7 @@ from provisioner.findings import Finding, errors
 from provisioner.resolve.catalog import CONDA_FORGE, Catalog, Unsolvable, channel_url
 from provisioner.resolve.constraints import Constraint, Constraints
 from provisioner.resolve.specs import Spec, merge_specs, parse_spec, series
-from provisioner.resolve.toolkits import ToolkitSource
+from provisioner.resolve.toolkits import IN_TOOLKIT, ToolkitSource
 from provisioner.resolve.torch_sources import Pins, TorchBuild, TorchSource, WheelPin
 from provisioner.rules import architectures
 from provisioner.rules.cuda import newest_cudnn, releases
@@ -55,7 +55,7 @@ def list_candidates(
 ) -> Iterator[Candidate]:
     """Return each toolkit with each torch of its major and no newer minor, the oldest torch first.
 
-    Those that break a rule are included.
+    Those that break a rule are included. A torch that is installed cannot change, so it gets older toolkits too.
     """
     minors = [cuda for cuda in toolkit.minors(platform) if constraints.allow("cuda", cuda, platform)]
     arm_variant = next((spec.build for spec in constraints.specs(platform) if spec.name == "arm-variant"), "")
@@ -68,7 +68,7 @@ def list_candidates(
             continue
         ranked = tuple(builds[python] for python in sorted(pythons, key=_python_rank))
         for cuda in minors:
-            if cuda[0] == built[0] and cuda >= built:
+            if cuda[0] == built[0] and (cuda >= built or torch.name == "installed"):
                 stack = Stack(
                     platform=platform,
                     cuda=cuda,
@@ -230,6 +230,8 @@ class Trial:
                 if not torch:
                     continue
                 toolkit = [spec for spec in whole_toolkit if spec.name not in torch.needless]
+                if self.toolkit.name == "system" and self.torch.name == "installed":
+                    torch = replace(torch, conda=tuple(spec for spec in torch.conda if spec.name not in IN_TOOLKIT))
                 base = [*torch.conda, *python, Spec("ninja")]
                 for cudnn in [[]] if "cudnn" in torch.needless else _cudnn_pins(stack, build):
                     for compiler in self._compiler_pins(stack):

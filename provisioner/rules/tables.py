@@ -54,6 +54,8 @@ class Cause:
     when: Mapping[str, str] = field(default_factory=dict)
     """Wordings of the fix for particular situations."""
     mended_by: Literal["", "toolchain", "port", "stack"] = ""
+    repaired: Literal["", "torch", "import"] = ""
+    """Whether `fix --python` mends it: by installing a torch, or where an import shows it."""
 
 
 @cache

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timezone
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import parse_qsl
@@ -18,7 +18,7 @@ from packaging.tags import Tag
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version as Release
 from unearth import Link
-from unearth.collector import IndexPage, parse_html_page, parse_json_response
+from unearth.collector import IndexHTMLParser, IndexPage, parse_html_page, parse_json_response
 from unearth.errors import UnpackError
 from unearth.preparer import unpack_archive
 
@@ -244,7 +244,7 @@ class IndexClient:
         kind = response.headers.get("Content-Type", "")
         page = IndexPage(Link(response.url), response.content, "utf-8", kind)
         try:
-            return list(parse_json_response(page) if kind.startswith(JSON) else parse_html_page(page))
+            return list(parse_json_response(page) if kind.startswith(JSON) else _dated_links(page))
         except (AttributeError, TypeError):
             raise ValueError("its answer is not a page of an index") from None
 
@@ -269,6 +269,19 @@ class IndexClient:
                     )
                 )
         return files
+
+
+def _dated_links(page: IndexPage) -> Iterator[Link]:
+    """Read an HTML page with the upload times that PyTorch's index gives, and unearth drops."""
+    parser = IndexHTMLParser()
+    parser.feed(page.content.decode(errors="replace") if b"data-upload-time" in page.content else "")
+    times = {Link(each.get("href") or "").filename: each.get("data-upload-time") for each in parser.anchors}
+    for link in parse_html_page(page):
+        with suppress(ValueError):
+            # Python 3.10 reads neither a Z nor every length of fraction.
+            stated = datetime.fromisoformat((times.get(link.filename) or "")[:19])
+            link.upload_time = stated.replace(tzinfo=timezone.utc)
+        yield link
 
 
 def _local_links(source: Source, url: str) -> list[Link] | None:

@@ -34,7 +34,7 @@ _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"](?:ATen/)?({})'.format("|
 
 def refusals(python: Python, gpus: Sequence[Gpu], driver: Driver, *, changes_python: bool) -> list[Finding]:
     found = errors(torch_findings(python, gpus, driver)) or list(_unreadable_torch(python))
-    return found or (list(_cannot_change(python)) if changes_python else [])
+    return found or (list(cannot_change(python)) if changes_python else [])
 
 
 def driver_warnings(python: Python, gpus: Sequence[Gpu], driver: Driver) -> list[Finding]:
@@ -58,7 +58,7 @@ def _unreadable_torch(python: Python) -> Iterator[Finding]:
         )
 
 
-def _cannot_change(python: Python) -> Iterator[Finding]:
+def cannot_change(python: Python) -> Iterator[Finding]:
     # A venv made from a venv sees the packages of the first one's base, so there the advice is another.
     shared = quote([python.executable, "-m", "venv", "--system-site-packages", "venv"])
     fix = f"make a venv that shares its torch, and give that to --python:\n{shared}"
@@ -73,7 +73,7 @@ def _cannot_change(python: Python) -> Iterator[Finding]:
         yield Finding(
             cause="python-read-only",
             summary=f"{python.site} is read-only",
-            fix="run this as the user who owns that folder" if python.kind == "venv" or python.pth_file else fix,
+            fix="run this as the user who owns that folder" if python.kind == "venv" or python.is_embedded else fix,
         )
 
 

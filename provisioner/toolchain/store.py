@@ -17,8 +17,9 @@ from provisioner.rules.architectures import default_gpus
 from provisioner.rules.judge import judge
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import version
+from provisioner.sources.settings import pip_folder
 from provisioner.state import content_digest, read_note, write_note
-from provisioner.toolchain.variables import PIP_HOST, PIP_TARGET, Pairing
+from provisioner.toolchain.variables import PIP_FOLDER, PIP_HOST, PIP_TARGET, Pairing
 
 RECORD = "toolchain.json"
 
@@ -103,22 +104,27 @@ def pair(python: Python, toolchain: Toolchain, plan: Plan, borrowed: str) -> Pai
     state = user_cache().resolve() / "pythons" / content_digest(identity, 12)
     # On Windows, a conda environment's DLLs are found through PATH.
     of_conda = system.path_folders(python.prefix) if python.kind == "conda" else []
+    own, spare = [str(python.executable.parent), python.scripts, *of_conda], _spare_pip(state)
     return Pairing(
         target=Target(plan, str(toolchain.prefix), chosen_toolkit(toolchain), str(torch_site(python)), str(state)),
         python=str(python.executable),
-        programs=list(dict.fromkeys([str(python.executable.parent), python.scripts, *of_conda, _spare_pip(state)])),
+        # An embedded Python's own pip.exe names the folder in which its makers packed it.
+        programs=list(dict.fromkeys([spare, *own] if python.is_embedded else [*own, spare])),
         venv=python.prefix if python.kind == "venv" else "",
         include=python.include,
         borrowed=borrowed,
+        libraries=os.path.join(python.prefix, "Library", "lib") if of_conda else "",
+        embedded=python.is_embedded,
+        pip=str(pip_folder()),
     )
 
 
 def _spare_pip(state: Path) -> str:
     """Make a folder with a `pip` for a Python that has none. The next pip on PATH would change another Python."""
     if WINDOWS:
-        script, text = "pip.cmd", f'@"%{PIP_HOST}%" -m pip --python "%{PIP_TARGET}%" %*\n'
+        script, text = "pip.cmd", f'@"%{PIP_HOST}%" "%{PIP_FOLDER}%" --python "%{PIP_TARGET}%" %*\n'
     else:
-        script, text = "pip", f'#!/bin/sh\nexec "${PIP_HOST}" -m pip --python "${PIP_TARGET}" "$@"\n'
+        script, text = "pip", f'#!/bin/sh\nexec "${PIP_HOST}" "${PIP_FOLDER}" --python "${PIP_TARGET}" "$@"\n'
     for name in (script, script.replace("pip", "pip3")):
         write_if_changed(str(state / "pip" / name), text)
         with suppress(OSError):

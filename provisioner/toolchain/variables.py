@@ -18,8 +18,8 @@ from provisioner.portable.changes import Changes, difference
 from provisioner.portable.plan import Plan, Problem, Target, read_cache, short_hash, write_cache
 
 PAIRING = "_PROVISION_PAIRING"
-PIP_HOST, PIP_TARGET = "_PROVISION_PIP_HOST", "_PROVISION_PIP_TARGET"
-"""For the spare `pip`: the Python that has pip, and the one that it installs into."""
+PIP_HOST, PIP_FOLDER, PIP_TARGET = "_PROVISION_PIP_HOST", "_PROVISION_PIP_FOLDER", "_PROVISION_PIP_TARGET"
+"""For the spare `pip`: the Python that runs it, its folder, and the Python that it installs into."""
 # A GPU can be swapped, and no file tells.
 _SECONDS = 3600
 _VARIABLES = (
@@ -40,6 +40,11 @@ class Pairing(NamedTuple):
     """The folder of Python.h."""
     borrowed: str = ""
     """A folder with include/ and libs/, for a Python that lacks its own."""
+    libraries: str = ""
+    """On Windows, the folder into which conda's torch moves its import libraries."""
+    embedded: bool = False
+    pip: str = ""
+    """The folder of provision's own pip."""
 
     def text(self) -> str:
         return json.dumps(self)
@@ -59,6 +64,8 @@ def variables_for(pairing: Pairing, environ: Mapping[str, str]) -> dict[str, str
         entered = {**base, "PATH": os.pathsep.join(filter(None, [*own, *pairing.programs, base.get("PATH")]))}
         changes = system.changes_for(target, entered)
         system.include_entering(changes, base, entered)
+        if pairing.libraries:
+            changes.paths["LIB"].append(pairing.libraries)
         if pairing.borrowed:
             changes.prepend("INCLUDE", os.path.join(pairing.borrowed, "include"))
             changes.prepend("LIB", os.path.join(pairing.borrowed, "libs"))
@@ -71,6 +78,7 @@ def variables_for(pairing: Pairing, environ: Mapping[str, str]) -> dict[str, str
         with suppress(Problem):
             _add_linux_python(changes, pairing)
     changes.values.update({"VIRTUAL_ENV": pairing.venv, PIP_HOST: sys.executable, PIP_TARGET: pairing.python})
+    changes.values.update({PIP_FOLDER: pairing.pip} | ({"PYTHONNOUSERSITE": "1"} if pairing.embedded else {}))
     return with_changes(changes, base)
 
 

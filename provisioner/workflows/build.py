@@ -11,7 +11,7 @@ from provisioner import process
 from provisioner.errors import BadInput
 from provisioner.extensions import fetch
 from provisioner.extensions.named import count_compiled_files, with_known_settings
-from provisioner.extensions.request import Options, WheelDir, architectures, folder_of
+from provisioner.extensions.request import Built, Options, WheelDir, architectures, folder_of
 from provisioner.extensions.targets import Source, describe, find_source, is_named, name_of, parse_target
 from provisioner.folders import user_cache
 from provisioner.install import installed
@@ -23,12 +23,14 @@ from provisioner.project.manifest import Manifest
 from provisioner.project.project import Project, nearest_project
 from provisioner.rules.versions import version
 from provisioner.scan.package import Package
+from provisioner.scan.requirements import indexes_in_files
 from provisioner.sources.extension import Archive, Extension, Folder, Git
 from provisioner.sources.settings import link_urls
 from provisioner.state import digest
 from provisioner.workflows.context import Context
 from provisioner.workflows.extensions import BuildPlan, project_options, recorded_plan
 from provisioner.workflows.indexes import python_indexes
+from provisioner.workflows.requirement_files import Listed, Sorted, read_files, sort_listed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,15 +48,18 @@ class BuildRequest:
     command: Callable[..., str]
     """Returns the user's own command with more flags, for advice."""
     find_links: Sequence[str] = ()
+    requirement_files: Sequence[Path] = ()
     editable: bool | None = None
     """By default a folder is editable in a project, and a copy in the user's own Python."""
     dependencies: bool = True
+    imports_later: bool = False
+    """Whether a package that does not import is left to the caller, which can repair it."""
     out: Path | None = None
     """The folder for wheels, which are then not installed."""
 
     def apply_to(self, options: Options) -> Options:
         flags = replace(options, force=self.force, jobs=self.jobs, dependencies=self.dependencies, command=self.command)
-        return replace(flags, port=self.port or options.port)
+        return replace(flags, port=self.port or options.port, imports_later=self.imports_later)
 
     @property
     def compiles(self) -> bool:
@@ -84,7 +89,12 @@ def plan_build(request: BuildRequest, context: Context) -> BuildPlan:
     if request.out and not (existing := next(filter(Path.exists, (request.out, *request.out.parents)))).is_dir():
         raise BadInput(f"--out needs a folder, and {existing} is a file")
     project = None if request.python is not None else _project_for(sources)
-    plan = _in_project(request, project, sources, context) if project else _for_python(request, sources, context)
+    listed = read_files(request.requirement_files) if request.requirement_files else None
+    plan = (
+        _in_project(request, project, sources, context) if project else _for_python(request, sources, listed, context)
+    )
+    if listed and plan.by_name:
+        plan = _with_listed(plan, sort_listed(listed, plan.by_name), request)
     if plan.by_name:
         plan.by_name.check(plan.extensions)
     if not request.out:
@@ -93,6 +103,17 @@ def plan_build(request: BuildRequest, context: Context) -> BuildPlan:
     names_gpus = request.gpus or (settings and settings.request.gpus)
     activate = plan.activate if names_gpus else lambda extension: _with_ptx(plan.activate(extension))
     return replace(plan, activate=activate, prefix=None, to=WheelDir(request.out))
+
+
+def _with_listed(plan: BuildPlan, listed: Sorted, request: BuildRequest) -> BuildPlan:
+    extensions = list(plan.extensions)
+    for stated in listed.targets:
+        target = _as_target(stated.source, plan.options)
+        settings = (*target.settings, *stated.settings, *request.settings)
+        extensions.append(replace(target, editable=bool(request.editable), settings=settings))
+    # A project's lock decides its ordinary packages.
+    ordinary = listed.ordinary if request.dependencies and not plan.options.is_project else ()
+    return replace(plan, extensions=extensions, ordinary=ordinary)
 
 
 def preview_targets(plan: BuildPlan) -> Iterator[Preview]:
@@ -132,10 +153,10 @@ def _in_project(request: BuildRequest, project: Project, sources: list[Source], 
     recorded = settings.extensions_for(host_platform()) if settings else ()
     options = project_options(project, offline=context.offline)
     options = request.apply_to(replace(options, port=settings.port, known=settings.known) if settings else options)
-    if not sources and recorded and _means_all(project):
+    if not (sources or request.requirement_files) and recorded and _means_all(project):
         chosen = list(recorded)
     else:
-        sources = sources or [Folder(str(find_source(None, project.root)))]
+        sources = sources if sources or request.requirement_files else [Folder(str(find_source(None, project.root)))]
         chosen = [_as_recorded(source, recorded, options) for source in sources]
     extensions = [
         replace(
@@ -148,7 +169,7 @@ def _in_project(request: BuildRequest, project: Project, sources: list[Source], 
     activate = cache(partial(installed.environment, project, offline=context.offline))
     prefix = None if context.dry_run else installed.active_conda_prefix(project) or installed.installed_prefix(project)
     locked = Locked.read(project)
-    if not prefix or not all(extension in recorded for extension in chosen):
+    if not prefix or request.requirement_files or not all(extension in recorded for extension in chosen):
         from provisioner.workflows.named import ByName
 
         host_plan(locked)
@@ -201,15 +222,17 @@ def _as_target(source: Source, options: Options) -> Extension:
     return extension if is_named(extension) else with_known_settings(extension, options.known)
 
 
-def _for_python(request: BuildRequest, sources: list[Source], context: Context) -> BuildPlan:
+def _for_python(request: BuildRequest, sources: list[Source], listed: Listed | None, context: Context) -> BuildPlan:
+    from provisioner.checks.extensions import triton_findings
     from provisioner.port.needs import library_needs
     from provisioner.resolve.request import parse_gpus
     from provisioner.toolchain.needs import libraries_in
     from provisioner.workflows.named import ByName
     from provisioner.workflows.toolchain import ExistingPython, offer_active_python
+    from provisioner.workflows.uv_project import record_in_uv
 
     python = offer_active_python(context.reporter, request.command) if request.python is None else request.python
-    sources = sources or [Folder(str(find_source(None, python=python)))]
+    sources = sources if sources or listed else [_package_here(python, installs=not request.out)]
     folders = [Path(source.path) for source in sources if isinstance(source, Folder)]
     existing = ExistingPython.read(
         python,
@@ -223,11 +246,16 @@ def _for_python(request: BuildRequest, sources: list[Source], context: Context) 
     prefix = beside.parent if beside.name in ("bin", "Scripts") else beside
     options = Options(
         root=Path.cwd(),
-        logs=user_cache() / "logs" / digest(str(existing.found.executable))[:8],
+        logs=logs_of(existing.found.executable),
         offline=context.offline,
         prefix=prefix,
         # A dry run builds nothing, so the indexes that the sources' own files name are not asked.
-        indexes=partial(python_indexes, prefix, [] if context.dry_run else folders),
+        indexes=partial(
+            python_indexes,
+            prefix,
+            [] if context.dry_run else folders,
+            indexes_in_files(listed.root, listed.places) if listed else None,
+        ),
     )
     options = request.apply_to(options)
     by_name = ByName(
@@ -253,7 +281,33 @@ def _for_python(request: BuildRequest, sources: list[Source], context: Context) 
         replace(target, editable=bool(request.editable), settings=(*target.settings, *request.settings))
         for target in (_as_target(source, options) for source in sources)
     ]
-    return BuildPlan(extensions=extensions, options=options, activate=activate, by_name=by_name)
+
+    def finish(plan: BuildPlan, done: Sequence[tuple[Extension, Built]]) -> None:
+        context.reporter.findings(triton_findings(existing.found))
+        record_in_uv(plan, done, context)
+
+    # `fix` records nothing that it may yet undo, and `wheel` installs nothing.
+    last = None if request.out or request.imports_later else finish
+    return BuildPlan(extensions=extensions, options=options, activate=activate, by_name=by_name, finish=last)
+
+
+def _package_here(python: str, *, installs: bool) -> Folder:
+    """Return the current folder's package. An application's own pyproject.toml is not meant to be installed."""
+    folder = find_source(None, python=python)
+    if installs and not Package.at(folder).is_extension:
+        commands = [["build", "-r", "requirements.txt"]] if (folder / "requirements.txt").is_file() else []
+        commands += [["fix"], ["build", "."]]
+        raise BadInput(
+            f"the package in {folder} compiles nothing, and no TARGET was given",
+            fix="\nor: ".join(
+                process.quote(["provision", verb, "--python", python, *rest]) for verb, *rest in commands
+            ),
+        )
+    return Folder(str(folder))
+
+
+def logs_of(python: Path) -> Path:
+    return user_cache() / "logs" / digest(str(python))[:8]
 
 
 def _with_ptx(environment: Environment) -> Environment:

@@ -69,6 +69,9 @@ class Reporter(Prompter, Protocol):
     def proposed(self, repairs: Sequence["RecordedRepair"]) -> None:
         """Repairs that have not been made yet."""
 
+    def repaired(self, repairs: Sequence["RecordedRepair"]) -> None:
+        """The repairs that stand in a Python of the user's."""
+
     def built(self, extension: "Extension", outcome: "Built | ProvisionError", log: Path) -> None: ...
 
     def moves(self, moves: Sequence["Move"]) -> None: ...

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 from provisioner.errors import BadInput, CheckFailed, MachineLacks
 from provisioner.findings import Finding, errors, errors_first
 from provisioner.machine.gpus import probe_driver
-from provisioner.machine.python import Python, find_python
+from provisioner.machine.python import Python, find_python, inactive_venv
 from provisioner.machine.survey import Machine, survey
 from provisioner.portable.plan import host_platform, load_target
+from provisioner.process import quote
 from provisioner.project.project import Project, find_project, nearest_project
 
 if TYPE_CHECKING:
@@ -52,7 +53,11 @@ def doctor(python: str | None, *, timeout: float) -> Diagnosis:
     from provisioner.checks.diagnosis import diagnose
     from provisioner.checks.python import with_toolchain_offer
 
-    return Diagnosis(machine=machine, findings=with_toolchain_offer(diagnose(machine), machine.python, machine.gpus))
+    found = with_toolchain_offer(diagnose(machine), machine.python, machine.gpus)
+    if python is None and not machine.python.torch and (venv := inactive_venv()):
+        fix = quote(["provision", "doctor", "--python", venv])
+        found = [each.with_fix(fix) if each.cause == "torch-missing" else each for each in found]
+    return Diagnosis(machine=machine, findings=found)
 
 
 def _project_here() -> Project | None:
@@ -121,7 +126,6 @@ def _check_lock_and_machine(locked: "Locked", *, trusted: bool) -> list[Finding]
 def _check_for_changes(locked: "Locked", prefix: Path) -> list[Finding]:
     from provisioner.install.installed import conda_marker
     from provisioner.install.repair import find_strays
-    from provisioner.process import quote
 
     if not (strays := find_strays(locked, prefix)):
         return []

@@ -47,6 +47,10 @@ class BuildPlan:
     """A project's environment, where a build can be seen to be current without activating it."""
     to: Destination | None = None
     """By default each extension is installed as it says."""
+    ordinary: Sequence[str] = ()
+    """What a requirements file lists beside the extensions."""
+    finish: Callable[["BuildPlan", Sequence[tuple[Extension, Built]]], None] | None = None
+    """The last step, once all are installed."""
 
     def current(self, extension: Extension) -> Built | None:
         return current(self.prefix, extension, self.options) if self.prefix else None
@@ -101,6 +105,10 @@ def _own_activation(locked: Locked) -> list[Mapping[str, Any]]:
 
 def build_extensions(plan: BuildPlan, reporter: Reporter) -> list[Built]:
     """Build what is not current, and report each result as it comes. One failure does not stop the others."""
+    if plan.ordinary and plan.by_name:
+        from provisioner.workflows.requirement_files import install_ordinary
+
+        install_ordinary(plan.ordinary, plan.by_name, reporter)
     known = list(takewhile(bool, map(plan.current, plan.extensions)))
     if len(known) == len(plan.extensions):
         for extension, built in zip(plan.extensions, filter(None, known), strict=True):
@@ -115,7 +123,9 @@ def build_extensions(plan: BuildPlan, reporter: Reporter) -> list[Built]:
         summary = f"{len(failures)} of {len(builds.begun)} extensions failed: {', '.join(failures)}"
         total = Finding(cause="build-failed", summary=summary, evidence="the next run builds only what is not current")
         raise AlreadyReported(list(failures.values()), [total] if plan.options.recorded or builds.begun[1:] else [])
-    return builds.done
+    if plan.finish:
+        plan.finish(plan, builds.done)
+    return [built for _, built in builds.done]
 
 
 @dataclass
@@ -124,7 +134,7 @@ class _Builds:
     reporter: Reporter
     pending: list[Extension]
     begun: list[Extension] = field(default_factory=list)
-    done: list[Built] = field(default_factory=list)
+    done: list[tuple[Extension, Built]] = field(default_factory=list)
     failures: dict[str, ProvisionError] = field(default_factory=dict)
 
     def get(self, extension: Extension) -> None:
@@ -144,7 +154,7 @@ class _Builds:
         if isinstance(outcome, ProvisionError):
             self.failures[name_of(extension)] = outcome
         else:
-            self.done.append(outcome)
+            self.done.append((extension, outcome))
 
     def _choose(self, extension: Extension) -> Built | Extension:
         by_name = self.plan.by_name

@@ -13,7 +13,7 @@ from provisioner.requirements.repository import read_undeclared
 from provisioner.workflows.change import Change, lock_again, parse_entry_points
 from provisioner.workflows.context import Context, working_in
 from provisioner.workflows.install import Ready, set_up
-from provisioner.workflows.probing import Prober
+from provisioner.workflows.probing import ProjectProber
 from provisioner.workflows.repairing import repair
 
 
@@ -29,7 +29,7 @@ def fix(project: Project, entry_points: Sequence[str], context: Context) -> Read
         if context.dry_run:
             environment = installed.environment(project)
             assert environment.prefix
-            prober = Prober(locked=locked, prefix=environment.prefix, activate=lambda: environment, may_compile=False)
+            prober = ProjectProber.of(locked, environment.prefix, lambda: environment, may_compile=False)
             ready = Ready(probed=prober.probe(again=True))
         elif locked != stored:
             ready = again(lambda settings: replace(settings, entry_points=targets), ())

@@ -50,9 +50,10 @@ def read_indexes(project: Project) -> Indexes:
     return project_indexes(Manifest.read(project))
 
 
-def python_indexes(prefix: Path, built: Sequence[Path]) -> Indexes:
-    """Combine the indexes for a Python of the user's, with those that the files of the folders to be built name."""
-    layers = [indexes_in_files(folder, read_requirements(Tree(folder), ()).places) for folder in built]
+def python_indexes(prefix: Path, built: Sequence[Path], listed: Indexes | None = None) -> Indexes:
+    """Combine the indexes for a Python of the user's, with those of -r and of the folders to be built."""
+    layers = [listed] if listed else []
+    layers += [indexes_in_files(folder, read_requirements(Tree(folder), ()).places) for folder in built]
     layers += [indexes_in_files(folder, ()) for folder in (Path.cwd(), prefix)]
     user = user_indexes(prefix=prefix)
     return combine(*layers, replace(user, main=()) if any(layer.main for layer in layers) else user)

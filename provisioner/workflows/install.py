@@ -39,7 +39,7 @@ from provisioner.workflows.toolchain import named_toolkit
 
 if TYPE_CHECKING:
     from provisioner.extensions.request import Built
-    from provisioner.workflows.probing import Probed
+    from provisioner.workflows.probing import Probed, ProjectProber
 
 UNCHANGED = "nothing has changed since it passed"
 
@@ -85,7 +85,7 @@ class Ready:
     has_extensions: bool = False
     missing: tuple[str, ...] = ()
     """In a project with no entry points, the modules without which its scripts cannot start."""
-    probed: "Probed | None" = None
+    probed: "Probed[ProjectProber] | None" = None
     verify: Callable[[], None] | None = None
     """The verification, where it was put off until the repairs are over."""
 
@@ -228,11 +228,11 @@ def _finish(
     options = replace(project_options(locked.project, offline=context.offline), known=settings.known)
     check_prebuilt(locked, prefix, activate, options, reporter)
     if settings.entry_points:
-        from provisioner.workflows.probing import Prober, not_built
+        from provisioner.workflows.probing import ProjectProber
 
         ready, built = _build_recorded(locked, context, prefix, activate, build=build)
-        prober = Prober(locked=locked, prefix=prefix, activate=activate, built=built, may_compile=build)
-        return replace(ready, probed=not_built(prober) if ready.unbuilt else prober.probe())
+        prober = ProjectProber.of(locked, prefix, activate, built=built, may_compile=build)
+        return replace(ready, probed=prober.not_built() if ready.unbuilt else prober.probe())
     try:
         ready, _ = _build_recorded(locked, context, prefix, activate, build=build)
     except AlreadyReported:

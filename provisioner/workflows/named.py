@@ -12,6 +12,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from provisioner.checks.extensions import host_of
 from provisioner.errors import BadInput, MachineLacks, NoStack, ProvisionError
 from provisioner.extensions import fetch, named, targets
 from provisioner.extensions.builder import stored_build
@@ -20,7 +21,6 @@ from provisioner.extensions.prebuilt import Prebuilt, WheelSearch, page_address
 from provisioner.extensions.prebuilt_install import (
     DoesNotLoad,
     fitting_version,
-    host_of,
     install_prebuilt,
     installed_build,
 )
@@ -105,6 +105,10 @@ class ByName:
         with tempfile.TemporaryDirectory(prefix="pv") as scratch:
             found = next(self._wheels(self._search(wanted, None, Path(scratch)), others), None)
         return found or self._source(extension, wanted, others)
+
+    def is_prebuilt(self, extension: Extension) -> bool:
+        with tempfile.TemporaryDirectory(prefix="pv") as scratch:
+            return any(self._wheels(self._search(self._wanted(extension), None, Path(scratch)), []))
 
     def lacking_for(self, extension: Extension) -> list[Extension]:
         """Do as `lacking` does, with the requirements that an extension's sources state."""

@@ -1,15 +1,15 @@
-"""The probe step: run the imports of a project's entry points in its environment, and give each a verdict."""
+"""The probe step: run the imports of entry points, and give each a verdict."""
 
 import logging
 import os
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
 from provisioner.findings import Finding
 from provisioner.machine.faults import Cause, Fault
@@ -33,6 +33,8 @@ EXTENSIONS = "the extensions"
 """They are probed like one more entry point, and named only if they fail."""
 _NOTE = "provision/probed.json"
 _MOST_HINTS = 300
+_P = TypeVar("_P", bound="Prober", covariant=True)
+_S = TypeVar("_S", bound="Prober")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +45,8 @@ class Verdict:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Probed:
-    prober: "Prober"
+class Probed(Generic[_P]):
+    prober: _P
     verdicts: Sequence[Verdict]
     runs: dict[str, tuple[Start, Started]] = field(default_factory=dict)
     """By entry point. Empty where nothing was run."""
@@ -76,50 +78,38 @@ class Probed:
                 fix="take it out of entry-points in [tool.provision], then run: provision update",
             )
         fault = next(_real_faults(self.runs[failed.path][1]))
-        path = self.prober.locked.project.state / "probe.log"
+        path = self.prober.log
         with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(redact(fault.traceback), encoding="utf-8")
         evidence = f"{failed.why}\nthe whole traceback is in {path}"
         return Finding(cause="import-failed", summary=f"{failed.path} does not import", evidence=evidence)
 
 
-def not_built(prober: "Prober") -> Probed:
-    paths = prober.locked.settings.entry_points
-    verdicts = [Verdict(path=path, status="unchecked", why="the extensions are not built yet") for path in paths]
-    return Probed(prober=prober, verdicts=verdicts, needs_build=True)
-
-
 @dataclass(kw_only=True)
 class Prober:
-    locked: Locked
-    prefix: Path
+    """Starts scripts and modules from one folder, in any Python."""
+
+    root: Path
+    log: Path
     activate: Callable[[], "Environment"]
-    built: Sequence["Built"] = ()
     may_compile: bool = True
     """Whether JIT builds may run."""
 
-    def probe(self, *, again: bool = False) -> Probed:
-        """Probe every entry point, unless no file that they imported has changed since they all passed."""
-        settings, note = self.locked.settings, None if again else read_note(self.prefix / _NOTE)
-        key = digest([lock_digest(self.locked.lock), request_digest(settings), repr(probe_driver())])
-        if isinstance(note, dict) and note.get("key") == key and note["stamps"] == _stamps(note["files"]):
-            return Probed(prober=self, verdicts=[Verdict(**each) for each in note["verdicts"]])
-        log.info("running the imports of %s", ", ".join(settings.entry_points))
-        sources = self._prepare_jit()
-        starts = {path: start for path in settings.entry_points if (start := self._start(path))}
-        starts |= {EXTENSIONS: self._start_extensions()} if self.built else {}
+    def probe_each(self: _S, targets: Sequence[str], more: Mapping[str, Start] = {}) -> Probed[_S]:
+        starts = {path: start for path in targets if (start := self._start(path))} | dict(more)
         # The first one compiles what they share, be it bytecode or an extension.
         first, others = list(starts.values())[:1], list(starts.values())[1:]
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
             runs = dict(zip(starts, [*map(self._run, first), *pool.map(self._run, others)], strict=True))
-        verdicts = [self._verdict(path, runs.get(path)) for path in dict.fromkeys([*settings.entry_points, *runs])]
-        verdicts = [each for each in verdicts if each.path != EXTENSIONS or each.status == "fails"]
-        if all(each.status == "imports" for each in verdicts):
-            files = sorted({*sources, *(file for start, done in runs.values() for file in (start.file, *done.files))})
-            passed = {"key": key, "files": files, "stamps": _stamps(files), "verdicts": list(map(asdict, verdicts))}
-            write_note(self.prefix / _NOTE, passed)
+        verdicts = [self._verdict(path, runs.get(path)) for path in dict.fromkeys([*targets, *runs])]
         needs_build = any(fault.lacks == "a build" for _, started in runs.values() for fault in started.faults)
         return Probed(prober=self, verdicts=verdicts, runs=runs, needs_build=needs_build)
+
+    def start_of(self, lines: Sequence[str]) -> Start:
+        """Make a start from statements that are in no file."""
+        root, steps = str(self.root), [{"code": line, "line": 0, "needed": True} for line in lines]
+        return Start(file="<extensions>", folder=root, path=[root], steps=steps, may_compile=self.may_compile)
 
     def run(self, start: Start) -> Started:
         return probe_start(self._environment.python, start, self._environment.variables)
@@ -129,7 +119,7 @@ class Prober:
         if not cause.frames:
             return ""
         file, line, _ = cause.frames[-1]
-        path, root = Path(file).as_posix(), self.locked.project.root.as_posix()
+        path, root = Path(file).as_posix(), self.root.as_posix()
         return f"{posixpath.normpath(path.rpartition('/site-packages/')[2]).removeprefix(f'{root}/')}:{line}"
 
     @cached_property
@@ -140,7 +130,7 @@ class Prober:
     def tree(self) -> "Tree":
         from provisioner.scan.tree import Tree
 
-        return Tree(self.locked.project.root, warn=False)
+        return Tree(self.root, warn=False)
 
     @cached_property
     def code(self) -> "Code":
@@ -148,29 +138,9 @@ class Prober:
 
         return Code(self.tree, {}, self.tree.submodules)
 
-    def _prepare_jit(self) -> list[str]:
-        """Port the sources of JIT builds. Return the files that such builds may read."""
-        from provisioner.extensions.jit import jit_sources, port_jit_sources
-
-        if self.locked.settings.port:
-            port_jit_sources(self.tree, self._jit_folders, self.prefix, self.locked.stack(host_platform()))
-        return [str(self.tree.root / path) for top in self._jit_folders for path in jit_sources(self.tree, top)]
-
-    @cached_property
-    def _jit_folders(self) -> list[str]:
-        from provisioner.extensions.jit import jit_folders
-
-        return jit_folders(self.tree)
-
     @cached_property
     def _builders(self) -> list[tuple[str, str]]:
-        from provisioner.scan.startup import jit_builders
-
-        tops = tuple(self._jit_folders if self.may_compile else ())
-        paths = (path for path in self.tree.files_ending((".py",)) if path.startswith(tops)) if tops else ()
-        return [
-            (str(self.tree.root / path), name) for path, name in jit_builders(filter(None, map(self.tree.read, paths)))
-        ]
+        return []
 
     def _start(self, target: str) -> Start | None:
         from provisioner.scan.startup import Step, startup_steps
@@ -196,18 +166,6 @@ class Prober:
             builders=self._builders,
             may_compile=self.may_compile,
         )
-
-    def _start_extensions(self) -> Start:
-        """Import each extension's compiled modules, and the package that has its name."""
-        from provisioner.machine.binaries import is_python_module
-
-        loaded = (binary for each in self.built for binary in each.binaries if binary.loading == "loaded")
-        lines = ["import importlib.util", "import torch"]
-        lines += [f"importlib.import_module({binary.module!r})" for binary in loaded if is_python_module(binary.path)]
-        names = (each.name.replace("-", "_").replace(".", "_") for each in self.built)
-        lines += [f"importlib.util.find_spec({name!r}) and importlib.import_module({name!r})" for name in names]
-        root, steps = str(self.tree.root), [{"code": line, "line": 0, "needed": True} for line in lines]
-        return Start(file="<extensions>", folder=root, path=[root], steps=steps, may_compile=self.may_compile)
 
     def _run(self, start: Start) -> tuple[Start, Started]:
         """Start from the top folder. A script that does not find its files there may be meant for its own folder."""
@@ -239,6 +197,87 @@ class Prober:
         remarks += ["with the top folder on PYTHONPATH"] if start.path[1:] else []
         remarks += [f"its first run compiles, which needs {fault.lacks}" for fault in started.unbuilt[:1]]
         return Verdict(path=path, status="imports", why="; ".join(remarks))
+
+
+@dataclass(kw_only=True)
+class ProjectProber(Prober):
+    """Also builds a project's JIT extensions, and remembers a pass."""
+
+    locked: Locked
+    prefix: Path
+    built: Sequence["Built"] = ()
+
+    @classmethod
+    def of(
+        cls,
+        locked: Locked,
+        prefix: Path,
+        activate: Callable[[], "Environment"],
+        *,
+        built: Sequence["Built"] = (),
+        may_compile: bool,
+    ) -> "ProjectProber":
+        root, log = locked.project.root, locked.project.state / "probe.log"
+        return cls(
+            root=root, log=log, activate=activate, may_compile=may_compile, locked=locked, prefix=prefix, built=built
+        )
+
+    def probe(self, *, again: bool = False) -> Probed["ProjectProber"]:
+        """Probe every entry point, unless no file that they imported has changed since they all passed."""
+        settings, note = self.locked.settings, None if again else read_note(self.prefix / _NOTE)
+        key = digest([lock_digest(self.locked.lock), request_digest(settings), repr(probe_driver())])
+        if isinstance(note, dict) and note.get("key") == key and note["stamps"] == _stamps(note["files"]):
+            return Probed(prober=self, verdicts=[Verdict(**each) for each in note["verdicts"]])
+        log.info("running the imports of %s", ", ".join(settings.entry_points))
+        sources = self._prepare_jit()
+        probed = self.probe_each(settings.entry_points, {EXTENSIONS: self._start_extensions()} if self.built else {})
+        verdicts = [each for each in probed.verdicts if each.path != EXTENSIONS or each.status == "fails"]
+        if all(each.status == "imports" for each in verdicts):
+            runs = probed.runs.values()
+            files = sorted({*sources, *(file for start, done in runs for file in (start.file, *done.files))})
+            passed = {"key": key, "files": files, "stamps": _stamps(files), "verdicts": list(map(asdict, verdicts))}
+            write_note(self.prefix / _NOTE, passed)
+        return replace(probed, verdicts=verdicts)
+
+    def not_built(self) -> Probed["ProjectProber"]:
+        paths = self.locked.settings.entry_points
+        verdicts = [Verdict(path=path, status="unchecked", why="the extensions are not built yet") for path in paths]
+        return Probed(prober=self, verdicts=verdicts, needs_build=True)
+
+    def _prepare_jit(self) -> list[str]:
+        """Port the sources of JIT builds. Return the files that such builds may read."""
+        from provisioner.extensions.jit import jit_sources, port_jit_sources
+
+        if self.locked.settings.port:
+            port_jit_sources(self.tree, self._jit_folders, self.prefix, self.locked.stack(host_platform()))
+        return [str(self.tree.root / path) for top in self._jit_folders for path in jit_sources(self.tree, top)]
+
+    @cached_property
+    def _jit_folders(self) -> list[str]:
+        from provisioner.extensions.jit import jit_folders
+
+        return jit_folders(self.tree)
+
+    @cached_property
+    def _builders(self) -> list[tuple[str, str]]:
+        from provisioner.scan.startup import jit_builders
+
+        tops = tuple(self._jit_folders if self.may_compile else ())
+        paths = (path for path in self.tree.files_ending((".py",)) if path.startswith(tops)) if tops else ()
+        return [
+            (str(self.tree.root / path), name) for path, name in jit_builders(filter(None, map(self.tree.read, paths)))
+        ]
+
+    def _start_extensions(self) -> Start:
+        """Import each extension's compiled modules, and the package that has its name."""
+        from provisioner.machine.binaries import is_python_module
+
+        loaded = (binary for each in self.built for binary in each.binaries if binary.loading == "loaded")
+        lines = ["import importlib.util", "import torch"]
+        lines += [f"importlib.import_module({binary.module!r})" for binary in loaded if is_python_module(binary.path)]
+        names = (each.name.replace("-", "_").replace(".", "_") for each in self.built)
+        lines += [f"importlib.util.find_spec({name!r}) and importlib.import_module({name!r})" for name in names]
+        return self.start_of(lines)
 
 
 def _real_faults(started: Started) -> Iterator[Fault]:

@@ -13,8 +13,8 @@ from provisioner.requirements.repository import with_repairs
 from provisioner.rules.requirement_syntax import name_in
 from provisioner.scan.repository import folder_of
 from provisioner.workflows.context import Context
-from provisioner.workflows.diagnosis import Diagnosis
 from provisioner.workflows.install import Ready, conclude
+from provisioner.workflows.project_diagnosis import ProjectDiagnosis
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def repair(
     advice = ""
     for rounds_left in range(MOST_ROUNDS, -1, -1):
         assert ready.probed
-        diagnosis = Diagnosis(probed=ready.probed, context=context, tried=tried, searched=searched)
+        diagnosis = ProjectDiagnosis(probed=ready.probed, context=context, tried=tried, searched=searched)
         repairs = diagnosis.repairs()
         accepted = diagnosis.offer_namesake() if rounds_left and not repairs else {}
         if not (accepted or (repairs and rounds_left and approve(list(repairs)))):
@@ -65,7 +65,7 @@ def _try(ready: Ready, repairs: dict[RecordedRepair, str], again: LockAgain, con
         useless += [each for each in repairs if each.action == "hold"]
     if not useless:
         return after, ""
-    advice = Diagnosis(probed=after.probed, context=context).next_step() if len(useless) >= len(repairs) else ""
+    advice = ProjectDiagnosis(probed=after.probed, context=context).next_step() if len(useless) >= len(repairs) else ""
     log.info("undoing what did not help: %s", ", ".join(dict.fromkeys(each.key for each in useless)))
     return again(partial(_undo, useless, old), [each.key for each in useless]), advice
 

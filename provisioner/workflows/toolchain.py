@@ -10,9 +10,9 @@ from pathlib import Path
 
 from provisioner.errors import BadInput, MachineLacks, ProvisionError
 from provisioner.findings import errors
-from provisioner.machine.environment import Environment
+from provisioner.machine.environment import Environment, as_it_is_started
 from provisioner.machine.gpus import probe_driver
-from provisioner.machine.python import Python, find_python, read_python
+from provisioner.machine.python import Python, find_python, inactive_venv, read_python
 from provisioner.portable import toolkits
 from provisioner.portable.activation import system
 from provisioner.portable.common import architecture_variables
@@ -89,7 +89,8 @@ class ExistingPython:
         if self._is_a_projects:
             return _with_own_toolchain(self.found, self.own, self.gpus)
         environ = without_clone(os.environ) if self.context.dry_run else os.environ
-        return Environment(python=self.found.executable, variables=environ, expected=self.own)
+        python = self.found.executable
+        return Environment(python=python, variables=as_it_is_started(python, environ), expected=self.own)
 
     def with_cached_toolchain(self) -> Environment | None:
         """Return it with a toolchain, if that takes no download and no installer."""
@@ -115,7 +116,7 @@ class ExistingPython:
             toolchain, stack = _resolve_and_install(own, packages, source, named, context, self.command)
         if tells:
             context.reporter.warn(judge(stack))
-        borrowed = _borrow_headers(found, context)
+        borrowed = borrow_headers(found, context)
         plan = plan_for(stack, system_toolkit=bool(toolchain and toolchain.source == "system"), ccache=True)
         if not toolchain or context.dry_run:
             variables = {**os.environ, **architecture_variables(plan.architectures)}
@@ -155,14 +156,14 @@ def active_python() -> Path | None:
 
 
 def offer_active_python(reporter: Reporter, command: Command) -> str:
-    """Offer the active Python to a command with no project and no --python. --yes does not accept it."""
-    python = active_python()
-    if python and reporter.confirm(f"There is no project here. Use the active environment's {python}?"):
+    """Offer the active Python, or a .venv, to a command with no project and no --python. --yes does not accept it."""
+    python = active_python() or inactive_venv()
+    if python and reporter.confirm(f"There is no project here. Use {python}?"):
         return str(python)
     raise BadInput(
         f"there is no provision project in {Path.cwd()} or above it, and no --python",
         cause="no-project",
-        evidence=f"the active environment has torch: {python}"
+        evidence=f"this Python has torch: {python}"
         if python
         else "--python names a Python that has torch, and a project brings its own",
         fix=command("--python", str(python)) if python else "provision create",
@@ -207,15 +208,19 @@ def _read(python: str, gpus: Sequence[Gpu], *, changes_python: bool, dry_run: bo
     found = read_python(find_python(python), system.leave(without_clone(os.environ) if dry_run else os.environ))
     if host_platform() not in PLATFORMS:
         raise MachineLacks(f"{host_platform()} has no CUDA")
-    driver = probe_driver()
-    # An old card that only drives the display must not stop a build for the others.
-    served = [gpu for gpu in driver.gpus if not refusals(found, [gpu], driver, changes_python=False)]
-    for gpu in set(driver.gpus) - set(served) if served and not gpus else ():
-        log.warning("nothing is built for %s, on which this torch does not run", gpu)
-    stack = replace(found.stack, gpus=tuple(dict.fromkeys(gpus or served or driver.gpus)))
-    if faults := refusals(found, stack.gpus, driver, changes_python=changes_python):
+    stack = replace(found.stack, gpus=tuple(dict.fromkeys(gpus)) or served_gpus(found))
+    if faults := refusals(found, stack.gpus, probe_driver(), changes_python=changes_python):
         raise MachineLacks.of(faults)
     return found, stack
+
+
+def served_gpus(python: Python) -> tuple[Gpu, ...]:
+    """Return this machine's GPUs. An old card that only drives the display must not stop the work for the others."""
+    driver = probe_driver()
+    served = [gpu for gpu in driver.gpus if not refusals(python, [gpu], driver, changes_python=False)]
+    for gpu in set(driver.gpus) - set(served) if served else ():
+        log.warning("nothing is built for %s, on which this torch does not run", gpu)
+    return tuple(dict.fromkeys(served or driver.gpus))
 
 
 def _with_own_toolchain(python: Python, own: Stack, gpus: Sequence[Gpu]) -> Environment:
@@ -297,7 +302,7 @@ def _require_msvc(stack: Stack, context: Context) -> None:
         ensure_msvc(stack, context)
 
 
-def _borrow_headers(python: Python, context: Context) -> str:
+def borrow_headers(python: Python, context: Context) -> str:
     if python.has_headers and python.has_library:
         return ""
     from provisioner.resolve.catalog import ChannelCatalog

@@ -320,6 +320,7 @@ HANDLERS = {
     "os.mkdir": lambda path, *rest: os.path.lexists(path) or note_path("create", path),
     "os.symlink": lambda source, path, *rest: note_path("create", path),
     "os.link": lambda source, path, *rest: (note_path("read", source, "copy"), note_path("create", path)),
+    "_winapi.CopyFile2": lambda source, path, *rest: (note_path("read", source, "copy"), note_path("create", path)),
     "os.rename": lambda source, path, *rest: (note_path("read", source), note_path("create", path)),
     "sqlite3.connect": lambda path: note_path("read", path),
     "exec": on_exec,

@@ -15,6 +15,8 @@ from pip._vendor.packaging.utils import canonicalize_name
 
 HERE = Path(__file__).resolve().parent
 ROOT, PIP = HERE.parent, [sys.executable, "-I", "-m", "pip"]
+# Windows limits a path to 260 characters unless it starts like this.
+LONG, GIT = "\\\\?\\" if os.name == "nt" else "", ["git", "-c", "core.longpaths=true"]
 ALONE = ["--no-deps", "--no-build-isolation"]
 
 
@@ -24,9 +26,9 @@ def run(*command, **options):
 
 def fetch(extension, work):
     if "git" in extension:
-        run("git", "clone", "--quiet", "--no-checkout", "--", extension["git"], work / "f")
-        run("git", "-C", work / "f", "checkout", "--quiet", extension["rev"], "--")
-        run("git", "-C", work / "f", "submodule", "update", "--init", "--recursive")
+        run(*GIT, "clone", "--quiet", "--no-checkout", "--", extension["git"], work / "f")
+        run(*GIT, "-C", work / "f", "checkout", "--quiet", extension["rev"], "--")
+        run(*GIT, "-C", work / "f", "submodule", "update", "--init", "--recursive")
         return work / "f" / extension.get("subdirectory", "")
     wanted = extension.get("file", extension["archive"])
     wanted = (ROOT / wanted).as_uri() if "file" in extension and "://" not in wanted else wanted
@@ -35,7 +37,7 @@ def fetch(extension, work):
     run(*PIP, "download", *ALONE, kind, "-r", work / "r.txt", "--dest", work / "a")
     if extension.get("wheel"):
         return next((work / "a").iterdir())
-    shutil.unpack_archive(str(next((work / "a").iterdir())), str(work / "f"))
+    shutil.unpack_archive(str(next((work / "a").iterdir())), f"{LONG}{work / 'f'}")
     tops = list((work / "f").iterdir())
     return tops[0] if len(tops) == 1 else work / "f"
 
@@ -43,7 +45,8 @@ def fetch(extension, work):
 def patched(extension, folder, port, work):
     """A copy, which reaches as far above the folder as its build does."""
     top, copy = (folder, *folder.parents)[extension.get("up", 0)], work / "c"
-    shutil.copytree(top, copy, symlinks=True, ignore=shutil.ignore_patterns(".git", ".pixi", "build", "*.egg-info"))
+    ignore = shutil.ignore_patterns(".git", ".pixi", "build", "*.egg-info")
+    shutil.copytree(f"{LONG}{top}" if work in top.parents else top, f"{LONG}{copy}", symlinks=True, ignore=ignore)
     inner, alone = copy / folder.relative_to(top), {**os.environ, "GIT_DIR": str(work / "none")}
     (work / "port").write_bytes("\n".join(port).encode("latin-1"))
     for patch in [*(ROOT / name for name in extension.get("patches", [])), *([work / "port"] if port else [])]:
@@ -103,8 +106,8 @@ if listed != [{key: entry[key] for key in entry.keys() - {"up", "port", "file"}}
 failed = []
 for entry in (entry for entry in PLAN["extensions"] if PLATFORM in entry.get("platforms", [PLATFORM])):
     try:
-        with tempfile.TemporaryDirectory(prefix="pv") as scratch:
-            build(entry, Path(scratch).resolve())
+        with tempfile.TemporaryDirectory(prefix="pv", dir=LONG + tempfile.gettempdir()) as scratch:
+            build(entry, Path(scratch[len(LONG) :]).resolve())
     except (subprocess.CalledProcessError, OSError, ValueError) as error:
         failed.append(f"{entry.get('name') or entry['path']} failed: {error}")
 sys.exit("\n".join(failed) or 0)

@@ -31,7 +31,7 @@ def test_torch_is_read_from_its_files_and_none_of_them_is_run(tmp_path, symbol, 
     assert (python.torch.release, python.torch.cuda, python.torch.cxx11_abi) == ("2.11.0+cu130", (13, 0), abi)
     assert python.stack.torch_architectures == ((7, 5), (9, 0), (12, 0))
     assert (python.site, python.wheel_includes) == (str(rig.site), [rig.site / "nvidia" / "cu13" / "include"])
-    assert (python.kind, python.writable, python.externally_managed, python.pth_file) == ("venv", True, False, None)
+    assert (python.kind, python.writable, python.externally_managed, python.is_embedded) == ("venv", True, False, False)
     assert not (tmp_path / "ran").exists() and not list(rig.site.rglob("*.pyc"))
 
 

@@ -97,7 +97,7 @@ class Rig:
         self.torch(gpu=False)
 
     def package(self, name, release, metadata=""):
-        put(self.site / f"{name}-{release}.dist-info" / "METADATA", f"Name: {name}\n{metadata}\n")
+        put(self.site / f"{name}-{release}.dist-info" / "METADATA", f"Name: {name}\nVersion: {release}\n{metadata}\n")
 
     def lock(self, age, python=PYTHON_TAG):
         path = put(self.root / "home" / ".cache" / "torch_extensions" / f"{python}_cu124" / "fused" / "lock")

@@ -104,6 +104,10 @@ void labels(Tensor x) { fill(x.data_ptr<long>()); }
 namespace std { template <class T> T min(T a, T b) { return a < b ? a : b; } }
 long long blocks(long long size) { return std::min(size, 4096L); }""",
     "windows-uint": "uint a = uint(1); ushort b = ushort(2); ulong c;",
+    "windows-sizes-equal": """
+struct Sizes { bool equals(Sizes other) { return true; } };
+struct Sized { Sizes sizes() { return {}; } };
+bool alike(Sized a, Sized b) { return a.sizes() == b.sizes(); }""",
     "windows-math": "double turn = 2 * M_PI;",
     "windows-operators": "#if 1 and not 0\nbool either = true or false;\n#endif",
 }

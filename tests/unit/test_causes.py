@@ -46,7 +46,8 @@ def test_the_surveys_ids_are_kept():
 
 
 def test_every_cause_has_a_signature_and_a_log():
-    assert {case.cause for case in CASES} - {""} == set(causes())
+    hinted = {hint.get("cause", "") for hint in reading_rules()["hint"]}
+    assert {*hinted, *(case.cause for case in CASES)} - {""} == set(causes())
     assert set(map(cause_of, LOGS | WORDINGS)) - {"success"} == set(causes())
 
 

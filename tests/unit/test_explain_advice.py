@@ -105,6 +105,66 @@ def test_the_fix_by_hand_names_what_to_use(log, by_hand):
     assert by_hand in explain(log)[0].fix
 
 
+ORPHAN = imported("/v/lib/python3.12/site-packages/acme/ops/a.py", "undefined symbol: _ZN3c104warnEv")
+
+
+@pytest.mark.parametrize(
+    ("log", "cause", "command"),
+    [
+        (f"  running build_ext\n  {NO_TOOLKIT}  [end of output]", "cuda-toolkit-not-found", "shell --python python"),
+        (
+            f'> pip install -v "git+https://example.com/ops@v1"\n{NO_TOOLKIT}',
+            "cuda-toolkit-not-found",
+            "build --python python git+https://example.com/ops@v1",
+        ),
+        (
+            "running install\nrunning build_ext\nerror: [WinError 2] x",
+            "cuda-home-wrong",
+            "build --python python --port .",
+        ),
+        (
+            ORPHAN.replace("line 4", "line 4, in <module>"),
+            "binary-torch-mismatch",
+            "fix --python /v/bin/python --entry acme.ops.a",
+        ),
+        ("RuntimeError: the kernels could not be loaded", "inconclusive", "fix --python python"),
+        (
+            pip("Processing /w/ops", "ops", "/usr/include/odd.h:3:1: error: something new\n"),
+            "inconclusive",
+            "build --python /home/dev/venv/bin/python --port /w/ops",
+        ),
+        (
+            r"error: command 'C:\\VC\\bin\\HostX86\\x86\\link.exe' failed with exit code 1181\n[end of output]",
+            "msvc-x86-shell",
+            "shell --python python",
+        ),
+        (
+            "/v/lib/python3.12/site-packages/acme/a.h:4:8: error: #error CUDA compiler and CUDA toolkit headers are "
+            "incompatible, please check your include paths",
+            "toolkit-parts-mixed",
+            "shell --python /v/bin/python",
+        ),
+    ],
+    ids=range(8),
+)
+def test_the_first_command_names_only_what_the_log_shows_to_exist(log, cause, command):
+    finding = explain(log)[0]
+    assert (finding.cause, finding.fix.splitlines()[0]) == (cause, f"provision {command}")
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        ("'CPUGenerator' is not a member of 'at'", "torch-api-removed"),
+        ('identifier "CUB_ALIGN" is undefined', "cuda-api-removed"),
+        ("'DispatchTable' was not declared in this scope", "source-error"),
+        ("no match for 'operator+' (operand types are 'at::Tensor' and 'at::Tensor')", "torch-too-old-for-code"),
+    ],
+)
+def test_a_name_that_a_release_lacks_is_not_blamed_on_the_source(error, cause):
+    assert explain(f"/w/a.cpp:3:1: error: {error}")[0].cause == cause
+
+
 def test_a_wheels_user_is_not_sent_to_a_source_folder():
     fix = explain(FIRST_COMMANDS[6][0])[0].fix
     assert rf"{EMBEDDED}\python.exe -m pip install" in fix
@@ -188,7 +248,7 @@ def test_a_password_in_a_url_stays_out_of_the_command():
 def test_every_suggested_command_parses():
     fixes = [finding.fix for log in [*LOGS.values(), *dict(FIRST_COMMANDS)] for finding in explain(log)]
     lines = {found for fix in fixes for found in re.findall(r"(?m)(?:^|: |`)provision ([^`\n]+)", fix)}
-    assert {line.split()[0] for line in lines} == {"build", "run", "shell", "port", "create", "doctor"}
+    assert {line.split()[0] for line in lines} == {"build", "run", "shell", "port", "create", "doctor", "fix"}
     for line in lines:
         name, *arguments = shlex.split(line)
         assert name in COMMANDS

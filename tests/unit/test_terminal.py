@@ -12,7 +12,7 @@ import typer
 from provisioner.cli import output
 from provisioner.cli.app import COMMANDS, invoke, make_app
 from provisioner.findings import Finding
-from provisioner.repairs import AddPackages, RebuildExtension, with_repair
+from provisioner.repairs import AddPackages, FixPython, with_repair
 
 FAULT = Finding(cause="import-failed", summary="ops does not import")
 
@@ -84,6 +84,6 @@ def test_a_repair_gives_the_try_line_and_stays_out_of_the_json(capsys):
 
 
 def test_another_fix_drops_the_repair():
-    finding = with_repair(FAULT, RebuildExtension(python=Path("python"), name="ops"))
-    assert finding.fix.startswith("provision build --python python ops")
+    finding = with_repair(FAULT, FixPython(python=Path("python")))
+    assert finding.fix.startswith("provision fix --python python")
     assert finding.with_fix("") == FAULT

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from provisioner import process
 from provisioner.cli import output
-from provisioner.cli.options import FindLinks, Json, Offline, PythonOptions, Verbose, with_options
+from provisioner.cli.options import FindLinks, Json, Offline, PythonOptions, Verbose, as_typed, with_options
 from provisioner.cli.output import record_package
 
 if TYPE_CHECKING:
@@ -48,6 +47,10 @@ def build_command(
         bool | None,
         Option("--editable/--no-editable", "-e", help="Import a folder where it lies. Default: only in a project."),
     ] = None,
+    files: Annotated[
+        list[Path] | None,
+        Option("--requirement", "-r", metavar="FILE", help="All that a requirements file lists. Repeatable."),
+    ] = None,
     no_deps: Annotated[bool, Option("--no-deps", help="Do not install the package's requirements.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would be built, and change nothing.")] = False,
     find_links: FindLinks = None,
@@ -61,6 +64,7 @@ def build_command(
     Examples:
       provision build
       provision build --python .venv causal-conv1d
+      provision build --python .venv -r requirements.txt
     """
     output.start(options.as_json, options.verbose)
     from provisioner.workflows.build import plan_build, preview_targets
@@ -69,9 +73,12 @@ def build_command(
     request = replace(
         _make_request(targets, options), editable=editable, dependencies=not no_deps, find_links=find_links or ()
     )
+    request = replace(request, requirement_files=files or ())
     context = options.make_context(yes=options.yes, dry_run=dry_run)
     plan = plan_build(request, context)
     if dry_run:
+        if plan.ordinary:
+            output.say(f"would install what is lacking of {', '.join(plan.ordinary)}")
         _show_plan(preview_targets(plan))
         return
     output.result.setdefault("findings", [])
@@ -134,7 +141,7 @@ def _make_request(targets: list[str] | None, options: BuildOptions) -> "BuildReq
         force=options.force,
         jobs=options.jobs,
         settings=options.settings or (),
-        command=lambda *more: process.quote(["provision", *sys.argv[1:], *more]),
+        command=as_typed,
     )
 
 

@@ -130,21 +130,23 @@ def _show_markdown_report(diagnosis: "Diagnosis") -> None:
 
 def explain_command(
     log: Annotated[str, typer.Argument(metavar="LOG", help="The build's output; - reads standard input.")],
+    python: Annotated[
+        str | None, typer.Option(metavar="EXE", help="The Python that it failed in, whose facts then settle the log.")
+    ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Name the cause of a failed build.
+    """Name the cause of a failed build or import.
 
     Examples:
       provision explain build.log
+      provision explain --python .venv error.txt
     """
-    from provisioner.explain.causes import examine
-    from provisioner.workflows.explain import for_nearest_project
+    from provisioner.workflows.explain import explain
 
     output.start(as_json, verbose)
-    text = _read_log(log)
-    explanation = examine(text)
-    output.findings(for_nearest_project(explanation.findings, text))
+    explanation = explain(_read_log(log), python)
+    output.findings(explanation.findings)
     if explanation.clean_success:
         output.say("The log ends in a successful build.")
     elif not explanation.findings:

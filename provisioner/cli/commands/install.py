@@ -6,8 +6,9 @@ import typer
 
 from provisioner.cli import output
 from provisioner.cli.options import CommonOptions, Json, NoVerify, Offline, Verbose, with_options
+from provisioner.errors import BadInput
 
-_EXPORTS = ["conda", "docker", "github"]
+_EXPORTS = ["conda", "docker", "github", "kernel"]
 
 
 @with_options
@@ -50,24 +51,30 @@ def install_command(
 
 def export_command(
     kind: Annotated[
-        str, typer.Argument(metavar="KIND", help="conda, docker or github.", autocompletion=lambda: _EXPORTS)
+        str, typer.Argument(metavar="KIND", help="conda, docker, github or kernel.", autocompletion=lambda: _EXPORTS)
     ],
+    python: Annotated[str | None, typer.Option(metavar="EXE", help="For kernel: a Python that has torch.")] = None,
     offline: Offline = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Write conda's files, a Dockerfile or a GitHub workflow.
 
-    They are made from the lock, and kept current from then on.
+    They are made from the lock, and kept current from then on. A Jupyter kernel gives any Python its toolchain.
 
     Examples:
       provision export docker
+      provision export kernel --python .venv
     """
     from provisioner.workflows.export import export
+    from provisioner.workflows.kernel import export_kernel
 
     # An export uses no network, so --offline has nothing to change.
     output.start(as_json, verbose)
-    root, files = export(kind)
+    if (kind.strip().lower() == "kernel") != (python is not None):
+        raise BadInput("kernel and --python go together", fix="provision export kernel --python python")
+    file = export_kernel(python) if python is not None else None
+    root, files = (file.parent, [file.name]) if file else export(kind)
     output.result["files"] = files
     output.say(f"wrote {', '.join(files)} in {root}")
 

@@ -1,5 +1,6 @@
 """The commands that choose a project's packages: create, update, add, remove and list."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,13 +10,15 @@ from typer import Option
 from provisioner.cli import output
 from provisioner.cli.options import (
     ChangeOptions,
-    CommonOptions,
+    FindLinks,
+    FixOptions,
     Json,
     NoVerify,
     Offline,
     PackageOptions,
     StackOptions,
     Verbose,
+    as_typed,
     with_options,
 )
 from provisioner.errors import BadInput
@@ -151,29 +154,64 @@ def fix_command(
     entry: Annotated[
         list[str] | None, Option("--entry", metavar="FILE", help="A script or module that must import. Repeatable.")
     ] = None,
-    yes: Annotated[bool, Option("--yes", "-y", help="Make the repairs, and consent to their sources.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Run the imports and show the repairs, but make none.")] = False,
+    find_links: FindLinks = None,
     no_verify: NoVerify = False,
     as_json: Json = False,
     *,
-    options: CommonOptions,
+    options: FixOptions,
 ) -> None:
-    """Run the entry points' imports, and repair what fails.
+    """Find what does not import, and repair it.
 
-    It adds missing packages, steps back those that are too new, and records each repair for the team.
+    In a project it adds missing packages, steps back those that are too new, and records each repair for the team.
+    With --python it also rebuilds extensions that do not fit, and offers a torch that does.
 
     Examples:
       provision fix
       provision fix --yes --entry tools/train.py
+      provision fix --python .venv
     """
     from provisioner.cli.terminal import ready_line
-    from provisioner.project.project import find_project
+    from provisioner.project.project import nearest_project
     from provisioner.workflows.fix import fix
 
     output.start(as_json, options.verbose)
-    context = options.make_context(yes=yes, dry_run=dry_run, verify=not no_verify)
-    ready = fix(find_project(), entry or (), context)
+    context = options.make_context(yes=options.yes, dry_run=dry_run, verify=not no_verify)
+    project = nearest_project() if options.python is None else None
+    if not project:
+        _fix_python(options, entry or (), find_links or (), context)
+        return
+    if options.gpu or options.toolkit or find_links:
+        raise BadInput("--gpu, --toolkit and --find-links go with --python; `provision update` changes a project's")
+    ready = fix(project, entry or (), context)
     output.say("dry run: nothing was changed" if dry_run else ready_line(ready))
+
+
+def _fix_python(options: FixOptions, entry_points: Sequence[str], links: Sequence[str], context: "Context") -> None:
+    from provisioner.text import counted
+    from provisioner.workflows.build import BuildRequest
+    from provisioner.workflows.fix_python import fix_python
+    from provisioner.workflows.toolchain import offer_active_python
+
+    request = BuildRequest(
+        targets=(),
+        python=offer_active_python(context.reporter, as_typed) if options.python is None else options.python,
+        gpus=options.gpu,
+        toolkit=options.toolkit,
+        port=True,
+        force=False,
+        jobs=None,
+        settings=(),
+        command=as_typed,
+        find_links=links,
+        imports_later=True,
+    )
+    output.result.setdefault("findings", [])
+    made = fix_python(request, entry_points, context)
+    checked = "torch and the extensions" + " and the entry points" * bool(entry_points)
+    output.say(f"made {counted(len(made), 'repair')}" if made else f"nothing to mend in {checked}")
+    if not (made or entry_points):
+        output.say("--entry names a script or a module that does not import")
 
 
 def list_command(

@@ -1,0 +1,66 @@
+"""The packages of one Python, from their records. None of their code runs."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from provisioner.machine.binaries import is_binary
+from provisioner.machine.python import Python
+from provisioner.rules.versions import Version, dotted
+
+
+class Installation:
+    """Names are canonical. Of two packages with one name, the one that Python imports counts."""
+
+    def __init__(self, prefix: Path, path: Sequence[str], python: Version) -> None:
+        self.prefix, self._path, self._python = prefix, list(dict.fromkeys(path)), python
+
+    @classmethod
+    def of(cls, python: Python) -> "Installation":
+        return cls(Path(python.prefix), python.path, python.version)
+
+    @cached_property
+    def distributions(self) -> dict[str, metadata.Distribution]:
+        found: dict[str, metadata.Distribution] = {}
+        for each in metadata.distributions(path=self._path):
+            stated = each.metadata
+            if "Name" in stated and "Version" in stated:
+                found.setdefault(canonicalize_name(stated["Name"]), each)
+        return found
+
+    @cached_property
+    def versions(self) -> dict[str, str]:
+        """With Python's own, under "python"."""
+        return {name: each.version for name, each in self.distributions.items()} | {"python": dotted(self._python)}
+
+    def owner_of(self, file: str) -> str:
+        return self._owners.get(os.path.normpath(file), "")
+
+    def having(self, module: str) -> list[str]:
+        """List the packages whose records have a top-level module."""
+        starts = (f"{module}/", f"{module}.")
+        return [name for name, paths in self._records.items() if any(path.startswith(starts) for path in paths)]
+
+    def lost_file(self, name: str) -> str:
+        """Return a file of code that a package's record lists and that is gone, or ""."""
+        code = (path for path in self._records.get(name, ()) if path.endswith(".py") or is_binary(path))
+        own = (path for path in code if not path.startswith(("..", "test")))
+        return next((path for path in own if not os.path.exists(str(self.distributions[name].locate_file(path)))), "")
+
+    @cached_property
+    def _records(self) -> dict[str, list[str]]:
+        texts = {name: each.read_text("RECORD") or "" for name, each in self.distributions.items()}
+        return {name: [line.partition(",")[0] for line in text.splitlines()] for name, text in texts.items()}
+
+    @cached_property
+    def _owners(self) -> dict[str, str]:
+        sites = {name: str(each.locate_file("")) for name, each in self.distributions.items()}
+        return {
+            os.path.normpath(os.path.join(sites[name], path)): name
+            for name, paths in self._records.items()
+            for path in paths
+        }

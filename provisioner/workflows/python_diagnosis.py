@@ -1,0 +1,305 @@
+"""Examine a Python of the user's, by its files and by importing, and choose its repairs."""
+
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+
+from provisioner.checks.extensions import NAMESAKE, lacks_headers_for_triton, misfits
+from provisioner.extensions.prebuilt_install import LOADER_ERROR
+from provisioner.extensions.requirements import allows_installed
+from provisioner.findings import Finding
+from provisioner.machine.binaries import host_glibc, is_python_module
+from provisioner.machine.environment import existing_environment
+from provisioner.machine.extensions import InstalledExtension, find_extensions
+from provisioner.machine.faults import Cause
+from provisioner.machine.installation import Installation
+from provisioner.machine.python import Python
+from provisioner.process import quote
+from provisioner.repairs import RecordedRepair
+from provisioner.requirements.pypi import IndexFitter
+from provisioner.requirements.stepping import Stepper, Works
+from provisioner.requirements.undeclared import Undeclared, undeclared_in
+from provisioner.rules.binary_fit import Misfit
+from provisioner.rules.known_packages import known_packages
+from provisioner.rules.removed_python import RemovedName
+from provisioner.rules.requirement_syntax import parse_release, parse_requirements, select_for_platform
+from provisioner.rules.stack import COMPANIONS, Stack, is_stack_package
+from provisioner.sources.client import IndexClient
+from provisioner.sources.index import local_path
+from provisioner.workflows.diagnosis import Diagnosis
+from provisioner.workflows.probing import Probed, Prober
+
+HEADERS = "Python's headers"
+_STALE_BINARY = re.compile(
+    rf"{LOADER_ERROR.pattern}|operator \S+ does not exist|libcu\w+\.so\.[0-9]+|compiled with different"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Examined:
+    python: Python
+    stack: Stack
+    installed: Installation
+    extensions: dict[str, InstalledExtension]
+    misfits: dict[str, Misfit]
+    probed: Probed[Prober]
+    """Of torch, of each extension by its name, and of the entry points."""
+
+    @property
+    def broken(self) -> dict[str, str]:
+        """What does not work, with the reason."""
+        failing = {each.path: each.why for each in self.probed.verdicts if each.status == "fails"}
+        headers = {HEADERS: "Triton needs them"} if lacks_headers_for_triton(self.python) else {}
+        return failing | {name: misfit.reason for name, misfit in self.misfits.items()} | headers
+
+
+def examine(python: Python, stack: Stack, entry_points: Sequence[str], root: Path, log: Path) -> Examined:
+    installed = Installation.of(python)
+    extensions = {each.name: each for each in find_extensions(python, installed)}
+    wrong = misfits(python, list(extensions.values()), stack)
+    environment = existing_environment(python.executable, os.environ)
+    prober = Prober(root=root, log=log, activate=lambda: environment, may_compile=False)
+    imports = {"torch": ["import torch"]} if python.torch else {}
+    imports |= {name: lines for name, each in extensions.items() if name not in wrong and (lines := _imports_of(each))}
+    # From a neutral folder, where no clone's sources hide an installed package. Most Pythons pass in one process.
+    starts = {name: replace(prober.start_of(lines), folder=python.prefix, path=()) for name, lines in imports.items()}
+    steps = [step for start in starts.values() for step in start.steps]
+    passed = not starts or not prober.run(replace(next(iter(starts.values())), steps=steps)).faults
+    probed = prober.probe_each(entry_points, {} if passed else starts)
+    return Examined(
+        python=python, stack=stack, installed=installed, extensions=extensions, misfits=wrong, probed=probed
+    )
+
+
+def _imports_of(extension: InstalledExtension) -> list[str]:
+    """Return the statements that load it: its package, and one compiled module. Two may bind the same C++ type."""
+    row = known_packages().special(extension.name)
+    if row and row.loads:
+        return [f"import {row.loads}"]
+    compiled = [
+        facts.module for path, facts in extension.binaries.items() if facts.torch_symbols and is_python_module(path)
+    ]
+    compiled.sort(key=lambda module: not (row and fnmatchcase(module, row.kernels)))
+    likely = (
+        *(row.modules[:1] if row else ()),
+        extension.name.replace("-", "_"),
+        *(each.split(".")[0] for each in compiled),
+    )
+    package = (
+        [name for name in likely if name in extension.modules][:1]
+        if row or compiled or extension.name in COMPANIONS
+        else []
+    )
+    modules = [*package, *compiled[:1]]
+    return ["import importlib, torch", *(f"importlib.import_module({name!r})" for name in modules)] if modules else []
+
+
+@dataclass(kw_only=True)
+class PythonDiagnosis(Diagnosis):
+    examined: Examined
+    client: IndexClient
+
+    def repairs(self) -> dict[RecordedRepair, str]:
+        """Take the plainest kind first. Stepping a package back is the last resort, and needs the others done."""
+        examined = self.examined
+        found = [self.rebuild(examined.extensions[name], misfit.reason) for name, misfit in examined.misfits.items()]
+        if HEADERS in examined.broken:
+            found.append(RecordedRepair(action="copy", target=HEADERS, why="Triton compiles against them"))
+        for _, fault in self.probed.first_faults():
+            found += self._plain_repairs(fault.real)
+        plain = {each.key: each for each in reversed(found) if each and self._is_new(each)}
+        return dict.fromkeys(reversed(plain.values()), "") or super().repairs()
+
+    def findings(self) -> list[Finding]:
+        """Describe what is broken, with what a person can do where no repair is known."""
+        build = quote(["provision", "build", "--python", self.examined.python.executable])
+        found = []
+        for name, why in self.examined.broken.items():
+            extension, run = self.examined.extensions.get(name), self.probed.runs.get(name)
+            cause = next((fault.real for fault in run[1].faults if not fault.lacks), None) if run else None
+            if cause and cause.missing and not cause.owner:
+                fix = f"see the code's instructions for {cause.missing}: a package of that name may be a stranger's"
+            elif extension and not self.sources_of(extension):
+                fix = f"its sources are not known; end this with their folder or git URL: {build}"
+            else:
+                fix = f"edit {self.probed.prober.place_of(cause)}" if cause and cause.frames else ""
+            misfit = self.examined.misfits.get(name)
+            summary = f"{name} does not {'work' if misfit or name == HEADERS else 'import'}"
+            found.append(
+                Finding(cause=misfit.cause if misfit else "import-failed", summary=summary, evidence=why, fix=fix)
+            )
+        return found
+
+    def sources_of(self, extension: InstalledExtension) -> list[str]:
+        """List the targets from which an extension could be had again, the nearest to what is installed first."""
+        origin, name, row = extension.origin, extension.name, known_packages().special(extension.name)
+        is_gone = bool(extension.folder and not extension.folder.is_dir()) or (
+            origin.startswith("file:") and not local_path(origin).exists()
+        )
+        if origin and not is_gone and not origin.partition("#")[0].endswith(".whl"):
+            return [origin]
+        repairs = (self._undeclared.repair_for(module, "") for module in extension.modules)
+        if folder := next((each.target for each in repairs if each and each.action == "record"), ""):
+            return [str(self.probed.prober.root / folder)]
+        release = parse_release(extension.version)
+        if not release:
+            return []
+        exact, limits = f"{name}=={release.public}", self._limits(row.name if row else name, extras=True)
+        if row:
+            is_other = name != row.name or getattr(self.examined.misfits.get(name), "cause", "") == NAMESAKE
+            series = f"{name}<{release.major + 1}" if release.major else f"{name}<0.{release.minor + 1}"
+            near = [] if is_other or row.on_index else [exact] * (not row.prebuilt) + [f"{series},{limits}".rstrip(",")]
+            return [] if row.forks_of else [*near, row.name + limits]
+        # The same release under the same name shows that the index has this package, and no namesake.
+        files = (
+            [file for file in self.client.files(name) if file.release.public == release.public]
+            if extension.from_index
+            else []
+        )
+        return [exact] if any(not file.tags for file in files) else [name + limits] if files else []
+
+    def _plain_repairs(self, cause: Cause) -> list[RecordedRepair | None]:
+        owners = self._owners(cause)
+        why = f"{self.probed.prober.place_of(cause) or 'its import'} raises {cause.text}"[:240]
+        if mends := [
+            each for each in (*self._unmet(owners, cause), *self._damaged(owners, cause)) if self._is_new(each)
+        ]:
+            return list(mends)
+        stale = next((self.examined.extensions[name] for name in owners if name in self.examined.extensions), None)
+        is_stale = cause.kind == "Crash" or _STALE_BINARY.search(cause.message) or cause.needs_other_numpy
+        lacks_own = stale and cause.absent.partition(".")[0] in stale.modules and not stale.binaries
+        return [self.rebuild(stale, why)] if stale and (is_stale or lacks_own) else []
+
+    def _owners(self, cause: Cause) -> list[str]:
+        """List the packages that an exception came through, the innermost first."""
+        extensions = self.examined.extensions.values()
+        named = (each.name for each in extensions if any(str(path) in cause.message for path in each.binaries))
+        files = [frame.file for frame in reversed(cause.frames)]
+        editable = (
+            each.name for file in files for each in extensions if each.editable and file.startswith(each.origin)
+        )
+        # Windows names only the module that did not load.
+        by_module = (
+            each.name
+            for each in extensions
+            for facts in each.binaries.values()
+            if f"importing {facts.module.rpartition('.')[2]}:" in cause.message and not files
+        )
+        return list(dict.fromkeys(filter(None, [*named, *by_module, *map(self._installed.owner_of, files), *editable])))
+
+    def rebuild(self, extension: InstalledExtension, why: str) -> RecordedRepair | None:
+        if extension.name in COMPANIONS:
+            return RecordedRepair(action="rebuild", target=extension.name, why=f"{why}; from where torch came")
+        if not (sources := self.sources_of(extension)):
+            return None
+        origin = sources[0] if re.search(r"[/\\]", sources[0]) else "a wheel that fits, or else its sources"
+        return RecordedRepair(action="rebuild", target=extension.name, why=f"{why}; from {origin}")
+
+    def _unmet(self, owners: Sequence[str], cause: Cause) -> Iterator[RecordedRepair]:
+        """Yield the requirements of these packages that another install has broken, or left out."""
+        versions = self._installed.versions
+        for owner in owners:
+            for needed in self.requirements_of(owner):
+                name = canonicalize_name(needed.name)
+                has_it = name in versions or any(known_packages().rivals(name, list(versions)))
+                is_met = allows_installed(needed, versions[name]) if name in versions else has_it
+                # A program's own choice of version may work, so only what the exception concerns is moved.
+                concerns = owner == "torch" or (
+                    name in self._concerned(owners, cause) if has_it else bool(cause.missing)
+                )
+                if (
+                    not is_met
+                    and concerns
+                    and not needed.url
+                    and (name not in self._fixed or owner == "torch" or not has_it)
+                ):
+                    needed.marker = None
+                    present = f"there is {versions[name]}" if has_it else "it is not installed"
+                    yield RecordedRepair(action="add", target=str(needed), why=f"{owner} requires it, and {present}")
+
+    def _concerned(self, owners: Sequence[str], cause: Cause) -> set[str]:
+        words = map(canonicalize_name, re.findall(r"[\w.-]*\w", cause.message[:2000]))
+        return {*owners, self._installed.owner_of(cause.owner), *words, *(["numpy"] if cause.needs_other_numpy else [])}
+
+    def _damaged(self, owners: Sequence[str], cause: Cause) -> Iterator[RecordedRepair]:
+        """Yield the packages that have lost files, as when another that shared them was uninstalled."""
+        needed = (canonicalize_name(each.name) for owner in owners for each in self.requirements_of(owner))
+        tops = self._installed.having(cause.absent.partition(".")[0]) if cause.absent else []
+        for name in dict.fromkeys([*tops, *owners, *needed]):
+            if (lost := self._installed.lost_file(name)) and name != "torch":
+                why = f"it has lost {lost}"
+                extension = self.examined.extensions.get(name)
+                if repair := self.rebuild(extension, why) if extension and not extension.from_index else None:
+                    yield repair
+                elif not (extension and not extension.from_index):
+                    yield RecordedRepair(
+                        action="reinstall", target=f"{name}=={self._installed.versions[name]}", why=why
+                    )
+
+    def requirements_of(self, name: str, extras: Sequence[str] = ()) -> list[Requirement]:
+        package, stack = self._installed.distributions.get(name), self._stack
+        stated = parse_requirements(package.requires or ()) if package else []
+        return select_for_platform(stated, stack.platform, stack.python, extras)
+
+    def _limits(self, name: str, *, extras: bool = False) -> str:
+        """Return what the other installed packages ask of one. With `extras`, also what their options do."""
+        limits = SpecifierSet()
+        for other, package in self._installed.distributions.items():
+            if name.replace("-", "").lower() in re.sub(r"[-_.]", "", " ".join(package.requires or ())).lower():
+                options = package.metadata.get_all("Provides-Extra") or () if extras else ()
+                for needed in self.requirements_of(other, options):
+                    limits &= needed.specifier if canonicalize_name(needed.name) == name else SpecifierSet()
+        return str(limits)
+
+    def _search(self, stepper: Stepper, name: str, date: datetime | None, works: Works) -> RecordedRepair | None:
+        """Unlike a project's, its packages may also be too old."""
+        if release := stepper.newest_if_it_works(name, self._limits(name), works):
+            return RecordedRepair(action="upgrade", target=f"{name}=={release}")
+        return super()._search(stepper, name, date, works)
+
+    def _provide(self, module: str, why: str) -> RecordedRepair | None:
+        if module.partition(".")[0] in COMPANIONS:
+            return RecordedRepair(action="add", target=module.partition(".")[0], why=why)
+        repair = self._undeclared.repair_for(module, why)
+        if repair and repair.action == "record":
+            return RecordedRepair(action="build", target=str(self.probed.prober.root / repair.target), why=why)
+        return repair if repair and repair.target != "torch" else None
+
+    @property
+    def _stack(self) -> Stack:
+        return self.examined.stack
+
+    @property
+    def _installed(self) -> Installation:
+        return self.examined.installed
+
+    @property
+    def _may_restore(self) -> bool:
+        return True
+
+    @cached_property
+    def _index(self) -> IndexFitter:
+        return IndexFitter(self.client, self.probed.prober.root, host_glibc())
+
+    @cached_property
+    def _fixed(self) -> Collection[str]:
+        stack = (name for name in self._installed.versions if is_stack_package(name, "pypi"))
+        return {*stack, *self.examined.extensions}
+
+    @cached_property
+    def _undeclared(self) -> Undeclared:
+        return undeclared_in(self.probed.prober.root)
+
+    @cached_property
+    def _uses(self) -> list[tuple[RemovedName, str]]:
+        """A Python that imports is left as it is."""
+        return super()._uses if any(self.probed.first_faults()) else []

@@ -1,0 +1,248 @@
+"""doctor, fix, explain and `build -r` with --python, and real pip, uv and binaries. torch is a stand-in."""
+
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+from dataclasses import replace
+
+import pytest
+
+from provisioner.checks.extensions import misfits
+from provisioner.machine.extensions import find_extensions
+from provisioner.machine.installation import Installation
+from provisioner.machine.python import read_python
+from provisioner.rules.stack import Gpu
+from tests.support.cuda_wheels import cuda_wheel, on_index, shared_library
+from tests.support.existing_python import make_venv
+from tests.support.mirror import committed_files
+from tests.support.packages import SITE
+from tests.support.packages_wheels import LINUX, Wheel, publish_wheels
+from tests.support.trees import write_tree
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc on Linux")
+slow = pytest.mark.slow
+
+OLD, NEW = "_ZN3c104warnEv", "_ZN3c104warnEi"
+TAG = "cp{0}{1}-cp{0}{1}-".format(*sys.version_info) + LINUX
+
+
+@pytest.fixture(scope="module")
+def c10(tmp_path_factory):
+    """A torch library that has both symbols, to link against."""
+    folder = tmp_path_factory.mktemp("c10")
+    (folder / "libc10.so").write_bytes(shared_library(f"void {OLD}() {{}} void {NEW}() {{}}", "-Wl,-soname,libc10.so"))
+    return folder
+
+
+def needing(symbol, c10):
+    flags = (f"-L{c10}", "-lc10", "-Wl,-rpath,$ORIGIN/../torch/lib", "-Wl,-z,now")
+    return {"code": f"void {symbol}(); void use() {{ {symbol}(); }}", "flags": flags}
+
+
+@pytest.fixture(scope="module")
+def channels(channels, tmp_path_factory, c10):
+    folder = shutil.copytree(channels, tmp_path_factory.mktemp("fix") / "channels")
+    index = folder / "simple"
+    on_index(index, "xformers", "0.0.34", "xformers._C", requires=["torch==2.10.0"], **needing(NEW, c10))
+    wheels = [Wheel("hub", f"1.{minor}", code="fetch = 1" if 1 <= minor <= 3 else "") for minor in range(6)]
+    wheels += [Wheel("einops", "1.0"), Wheel("einops", "2.0", code="pack = 1"), Wheel("mystery", "1.0")]
+    if sys.version_info[:2] not in ((3, 11), (3, 12)):
+        wheels += [Wheel("torch", "2.10.0", TAG, ("nvidia-cuda-runtime-cu12==12.8.90",), "12.8")]
+        wheels += [Wheel("torchvision", "0.25.0", TAG, ("torch==2.10.0",))]
+    publish_wheels(index, wheels)
+    return folder
+
+
+@pytest.fixture
+def venv(tmp_path):
+    venv = make_venv(tmp_path / "venv", "2.10.0", "12.8")
+    library = shared_library(f"void {NEW}() {{}}", "-Wl,-soname,libc10.so")
+    write_tree(venv / SITE, {"torch/__init__.py": "", "torch/lib/libc10.so": library})
+    return venv
+
+
+@pytest.fixture
+def run(reader, folder, venv, tmp_path):
+    (tmp_path.parent / "bytecode").mkdir(exist_ok=True)
+    (write_tree(reader.home, {"provision": None}) / "provision/bytecode").symlink_to(tmp_path.parent / "bytecode")
+
+    def provision(verb, *arguments, expect=0, python=venv):
+        return reader.provision(verb, "--python", python, "--json", *arguments, cwd=folder, expect=expect)
+
+    return provision
+
+
+def put(venv, name, version, files=(), *, requires=(), origin=None):
+    """Install a package of Python files as pip would."""
+    info, files = f"{name}-{version}.dist-info", dict(files) or {f"{name}/__init__.py": ""}
+    files[f"{info}/METADATA"] = f"Name: {name}\nVersion: {version}\n" + "".join(
+        f"Requires-Dist: {each}\n" for each in requires
+    )
+    files |= {f"{info}/INSTALLER": "pip"} | ({f"{info}/direct_url.json": json.dumps(origin)} if origin else {})
+    write_tree(venv / SITE, files | {f"{info}/RECORD": "".join(f"{path},,\n" for path in (*files, f"{info}/RECORD"))})
+
+
+def put_compiled(venv, name, version, module, *, origin=None, requires=(), **options):
+    with zipfile.ZipFile(cuda_wheel(venv.parent / "wheels", name, version, module, **options)) as wheel:
+        files = {path: wheel.read(path) for path in wheel.namelist() if ".dist-info" not in path}
+    put(venv, name, version, files, origin=origin, requires=requires)
+
+
+def versions(venv):
+    return dict(info.stem.split("-") for info in (venv / SITE).glob("*.dist-info"))
+
+
+def state(venv):
+    return {path: data for path, data in committed_files(venv / SITE).items() if "__pycache__" not in path}
+
+
+def made(ran):
+    return [f"{each['action']} {each['target']}" for each in ran.json["repairs"]]
+
+
+def test_each_kind_of_misfit_is_read_from_the_files(venv, c10, tmp_path):
+    put_compiled(venv, "good", "1", "good._C", **needing(NEW, c10))
+    put_compiled(venv, "stale", "1", "stale._C", **needing(OLD, c10))
+    put_compiled(venv, "for_hopper", "1", "for_hopper._C", gpus=["9.0"], **needing(NEW, c10))
+    put_compiled(venv, "only_cpp", "1", "only_cpp._C", gpus=(), **needing(NEW, c10))
+    cpu = needing(NEW, c10)
+    cpu["code"] += 'const char* no = "Not compiled with GPU support";'
+    put_compiled(venv, "for_cpu", "1", "for_cpu._C", gpus=(), **cpu)
+    put(venv, "nunchaku", "0.16.1")
+    put(venv, "spconv", "2.3.8")
+    put(venv, "cupy_cuda11x", "13.0")
+    put(venv, "flash_attn", "2.8.3")
+    put(venv, "sageattention", "1.0.6")
+    put(venv, "gsplat", "1.5", {"gsplat/__init__.py": "", "gsplat/cuda/a.cu": ""})
+    put(venv, "clip", "1.0", requires=["torch"])
+
+    def editable(name, files):
+        folder = write_tree(tmp_path / name, files)
+        origin = {"url": folder.as_uri(), "dir_info": {"editable": True}}
+        put(venv, name, "1", {f"{name}-1.dist-info/top_level.txt": name}, origin=origin)
+
+    stale = (venv / SITE / "stale/_C.so").read_bytes()
+    editable("edited", {"edited/_C.so": stale})
+    editable("older", {"older/_C.cpython-38-x86_64-linux-gnu.so": stale})
+    editable("skipped", {"setup.py": "modules = [CUDAExtension('a', [])] if cuda else []"})
+    editable("plain", {"setup.py": "setup()"})
+    egg = write_tree(venv / SITE / "eggy-1-py3.egg", {"EGG-INFO/PKG-INFO": "Name: eggy\nVersion: 1", "eggy.so": stale})
+    write_tree(egg, {"EGG-INFO/top_level.txt": "eggy", "../easy-install.pth": str(egg)})
+
+    python = read_python(venv / "bin/python")
+    stack = replace(python.stack, gpus=(Gpu(capability=(8, 6)),))
+    found = misfits(python, find_extensions(python, Installation.of(python)), stack)
+    assert {name: misfit.cause for name, misfit in found.items()} == {
+        **dict.fromkeys(["stale", "edited", "eggy"], "binary-torch-mismatch"),
+        **dict.fromkeys(["for-cpu", "spconv", "flash-attn", "skipped"], "built-without-cuda"),
+        "for-hopper": "binary-missing-gpu-arch",
+        "nunchaku": "wrong-package-same-name",
+        "cupy-cuda11x": "binary-cuda-runtime-mismatch",
+        "older": "wheel-wrong-platform",
+    }
+
+
+@slow
+def test_an_upgrade_of_torch_is_seen_explained_and_mended_after_the_plan(run, venv, c10, folder):
+    put_compiled(venv, "xformers", "0.0.30", "xformers._C", **needing(OLD, c10))
+    fix, before = f"provision fix --python {venv}/bin/python", state(venv)
+    [seen] = [each for each in run("doctor", expect=None).json["findings"] if "xformers" in each["summary"]]
+    assert (seen["cause"], seen["fix"]) == ("binary-torch-mismatch", fix)
+    for log in ("AssertionError: The fast kernels could not be loaded", "DLL load failed while importing _C\nxformers"):
+        [finding] = run("explain", write_tree(folder, {"log": log}) / "log").json["findings"]
+        assert (finding["cause"], finding["fix"]) == ("binary-torch-mismatch", fix)
+    for flags in ((), ("--dry-run", "--yes")):
+        ran = run("fix", *flags, expect=1)
+        assert made(ran) == ["rebuild xformers"] and state(venv) == before
+        assert ran.json["findings"][0]["fix"].count("--yes") == 1 and "--dry-run" not in ran.json["findings"][0]["fix"]
+    assert made(run("fix", "--yes")) == ["rebuild xformers"] and versions(venv)["xformers"] == "0.0.34"
+    assert not made(run("fix"))
+
+
+@slow
+def test_a_cpu_torch_is_replaced_with_its_companions_unless_an_extension_cannot_follow(run, venv, c10, folder):
+    shutil.rmtree(next((venv / SITE).glob("torch-*")))
+    files = {"torch/version.py": "__version__ = '2.10.0+cpu'\ncuda = None", "torch/__init__.py": ""}
+    put(
+        venv, "torch", "2.10.0+cpu", files | {"torch/lib/libc10.so": (venv / SITE / "torch/lib/libc10.so").read_bytes()}
+    )
+    put(venv, "torchvision", "0.25.0+cpu")
+    put_compiled(venv, "orphan", "1", "orphan._C", **needing(NEW, c10))
+    write_tree(folder, {"log": "OSError: CUDA_HOME environment variable is not set."})
+    assert run("explain", "log").causes == ["torch-cpu-only"]
+    before = state(venv)
+    failed = run("fix", "--yes", expect=1)
+    assert "orphan" in failed.json["findings"][0]["summary"] and not made(failed) and state(venv) == before
+
+    shutil.rmtree(venv / SITE / "orphan-1.dist-info")
+    assert made(run("fix", "--yes")) == ["install torch 2.10.0 for CUDA 12.8, with torchvision"]
+    assert {"torch": "2.10.0", "torchvision": "0.25.0"}.items() < versions(venv).items()
+    assert "nvidia_cuda_runtime_cu12" in versions(venv)
+
+
+@slow
+def test_what_a_module_needs_is_added_moved_and_restored_and_no_name_is_guessed(run, venv, folder):
+    code = "from hub import fetch\nfrom einops import pack\nfrom collections import Mapping\nimport mystery.version"
+    put(venv, "app", "1", {"app/__init__.py": code}, requires=["mystery"])
+    put(venv, "hub", "1.5")
+    put(venv, "einops", "1.0")
+    assert sorted(made(run("fix", "--yes", "--entry", "app"))) == [
+        "add mystery",
+        "hold hub<=1.3",
+        "restore collections.Mapping",
+        "upgrade einops==2.0",
+    ]
+    subprocess.run([venv / "bin/python", "-c", "import app"], check=True)
+    (venv / SITE / "mystery/version.py").unlink()
+    assert made(run("fix", "--yes", "--entry", "app")) == ["reinstall mystery==1.0"]
+    before = state(venv)
+    write_tree(folder, {"main.py": "import lpips_fork"})
+    assert "stranger" in run("fix", "--yes", "--entry", "main.py", expect=1).json["findings"][0]["fix"]
+    assert run("fix", "--entry", "no such.py", expect=2) and state(venv) == before
+
+
+@slow
+def test_explain_names_the_true_source_of_an_absent_package(run, venv, folder):
+    write_tree(folder, {"ops/setup.py": "setup(name='cloud_ops', ext_modules=[])", "README.md": ""})
+    for log, target in (
+        ("Version: Package 'nunchaku' not found.", "nunchaku"),
+        ("ImportError: No module named 'cloud_ops'", "./ops"),
+    ):
+        [finding] = run("explain", write_tree(folder, {"log": log}) / "log").json["findings"]
+        assert finding["fix"] == f"provision build --python {venv}/bin/python {target}"
+    put(venv, "nunchaku", "0.16.1")
+    write_tree(folder, {"log": "ModuleNotFoundError: No module named 'nunchaku.lora'"})
+    assert run("explain", "log").causes == ["wrong-package-same-name"]
+
+
+@slow
+def test_a_requirements_file_is_taken_whole_and_recorded_for_uv(reader, mirror, run, venv, folder):
+    listed = "\ufefftorch\r\nXformers  # fast\r\n-r more.txt\r\nflash-attn; sys_platform == 'darwin'\r\n"
+    project = f'[project]\nname = "app"\nversion = "1"\nrequires-python = "==3.{sys.version_info[1]}.*"\n'
+    write_tree(folder, {"r.txt": listed, "more.txt": "einops<2", "pyproject.toml": project, "bad.txt": "a b c"})
+    assert "compiles nothing" in run("build", expect=2).stderr
+    assert "bad.txt:1" in run("build", "-r", "bad.txt", expect=2).stderr
+
+    own = shutil.move(venv, folder / ".venv")
+    reader.env |= {"UV_DEFAULT_INDEX": f"{mirror.url}simple", "UV_CACHE_DIR": reader.home / "uv"}
+    reader.run(sys.executable, "-m", "uv", "lock", cwd=folder, VIRTUAL_ENV=None)
+    inactive = reader.provision("build", "-r", "r.txt", "--json", cwd=folder, env={"VIRTUAL_ENV": None}, expect=2)
+    assert inactive.json["findings"][0]["fix"].endswith(f"--python {own}/bin/python")
+    assert "uv-sync-removes" in run("build", "-r", "r.txt", python=own).causes
+    assert versions(own) == {"einops": "1.0", "xformers": "0.0.34", "torch": "2.10.0"}
+    assert "xformers" not in (folder / "pyproject.toml").read_text()
+    run("build", "xformers", "--yes", python=own)
+    reader.run(sys.executable, "-m", "uv", "sync", cwd=folder, VIRTUAL_ENV=None)
+    assert "xformers" in versions(own) and "einops" not in versions(own)
+
+
+def test_a_kernel_starts_its_python_through_run(run, venv, tmp_path):
+    assert "pip install ipykernel" in run("export", "kernel", expect=4).json["findings"][0]["fix"]
+    paths = f"def jupyter_data_dir(): return {str(tmp_path / 'jupyter é')!r}"
+    write_tree(venv / SITE, {"ipykernel.py": "", "jupyter_core/paths.py": paths})
+    run("export", "kernel")
+    [file] = (tmp_path / "jupyter é").glob("kernels/*/kernel.json")
+    python = str(venv / "bin/python")
+    assert json.loads(file.read_text())["argv"][3:9] == ["run", "--python", python, python, "-m", "ipykernel_launcher"]
