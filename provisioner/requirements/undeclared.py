@@ -12,6 +12,7 @@ from packaging.utils import canonicalize_name
 
 from provisioner.repairs import RecordedRepair
 from provisioner.rules.known_packages import KnownPackages, is_ever_standard, known_packages
+from provisioner.rules.removed_python import removed_names
 from provisioner.rules.requirement_syntax import name_in
 from provisioner.rules.stack import is_stack_package
 from provisioner.scan.declarations import family_of, read_declarations, without_outranked
@@ -22,6 +23,7 @@ from provisioner.scan.package import Package
 from provisioner.scan.pip_file import Entry
 from provisioner.scan.repository import Repo, folder_of, read_repo
 from provisioner.scan.tree import Tree
+from provisioner.scan.uses import removed_uses
 
 # Every stack has these, since torch or the build tools need them.
 _IN_EVERY_STACK = (
@@ -84,7 +86,21 @@ class Undeclared:
         for needed in self.unprovided(entry_points, found):
             if (repair := self.repair_for(needed.name, f"{needed.place} imports {needed.module}")) and repair.target:
                 found.setdefault(family_of(Entry("", 0, "pip", repair.target)) or repair.target, repair)
-        return list(found.values())
+        return [*found.values(), *self._holds(entry_points, found)]
+
+    def _holds(self, entry_points: Sequence[str], added: Collection[str]) -> Iterable[RecordedRepair]:
+        """Hold each package that is asked for without limits at the generation that the code is written for."""
+        unlimited = {*added, *(each.name for each in self.repo.requirements.packages if not each.version)}
+        unlimited -= {*self.others, *(each.name for each in self.repo.requirements.packages if each.version)}
+        holds: dict[str, RecordedRepair] = {}
+        wanted = unlimited & {row.gone.name for row in removed_names().values() if row.hold}
+        for source in filter(None, map(self.tree.read, self.code.reached(entry_points) if wanted else ())):
+            for row, line in (use for use in removed_uses(source) if use[0].hold and use[0].gone.name in wanted):
+                why = f"{source.path}:{line} uses {row.name}, which {row.since} does not have"
+                holds.setdefault(
+                    row.since, RecordedRepair(action="hold", target=f"{row.gone.name}<{row.first}", why=why)
+                )
+        return holds.values()
 
     def unprovided(
         self, entry_points: Sequence[str], added: Iterable[str] = (), without: Collection[str] = ()

@@ -17,11 +17,17 @@ class RemovedName:
     equivalent: str = ""
     """An expression that means exactly the same, if there is one."""
     advice: str = ""
+    hold: bool = False
+    """Whether its package is to be held at a release that still has it."""
+
+    @property
+    def first(self) -> str:
+        """The first release without it."""
+        return next(clause.version for clause in self.gone.specifier if clause.operator == ">=")
 
     @property
     def since(self) -> str:
-        first = next(clause.version for clause in self.gone.specifier if clause.operator == ">=")
-        return f"{self.gone.name} {first}"
+        return f"{self.gone.name} {self.first}"
 
     def is_gone(self, installed: Mapping[str, str]) -> bool:
         release = parse_release(installed.get(self.gone.name, ""))
@@ -36,7 +42,8 @@ def removed_names() -> dict[str, RemovedName]:
         found |= {
             name: RemovedName(name=name, gone=gone, equivalent=text) for name, text in row.get("exact", {}).items()
         }
-        found |= {name: RemovedName(name=name, gone=gone, advice=text) for name, text in row.get("inexact", {}).items()}
+        for name, text in row.get("inexact", {}).items():
+            found[name] = RemovedName(name=name, gone=gone, advice=text, hold=row.get("hold", False))
     return found
 
 

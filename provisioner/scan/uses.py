@@ -36,11 +36,11 @@ def _may_use() -> re.Pattern[str]:
     paths = [re.findall(r"\w+", re.sub(r"[(\[].*", "", name)) for name in removed_names()]
     numpy = "|".join(path[1] for path in paths if path[0] == "numpy")
     # Words as common as "save" and "load" are looked for with their module.
-    words = {path[-1] for path in paths if path[0] not in ("numpy", "collections") and "jit" not in path}
+    words = {path[-1] for path in paths if path[0] not in ("numpy", "collections", "mmcv") and "jit" not in path}
     others = "|".join(words - {"load", "__version__"})
     return re.compile(
         rf"\b(?:(?:np|numpy)\.(?:{numpy})\b|from (?:numpy|collections) import|collections\.[A-Z]"
-        rf"|torch\.load\b|jit\b|__version__\[|(?:{others})\b)"
+        rf"|torch\.load\b|jit\b|mmcv\b|__version__\[|(?:{others})\b)"
     )
 
 

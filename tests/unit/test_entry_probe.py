@@ -17,6 +17,7 @@ from provisioner.extensions.jit import jit_folders, port_jit_sources
 from provisioner.machine.probe import Start, probe_start
 from provisioner.portable import restoring
 from provisioner.requirements.stepping import newest_that_works
+from provisioner.requirements.undeclared import undeclared_in
 from provisioner.rules.removed_python import equivalents
 from provisioner.rules.stack import Stack
 from provisioner.scan.source import SourceFile
@@ -190,3 +191,9 @@ def test_two_editable_packages_share_a_namespace(tmp_path):
         add_finder(site, name, {"space": tmp_path / name / "space"})
     code = f"import site; site.addsitedir({str(site)!r}); import space.one, space.two"
     assert subprocess.run([sys.executable, "-c", code], cwd=site).returncode == 0
+
+
+@pytest.mark.parametrize(("listed", "held"), [("mmcv", ["mmcv<2"]), ("mmcv>=2", []), ("mmcv-full", [])])
+def test_a_package_with_no_limits_is_held_at_the_generation_that_the_code_uses(tmp_path, listed, held):
+    write_tree(tmp_path, {"requirements.txt": listed, "run.py": "import mmcv\ndef main(): mmcv.Config.fromfile('a')"})
+    assert [each.target for each in undeclared_in(tmp_path).repairs(["run.py"])] == held
