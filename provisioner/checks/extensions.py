@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from packaging.requirements import Requirement
-
 from provisioner.findings import Finding, join_lines
 from provisioner.machine.binaries import host_glibc, refuses_gpus, torch_lacks
 from provisioner.machine.extensions import InstalledExtension
@@ -13,10 +11,8 @@ from provisioner.machine.python import InstalledPackage, Python, installed_packa
 from provisioner.repairs import FixPython, with_repair
 from provisioner.rules.binary_fit import Host, Misfit, binaries_misfit, device_code, label_misfit, uses_cxx11_abi
 from provisioner.rules.known_packages import ON_INDEX, KnownPackage, known_packages
-from provisioner.rules.requirement_syntax import parse_release
 from provisioner.rules.stack import COMPANIONS, Stack
 from provisioner.rules.versions import dotted, version
-from provisioner.rules.wanted import Wanted
 from provisioner.scan.tree import Tree
 
 NAMESAKE = "wrong-package-same-name"
@@ -86,7 +82,7 @@ def _misfit(extension: InstalledExtension, stated: InstalledPackage | None, host
     if misfit := label_misfit(label, host) or _variant_misfit(extension, row, host.stack):
         return misfit
     # A fork keeps its kernels where it likes, and so does a release that the catalogue does not describe.
-    is_usual = row and not device_code(binaries) and _is_described(extension, row, host.stack)
+    is_usual = row and not device_code(binaries) and row.describes(extension.name, extension.version)
     is_jit = extension.ships_kernels and not binaries
     blank = KnownPackage(name=extension.name, any_gpu=bool(row and row.any_gpu) or extension.name in COMPANIONS)
     if misfit := binaries_misfit(binaries, host, row if row and is_usual and not is_jit else blank):
@@ -110,13 +106,6 @@ def _variant_misfit(extension: InstalledExtension, row: KnownPackage | None, sta
     if cuda and version(cuda[1]) != stack.torch_cuda[:1]:
         return Misfit("binary-cuda-runtime-mismatch", f"it was made for CUDA {cuda[1]}")
     return None
-
-
-def _is_described(extension: InstalledExtension, row: KnownPackage, stack: Stack) -> bool:
-    release = parse_release(extension.version)
-    exact = Requirement(f"{row.name}=={release.public}" if release else row.name)
-    is_lite = extension.name.endswith("-lite")
-    return not (is_lite or Wanted.of(row, exact, stack, keep_variant=True).is_another_kind)
 
 
 def _leaves_out_kernels(extension: InstalledExtension) -> bool:

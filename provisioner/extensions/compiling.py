@@ -167,13 +167,16 @@ def compile_wheel(
             found = replace(found, unknown=found.unknown or f"{saved[0]} was saved during the build")
         elif references and _asks_git(observed) and references != fetch.references(original):
             found = replace(found, unknown=found.unknown or "a commit or a tag was made during the build")
-        faults = missing_kernels(place.folder, unpacked, binaries, observed, session.environment.variables)
+        package, variables = wheels.distribution(unpacked), session.environment.variables
+        faults = missing_kernels(place.folder, unpacked, binaries, observed, variables)
+        if (row := options.known.named(package.name)) and not row.describes(package.name, package.version):
+            faults = [replace(fault, severity="warning") for fault in faults]
         if errors(faults):
             raise CheckFailed.of([*faults, *port_advice(session, original, options)])
         warn(faults)
 
     wheels.pack(unpacked, into / wheel.name, compress=True)
-    package, names = wheels.distribution(unpacked), inputs.variable_names(observed)
+    names = inputs.variable_names(observed)
     return WheelRecord(
         name=package.name,
         version=package.version,

@@ -16,7 +16,7 @@ from provisioner.folders import user_cache
 from provisioner.rules.versions import Version
 from provisioner.scan.package import Package
 from provisioner.sources.extension import Archive, Folder, Git
-from provisioner.state import any_length, appearing_whole, content_digest, draft_folder, read_note, write_note
+from provisioner.state import appearing_whole, content_digest, draft_folder, read_note, write_note
 
 if TYPE_CHECKING:
     from provisioner.sources.client import IndexClient
@@ -175,7 +175,7 @@ def _download(source: Git | Archive, index: "IndexClient") -> str:
         else:
             from provisioner.sources.client import unpack
 
-            identity = unpack(source, index, any_length(folder), holder)
+            identity = unpack(source, index, folder, holder)
         with appearing_whole(_cache() / identity[:20]) as draft:
             draft.rmdir()
             folder.rename(draft)

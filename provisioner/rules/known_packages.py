@@ -116,6 +116,13 @@ class KnownPackage:
             return ""
         return self.folder or (f"git+{self.git}" if self.on_index and self.git else self.name)
 
+    def describes(self, name: str, release: str) -> bool:
+        """Tell whether the row holds for a distribution. Other releases, and lite ones, may have no kernels."""
+        from provisioner.rules.requirement_syntax import parse_limits, parse_release
+
+        parsed = parse_release(release)
+        return not name.endswith("-lite") and (not parsed or parse_limits(self.releases).contains(parsed.public, True))
+
     def is_rival(self, name: str) -> bool:
         """Tell whether another distribution installs the same modules."""
         return any(fnmatchcase(name, pattern) for pattern in self.rivals)

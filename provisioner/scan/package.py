@@ -1,5 +1,6 @@
 """What a folder's setup.py, setup.cfg and pyproject.toml say of the package in it."""
 
+import ast
 import os
 import posixpath
 import re
@@ -103,9 +104,10 @@ class Package:
     def starts_above(self) -> bool:
         """Whether its setup.py lies inside the package, and is written to be run from the folder above."""
         script, top = self.tree.setup_script(self.folder), (self.tree.root / self.folder).resolve()
-        if not (script and (top / "__init__.py").is_file()) or (top / top.name).exists():
+        if not (script and script.module and (top / "__init__.py").is_file()) or (top / top.name).exists():
             return False
-        paths = (posixpath.normpath(text.value) for text in script.texts or () if text.value.isprintable())
+        values = (node.value for node in ast.walk(script.module) if isinstance(node, ast.Constant))
+        paths = (posixpath.normpath(value) for value in values if isinstance(value, str) and value.isprintable())
         return any(path.startswith(f"{top.name}/") and os.path.exists(top.parent / path) for path in paths)
 
     @property

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime, timezone
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from urllib.parse import parse_qsl
 
 from packaging.metadata import parse_email
@@ -23,6 +23,7 @@ from unearth.errors import UnpackError
 from unearth.preparer import unpack_archive
 
 from provisioner.errors import BadInput, Unreachable
+from provisioner.portable.plan import WINDOWS
 from provisioner.redact import redact
 from provisioner.rules.requirement_syntax import parse_requirements
 from provisioner.rules.versions import Version, dotted
@@ -40,6 +41,7 @@ from provisioner.sources.index import (
 from provisioner.sources.logins import split_login
 from provisioner.sources.mirrors import addresses, show_sources
 from provisioner.sources.transport import JSON, NotCached, Transport
+from provisioner.state import any_length
 
 _ARCHIVE = re.compile(r"(?i)(.+?)-(v?[0-9][^-]*(?:-[0-9]+)?)\.(?:tar\.gz|tgz|tar\.bz2|tar\.xz|tar|zip)")
 # A folder that holds one of these is a store of public packages, whatever else it holds.
@@ -352,10 +354,30 @@ def unpack(source: Archive, index: IndexClient, folder: Path, downloads: Path) -
     with path.open("wb") as file:
         sha256 = index.transport.copy(url, [f"sha256:{source.sha256}"] if source.sha256 else hashes, file)
     try:
-        unpack_archive(path, folder)
+        (_unpack_at_any_length if WINDOWS else unpack_archive)(path, folder)
     except (UnpackError, tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
         raise BadInput(f"{name} is not an archive that can be read", evidence=str(error)) from None
     return sha256
+
+
+def _unpack_at_any_length(archive: Path, folder: Path) -> None:
+    """Unpack without links, which Windows reserves for administrators. unearth stops at 260 characters there."""
+    unpacked = any_length(archive.with_name("unpacked"))
+    if zipfile.is_zipfile(archive):
+        with zipfile.ZipFile(archive) as zipped:
+            zipped.extractall(unpacked)
+    else:
+        with tarfile.open(archive) as tar:
+            for member in tar:
+                name = PureWindowsPath(member.name)
+                if name.anchor or ".." in name.parts:
+                    raise UnpackError(f"{member.name} leads out of its folder")
+                if member.isfile() and (content := tar.extractfile(member)):
+                    (unpacked / name).parent.mkdir(parents=True, exist_ok=True)
+                    (unpacked / name).write_bytes(content.read())
+    tops = list(unpacked.glob("*"))
+    for entry in list(tops[0].iterdir()) if len(tops) == 1 and tops[0].is_dir() else tops:
+        entry.rename(folder / entry.name)
 
 
 def url_hashes(url: str) -> list[str]:

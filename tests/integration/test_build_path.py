@@ -210,6 +210,13 @@ def test_kernels_that_were_left_out_fail_the_build(own, files, fix):
     assert own.installed() == ["torch-2.5.1"]
 
 
+def test_a_release_that_its_makers_publish_without_kernels_is_no_failure(own):
+    own.build(
+        write_tree(own.folder / "old", package(name="mmcv", module="mmcv._C") | KERNEL), WheelDir(own.folder / "out")
+    )
+    assert ("built-without-cuda", "warning") in [(warning.cause, warning.severity) for warning in own.warnings]
+
+
 def test_kernels_that_are_compiled_on_first_use_or_belong_to_another_package_are_no_failure(own):
     jit = {"ops/later.py": "from torch.utils.cpp_extension import load"}
     own.build(write_tree(own.folder / "jit", package() | KERNEL | jit), WheelDir(own.folder / "out"))
@@ -271,7 +278,9 @@ def test_a_library_of_operators_is_left_to_its_package(lab):
 
 @pytest.mark.parametrize("port", [False, True])
 def test_a_setup_script_inside_its_package_runs_from_the_folder_above(lab, port):
-    script = "from helper import WORD\nopen('ops/made.py', 'w').write(WORD + open('./ops/VERSION').read())"
+    script = (
+        "from helper import WORD\nwith open('./ops/VERSION') as f:\n open('ops/made.py', 'w').write(WORD + f.read())"
+    )
     files = package(script=script) | {"README.md": "", "ops/VERSION": "2", "ops/helper.py": "WORD = 'word = '"}
     files |= {"ops/setup.py": files.pop("setup.py"), "ops/__init__.py": "from .made import word"}
     top = write_tree(lab.folder / "top", files)
