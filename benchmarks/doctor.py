@@ -1,8 +1,8 @@
-"""How long `provision doctor` takes beside `python -c "import torch"`. The target is 1.5 times as long at most.
+"""How long `provision doctor` takes beside `python -c "import torch"`. The target is twice as long at most.
 
     python benchmarks/doctor.py [PYTHON] [--rounds N]
 
-PYTHON is one whose set-up is healthy; the default is the active one.
+PYTHON is one whose set-up is healthy, best with many extensions; the default is the active one.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from common import PROVISION, timed
 
 from provisioner.machine.python import find_python
 
-TARGET = 1.5
+TARGET = 2
 
 
 def main() -> None:

@@ -31,6 +31,7 @@ _KINDS = {".py": "import json\nimport torch\n", ".h": "#pragma once\n", ".json":
 def write_repository(root: Path) -> None:
     folders = [root, *(root / "libs" / f"lib{number}" for number in range(4))]
     files = {root / "requirements.txt": "tqdm\n" + "".join(f"./libs/{folder.name}\n" for folder in folders[1:])}
+    files[root / "train.py"] = "import torch, tqdm\nimport ops0._C, ops1._C, ops2._C, ops3._C, ops4._C\n"
     for number, folder in enumerate(folders):
         name = f"ops{number}"
         files |= {folder / "setup.py": _SETUP.format(name), folder / "module.c": _MODULE}
@@ -51,12 +52,11 @@ def main() -> int:
         root = Path(scratch, "repository")
         os.environ.update(CONDA_OVERRIDE_CUDA=cuda, PROVISION_WHEELS=str(Path(scratch, "store")))
         write_repository(root)
-        timed([*PROVISION, "create", "--build", "--cuda", cuda, "--gpu", "8.6"], root)
-        statuses = [
-            entry["status"] for entry in json.loads(timed([*PROVISION, "install", "--json"], root)[1])["extensions"]
-        ]
-        if statuses != ["current"] * 5:
-            sys.exit(f"five extensions should be current, and they are {statuses}")
+        timed([*PROVISION, "create", "--build", "--cuda", cuda, "--gpu", "8.6", "--entry", "train.py"], root)
+        report = json.loads(timed([*PROVISION, "install", "--json"], root)[1])
+        statuses = [entry["status"] for entry in (*report["extensions"], *report["entry_points"])]
+        if statuses != [*["current"] * 5, "imports"]:
+            sys.exit(f"five extensions should be current and the script should import, and they are {statuses}")
         pixi = get_pixi(project_in(root).manifest).program
         # The two take turns, so that a busy moment costs both.
         pairs = [

@@ -84,3 +84,31 @@ jobs:
       - name: CMake and torch's JIT
         working-directory: ${{ env.PROJECT }}
         run: provision verify --full
+
+  embedded:
+    name: an embedded Python, as in ComfyUI's portable build
+    runs-on: windows-2022
+    timeout-minutes: 90
+    env:
+      EMBEDDED: C:\Comfy UI\python_embeded
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python -m pip install .
+      - name: Unpack it, and give it the index's torch, which on Windows is for the CPU
+        run: |
+          Invoke-WebRequest https://www.python.org/ftp/python/3.12.10/python-3.12.10-embed-amd64.zip -OutFile python.zip
+          Expand-Archive python.zip $env:EMBEDDED
+          Add-Content "$env:EMBEDDED\python312._pth" "import site"
+          python -m pip --python "$env:EMBEDDED\python.exe" install torch torchvision triton-windows
+      - name: Replace torch, and copy the headers that Triton needs
+        run: provision fix --python $env:EMBEDDED --gpu 8.6 --yes
+      - name: Compile a package, which goes without ninja
+        run: provision build --python $env:EMBEDDED --gpu 8.6 --force torch-scatter
+      - name: Import it as the application would
+        run: |
+          & "$env:EMBEDDED\python.exe" -s -c "import torch, torch_scatter; assert torch.version.cuda"
+          if ($LASTEXITCODE -or -not (Test-Path "$env:EMBEDDED\Include\Python.h")) { exit 1 }
+      - run: provision run --python $env:EMBEDDED --gpu 8.6 pip list

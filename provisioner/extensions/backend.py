@@ -21,7 +21,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from provisioner import toml
-from provisioner.errors import BadInput
+from provisioner.errors import BadInput, CheckFailed, NetworkOrDisk
 from provisioner.extensions import pip, wheels
 from provisioner.extensions.request import Options, Warn, architectures
 from provisioner.extensions.requirements import Installed, applicable, sort_requirements
@@ -348,7 +348,7 @@ def _setuptools(declared: Sequence[str], imported: set[str], installed: Installe
     in a way that torch does not intercept, so a build without ninja gives its .cu files to cl.
     """
     wishes = [wish for wish in applicable(declared, installed.markers) if wish.name.lower() == "setuptools"]
-    cap = ",<84" if installed.markers["sys_platform"] == "win32" else ""
+    cap = ",<84" if installed.markers.get("sys_platform") == "win32" else ""
 
     def allowed(release: str) -> bool:
         return all(wish.specifier.contains(release) for wish in wishes)
@@ -375,7 +375,13 @@ def tools_folder(session: Session, requirements: Sequence[str], index: "IndexCli
     # A tool may be another version of something installed, since it only stands in front of it during the build.
     installed = session.installed()
     free = replace(installed, locked=installed.locked & set(_COMPILED_AGAINST))
-    pins = pip.resolve(session, requirements, free, index)
+    try:
+        pins = pip.resolve(session, requirements, free, index)
+    except (CheckFailed, NetworkOrDisk) as error:
+        # pip's advice is about a package's own requirements, which can be left out.
+        summary, first = f"could not get the build tools {', '.join(requirements)}", error.findings[0]
+        fix = "run it again without --offline" if index.offline else "check the network and the Python index"
+        raise type(error).of([replace(first, summary=summary, fix=fix)]) from None
     log.info("fetching build tools, which stay outside the environment: %s", ", ".join(pins))
     with appearing_whole(folder) as draft:
         if pins:

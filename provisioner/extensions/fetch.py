@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -149,9 +150,15 @@ def _pin_git(source: Git, index: "IndexClient") -> dict[str, str]:
     return {"revision": remote_commit(source) or _download(source, index)}
 
 
+@cache
+def _hash_at_url(source: Archive, index: "IndexClient") -> str:
+    """Only a download tells, so a command asks once."""
+    return _download(source, index)
+
+
 def _pin_archive(source: Archive, index: "IndexClient", python: Version) -> dict[str, str]:
     if "://" in source.requirement:
-        return {"sha256": _download(source, index)}
+        return {"sha256": _hash_at_url(source, index)}
     from provisioner.sources.client import find_archive
 
     best, wanted = find_archive(source, index, python), Requirement(source.requirement)

@@ -80,17 +80,21 @@ class Pixi:
 
         Older ones cannot read the setting for that, so it is in the manifest only while a lock is made.
         """
-        text = self.manifest.read_bytes() if verb == "lock" and self.version >= _OVERLAYS_NAME_MAP else b""
-        alone = rb'\1{ location = "\2", mapping-mode = "replace" }'
-        changed = re.sub(rb'(?<!location)( = )"(%s)"' % re.escape(NAME_MAP).encode(), alone, text)
-        if changed == text:
+        if verb != "lock" or self.version < _OVERLAYS_NAME_MAP:
             yield
             return
-        self.manifest.write_bytes(changed)
+        plain, table = f'= "{NAME_MAP}"', f'= {{ location="{NAME_MAP}", mapping-mode="replace" }}'
+        self._replace_in_manifest(plain, table)
         try:
             yield
         finally:
-            self.manifest.write_bytes(text)
+            self._replace_in_manifest(table, plain)
+
+    def _replace_in_manifest(self, old: str, new: str) -> None:
+        """Read it afresh, since it may have been saved meanwhile."""
+        text = self.manifest.read_bytes()
+        if old.encode() in text and b'location = "' + NAME_MAP.encode() not in text:
+            self.manifest.write_bytes(text.replace(old.encode(), new.encode()))
 
     def run(self, verb: str, *arguments: str) -> str:
         result = self.attempt(verb, *arguments)

@@ -3,11 +3,14 @@
 import os
 import re
 import shutil
+import sys
 
 import pytest
+import tomlkit
 
 from provisioner.pixi.lock import read_lock
-from provisioner.pixi.runner import pixi_version
+from provisioner.pixi.runner import Pixi, pixi_version
+from provisioner.pixi.text import NAME_MAP
 from tests.support.mirror import committed_files
 from tests.support.team import INSTALL, append, edit
 
@@ -86,3 +89,16 @@ def test_the_caches_are_looked_for_where_pixi_puts_them(user, clone):
     assert list(user.home.glob("root/pkgs/ninja-*/"))
     shutil.rmtree(clone / ".pixi")
     user.provision(*INSTALL, "--offline", cwd=clone, expect=0)
+
+
+@pytest.mark.parametrize(("version", "modes"), [((0, 69), 0), ((0, 77), 1)])
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_a_newer_pixi_locks_with_our_name_map_alone_and_an_edit_meanwhile_is_kept(tmp_path, version, modes):
+    manifest, program = tmp_path / "pixi.toml", tmp_path / "pixi"
+    manifest.write_text(text := f'[workspace]\nconda-pypi-map = {{ conda-forge = "{NAME_MAP}" }}\n')
+    program.write_text('#!/bin/sh\ncat "$3"\necho "# saved" >>"$3"\n')
+    program.chmod(0o755)
+    seen = tomlkit.parse(Pixi(program, manifest, version).run("lock", "--no-install"))
+    table = {"location": NAME_MAP, "mapping-mode": "replace"}
+    assert seen["workspace"]["conda-pypi-map"] == {"conda-forge": table if modes else NAME_MAP}
+    assert manifest.read_text() == f"{text}# saved\n"

@@ -49,7 +49,9 @@ def _cuda(minor):
     return f"cuda-version {minor}.*"
 
 
-def _python(version):
+def _python(version, platform):
+    if platform == "win-64":
+        return Record("python", f"{version}.1", "0_cpython", files={"Lib/site-packages/README.txt": ""})
     real = Path(sys.executable).resolve()
     files = {
         f"bin/{Path(SITE).parent.name}": f'#!/bin/bash\nexec -a "$0" "{real}" "$@"\n',
@@ -84,7 +86,7 @@ def forge_toolkit(platform, nvcc):
 
 
 def conda_forge(platform):
-    yield from map(_python, ("3.10", "3.11", "3.12", "3.13"))
+    yield from (_python(version, platform) for version in ("3.10", "3.11", "3.12", "3.13"))
     for minor in ("11.7", "11.8", "12.0", "12.1", "12.4", "12.6", "12.8", "12.9", "13.0", "13.2"):
         yield Record("cuda-version", minor, constrains=(f"cudatoolkit {minor}.*", f"__cuda >={minor[:2]}"))
     for nvcc in ("12.0.76", "12.1.105", "12.4.131", "12.6.85", "12.8.93", "12.9.86", "13.0.88", "13.2.51"):

@@ -145,6 +145,12 @@ def test_build_tools_that_are_fetched(tmp_path, declared, script, versions, lack
     assert lacking_tools(declared, imported, installed(**versions))[0] == lacking
 
 
+@pytest.mark.parametrize(("platform", "lacking"), [("win32", ["setuptools<82,>=70.1"]), ("linux", [])])
+def test_on_windows_setuptools_84_is_not_used_since_it_gives_cuda_files_to_cl(platform, lacking):
+    present = replace(installed(setuptools="84.2.1"), markers={"sys_platform": platform})
+    assert lacking_tools([], set(), present)[0] == lacking
+
+
 def test_nothing_in_the_users_python_is_upgraded(tmp_path):
     own = installed(tmp_path, torch="2.5.1+cu118", tqdm="4.0")
     wanted = sort_requirements(

@@ -393,14 +393,19 @@ def test_everything_that_list_offers_without_consent_solves(resolve, provision, 
         assert [resolve(f"{flags} --torch {torch}") for torch in stack["other_torch"]]
 
 
-def toolchain(catalog, cuda, answer="", gpus=(), **options):
-    stack = Stack(
-        platform="linux-64", torch=(2, 6, 0), torch_cuda=cuda, torch_origin="wheel", python=(3, 12), gpus=gpus
-    )
+def toolchain(catalog, cuda, answer="", gpus=(), platform="linux-64", torch=(2, 6, 0), installed=dict, **options):
+    stack = Stack(platform=platform, torch=torch, torch_cuda=cuda, torch_origin="wheel", python=(3, 12), gpus=gpus)
     found = resolve_toolchain(
-        catalog, stack, ask=lambda extra: answer, installed=dict, command=lambda *more: " ".join(more), **options
+        catalog, stack, ask=lambda extra: answer, installed=installed, command=lambda *more: " ".join(more), **options
     )
-    return found.choices["linux-64"]
+    return found.choices[platform]
+
+
+def test_on_windows_a_torch_for_cuda_12_9_gets_nvcc_12_8_for_an_rtx_50_and_an_installed_one_needs_no_headers(catalog):
+    portable = {"platform": "win-64", "torch": (2, 8, 0), "gpus": (Gpu(capability=(12, 0)),)}
+    assert toolchain(catalog, (12, 9), **portable).stack.cuda[:2] == (12, 8)
+    own = {"toolkit": "system", "installed": lambda: {(12, 8): "nvcc"}, "dev_packages": ["libcublas-dev"]}
+    assert "libcublas-dev" not in toolchain(catalog, (12, 9), **portable, **own).packages
 
 
 def test_the_toolchain_of_an_existing_python_holds_no_python_torch_or_library(catalog):

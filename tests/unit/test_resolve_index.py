@@ -13,6 +13,7 @@ from provisioner.sources.index import Indexes, Source
 from provisioner.sources.mirrors import addresses, show_sources, without_mirrors
 from tests.support.mirror import Mirror
 from tests.support.packages_wheels import LINUX, PADDING, Wheel, publish_wheels
+from tests.support.trees import write_tree
 
 MIRRORS = {
     "https://index.test/simple": ["http://u:p@mirror.test/py/simple/"],
@@ -89,3 +90,12 @@ def test_a_torchvision_wheel_of_the_old_abi_beside_condas_torch_is_warned_of(tor
 def test_an_index_on_a_mirrors_server_keeps_its_address():
     lock = "- pypi: http://mirror.test/own/files/a.whl\n"
     assert without_mirrors(lock, MIRRORS, ["http://mirror.test/own/simple"]) == lock
+
+
+def test_a_page_of_html_may_date_its_files(tmp_path):
+    link = '<a href="torch-2.{0}-py3-none-any.whl" {1}>torch</a>'
+    page = link.format(8, 'data-upload-time="2025-08-06T10:00:00.12Z"') + link.format(9, "")
+    mirror = Mirror(write_tree(tmp_path, {"simple/torch/index.html": page}))
+    files = IndexClient(lambda: Indexes(main=(Source(f"{mirror.url}simple"),)), offline=False).files("torch")
+    mirror.stop()
+    assert {str(file.release): file.uploaded and file.uploaded.year for file in files} == {"2.8": 2025, "2.9": None}

@@ -220,6 +220,8 @@ def test_a_span_holds_everything_that_begins_with_its_ends(end, rest):
         (["NVIDIA H100 80GB HBM3", "GH200", "9.0a"], "9.0"),
         (["Tesla V100S-PCIE-32GB", "V100S"], "7.0"),
         (["GTX 1080 Ti", "TITAN X (Pascal)", "P40"], "6.1"),
+        (["GTX 960M", "GeForce GTX 950M", "940MX"], "5.0"),
+        (["GTX 960", "GTX 965M", "GTX 980M"], "5.2"),
     ],
 )
 def test_gpu_names(names, capability):

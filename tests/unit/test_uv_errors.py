@@ -46,3 +46,8 @@ def test_the_limits_that_packages_set():
 def test_a_lock_that_needs_an_install_is_told_from_a_conflict():
     assert error_of("needs-install").findings[0].cause == "lock-needs-install"
     assert error_of("conda-pin").findings[0].cause == "no-stack"
+
+
+def test_a_platform_is_found_in_the_longer_name_that_a_newer_pixi_gives_it():
+    detail = error_of("conda-pin").detail.replace("'linux-64'", "'win-64-cuda-13'")
+    assert parse_lock_failure(detail).platform == "win-64"
