@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 from packaging.requirements import Requirement as Parsed
@@ -207,9 +208,7 @@ class _Settling:
             why = f"it requires {needed}, which pixi would take from the index"
             self.locking.change(platform, lambda each: leave_out(each, why) if each in rows else each)
             raise _Changed
-        log.info(
-            "%s is recorded as an extension, since it requires %s, which is not locked from the index", parent, needed
-        )
+        _announce_lift(parent, needed)
         client = self.fitting.index.client
         exact = f"{parent}=={wheel.release if wheel else release}"
         source = Archive(exact, client.sha256(wheel), is_wheel=True) if wheel else Archive(exact)
@@ -277,3 +276,9 @@ class _Settling:
         if "path" in table:
             return f"{start} @ {(self.manifest.project.root / str(table['path'])).as_uri()}"
         return f"{start} @ {table['url']}" if "url" in table else start + str(table["version"]).removeprefix("*")
+
+
+@cache
+def _announce_lift(parent: str, needed: str) -> None:
+    """Say it once, although each round of repairs settles the requirements again."""
+    log.info("%s is recorded as an extension, since it requires %s, which is not locked from the index", parent, needed)

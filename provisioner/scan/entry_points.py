@@ -18,7 +18,7 @@ _STARTS = re.compile(
     r"(?i)(?:^|_)(?:demo|infer|gen(?:erate)?(?:_|$)|sample|test|eval|run(?:_|$)|render|example|predict|cli)"
 )
 _ASIDE = re.compile(
-    r"(?i)^data/|convert|scrape|export|prepar|process|download|visual|analy[sz]|bench|submitit|slurm|dataset|onnx|install|hubconf|blender"
+    r"(?i)^data/|convert|scrape|export|prepar|process|download|visual|analy[sz]|bench|submitit|slurm|dataset|onnx|install|hubconf|blender|(?:^|/)cog_"
 )
 _CONSOLE_SCRIPT = re.compile(r"""[\w-]+["']?\s*=\s*["']?([A-Za-z_][\w.]*):[\w.]+""")
 

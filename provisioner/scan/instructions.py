@@ -291,7 +291,7 @@ class _Reader:
         self.found.entries[place.weight].append(replace(entry, variables=tuple(variables)))
 
     def _is_own(self, name: str) -> bool:
-        return canonicalize_name(name) in self._own_names
+        return _letters(name) in self._own_names
 
     @cached_property
     def _own_names(self) -> set[str]:
@@ -301,7 +301,14 @@ class _Reader:
         origins = re.findall(r"(?m)^\s*url\s*=.*/([^/\s]+?)(?:\.git)?/?\s*$", config.text)[:1] if config else []
         packages = [name for name in tree.names_in(".") if "__init__.py" in tree.names_in(name)]
         packages = [name for name in packages if not known_packages().providing(name)]
-        return set(map(canonicalize_name, [tree.root.resolve().name, Package(tree).name, *origins, *packages]))
+        # A downloaded archive's folder ends with the branch.
+        folder = re.sub(r"-(?:main|master)$", "", tree.root.resolve().name)
+        return set(map(_letters, [folder, Package(tree).name, *origins, *packages])) - {""}
+
+
+def _letters(name: str) -> str:
+    """A repository and its package often differ only in dashes, as Real-ESRGAN and realesrgan do."""
+    return canonicalize_name(name).replace("-", "")
 
 
 def _list_items(passage: Passage, path: str) -> Iterator[Entry]:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _BYPASSES_LOCK = re.compile(r"\b(?:pip3?|conda|mamba|uv)\b|--python\b|provision create|(?:re)?install ")
 _IMPORT_FAULT = re.compile(r"(?m)^(?:ModuleNotFoundError|ImportError|AttributeError: module)\b.*")
-_MISSING = re.compile(r"No module named ['\"]?(\w+)")
+_MISSING = re.compile(r"No module named ['\"]?(\w+)(\.?)")
 _NOT_FOUND = re.compile(
     r"(?i)\b([a-z][\w-]+)['\"`]? (?:package |module )?(?:is |was )?not (?:found|installed|available)"
 )
@@ -95,7 +95,8 @@ def _absent_package(text: str, machine: "Machine", read: Finding) -> Finding | N
     from provisioner.requirements.undeclared import undeclared_in
 
     present = {module for each in machine.extensions for module in each.modules} | set(machine.packages)
-    for name in [*_MISSING.findall(text)[-1:], *_NOT_FOUND.findall(text)[:5] * (read.cause == "inconclusive")]:
+    missing = [name for name, _ in _MISSING.findall(text)[-1:]]
+    for name in [*missing, *_NOT_FOUND.findall(text)[:5] * (read.cause == "inconclusive")]:
         row, repair = known_packages().special(name), undeclared_in(Path.cwd()).repair_for(name, "")
         target = os.path.join(".", repair.target) if repair and repair.action == "record" else ""
         target = target or (row.name if row and not row.forks_of else "")
@@ -121,6 +122,7 @@ def _for_nearest_project(findings: Sequence[Finding], text: str) -> list[Finding
         return list(findings)
     last = [*_IMPORT_FAULT.findall(text)][-1:]
     missing = _MISSING.search("".join(last))
-    package = settings.known.providing(missing[1]) if missing else None
+    # Where only a part is missing, the package is there, and may be the repository's own.
+    package = settings.known.providing(missing[1]) if missing and not missing[2] else None
     fix = settings.known.to_add([package]).command if package and not package.forks_of else "provision fix"
     return [each.with_fix(fix) if last or _BYPASSES_LOCK.search(each.fix) else each for each in findings]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
+from provisioner import process
 from provisioner.errors import BadInput
 from provisioner.install import installed
 from provisioner.project.locked import Locked
@@ -20,7 +21,7 @@ from provisioner.workflows.repairing import repair
 def fix(project: Project, entry_points: Sequence[str], context: Context) -> Ready:
     with working_in(project, dry_run=context.dry_run):
         stored = Locked.read(project)
-        targets = parse_entry_points(entry_points, project) or stored.settings.entry_points
+        targets = tuple(dict.fromkeys([*stored.settings.entry_points, *parse_entry_points(entry_points, project)]))
         targets = targets or tuple(read_undeclared(stored.manifest, stored.settings).entry_points().main)
         if not targets:
             raise BadInput("the project has no script or package to start", evidence="--entry names one")
@@ -37,6 +38,7 @@ def fix(project: Project, entry_points: Sequence[str], context: Context) -> Read
             ready = set_up(locked, context)
         if ready.probed and not ready.probed.runs:
             ready = replace(ready, probed=ready.probed.prober.probe(again=True))
+        approving = process.quote(["provision", "fix", "--yes", *(f"--entry={each}" for each in entry_points)])
         agreed = cache(lambda: context.yes or context.reporter.confirm("Make these repairs, and any that follow?"))
 
         def approve(repairs: Sequence[RecordedRepair]) -> bool:
@@ -44,4 +46,4 @@ def fix(project: Project, entry_points: Sequence[str], context: Context) -> Read
                 context.reporter.proposed(repairs)
             return not context.dry_run and agreed()
 
-        return repair(ready, again, context, approve=approve)
+        return repair(ready, again, context, approve=approve, approving=approving)

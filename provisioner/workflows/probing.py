@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-EXTENSIONS = "the extensions"
-"""They are probed like one more entry point, and named only if they fail."""
+EXTENSIONS = "an extension"
+"""The extensions are probed like one more entry point, which is named only if it fails."""
 _NOTE = "provision/probed.json"
 _MOST_HINTS = 300
 _P = TypeVar("_P", bound="Prober", covariant=True)

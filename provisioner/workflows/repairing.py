@@ -24,9 +24,17 @@ LockAgain = Callable[[Callable[[Settings], Settings], Sequence[str]], Ready]
 
 
 def repair(
-    ready: Ready, again: LockAgain, context: Context, *, approve: Callable[[Sequence[RecordedRepair]], bool]
+    ready: Ready,
+    again: LockAgain,
+    context: Context,
+    *,
+    approve: Callable[[Sequence[RecordedRepair]], bool],
+    approving: str = "provision fix --yes",
 ) -> Ready:
-    """Repair until every entry point imports or nothing more is known. Raise if one still does not."""
+    """Repair until every entry point imports or nothing more is known. Raise if one still does not.
+
+    `approving` is the command that makes the repairs which were not approved.
+    """
     tried: set[str] = set()
     searched: set[tuple[str, str]] = set()
     advice = ""
@@ -36,7 +44,7 @@ def repair(
         repairs = diagnosis.repairs()
         accepted = diagnosis.offer_namesake() if rounds_left and not repairs else {}
         if not (accepted or (repairs and rounds_left and approve(list(repairs)))):
-            advice = "provision fix --yes" if repairs else advice or diagnosis.next_step()
+            advice = approving if repairs else advice or diagnosis.next_step()
             context.reporter.findings(diagnosis.warnings())
             break
         repairs = repairs or accepted

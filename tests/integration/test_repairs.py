@@ -124,5 +124,11 @@ def test_fix_asks_first_and_what_the_user_removes_stays_removed(run, user, folde
     write_tree(folder, {"log": "Traceback (most recent call last):\nModuleNotFoundError: No module named 'cv2'\n"})
     [finding] = user.provision("explain", "log", "--json", cwd=folder).json["findings"]
     assert finding["fix"] == "provision add --pypi opencv-python"
+    write_tree(folder, {"log": "Traceback (most recent call last):\nModuleNotFoundError: No module named 'cv2.gui'\n"})
+    assert user.provision("explain", "log", "--json", cwd=folder).json["findings"][0]["fix"] == "provision fix"
+    write_tree(folder, {"more.py": "import easydict"})
+    dry = run("fix", "--dry-run", "--entry", "more.py", expect=1)
+    assert dry.json["findings"][-1]["fix"] == "provision fix --yes --entry=more.py"
+    assert list(statuses(dry)) == ["train.py", "more.py"]
     run("remove", "einops", expect=1)
     assert run("fix", "--yes", expect=1).json["findings"][-1]["fix"] == "provision add --pypi einops"

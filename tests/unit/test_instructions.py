@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from provisioner.requirements.undeclared import Undeclared
 from provisioner.rules.known_packages import known_packages
 from provisioner.scan.declarations import read_declarations
+from provisioner.scan.instructions import read_instructions
 from provisioner.scan.repository import read_repo
 from provisioner.scan.shell import Shell, from_batch, from_dockerfile
 from provisioner.scan.tree import Tree
@@ -181,3 +182,11 @@ def test_any_text_keeps_its_lines_and_can_be_read(parts):
     for script in (text, from_batch(text), from_dockerfile(text)):
         assert script.count("\n") <= text.count("\n")
         assert all(1 <= line <= text.count("\n") + 1 for each in Shell().commands(script) for line in each.lines)
+
+
+@pytest.mark.parametrize(("folder", "package"), [("copy", "realesrgan"), ("Real-ESRGAN-master", "other")])
+def test_a_clone_of_the_repository_itself_is_the_checkout_under_any_name(tmp_path, folder, package):
+    steps = "git clone https://example.test/a/Real-ESRGAN.git\ncd Real-ESRGAN\npython setup.py develop"
+    files = {"README.md": f"# Install\n```\n{steps}\n```", "setup.py": f"setup(name={package!r})"}
+    found = read_instructions(Tree(write_tree(tmp_path / folder, files)))
+    assert [entry.text for entry in found.everything] == ["./."]
