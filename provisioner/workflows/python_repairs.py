@@ -67,7 +67,8 @@ class Mender:
         plain = [text for text in added if _is_for_pip(text)]
         stack = self._examined.stack
         if companions:
-            is_labelled = bool(self._python.torch and "+" in self._python.torch.release)
+            # PyPI's torch has a label in __version__ too, but not in its metadata.
+            is_labelled = "+" in self._examined.installed.versions.get("torch", "")
             self.install_torch(stack.torch, stack.torch_cuda, companions, on_pytorch=is_labelled or stack.windows)
         self._install([*plain, *targets("hold", "upgrade")], again=targets("reinstall"))
         rebuilt = [self._examined.extensions[name] for name in targets("rebuild") if name not in companions]
