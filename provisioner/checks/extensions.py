@@ -74,8 +74,10 @@ def lacks_headers_for_triton(python: Python) -> bool:
 
 def _misfit(extension: InstalledExtension, stated: InstalledPackage | None, host: Host) -> Misfit | None:
     binaries, row = list(extension.binaries.values()), known_packages().special(extension.name)
-    if row and _is_namesake(extension, row):
+    if row and is_namesake(extension, row):
         return Misfit(NAMESAKE, f"it is not the real {row.name}: {ON_INDEX[row.on_index]}")
+    if extension.overwritten_by:
+        return Misfit("extension-version-mismatch", f"it has been overwritten by {extension.overwritten_by}")
     if extension.other_python:
         return Misfit("wheel-wrong-platform", f"it was made for Python {extension.other_python}")
     label = extension.version.partition("+")[2] + (f".torch{stated.torch_pin}" if stated and stated.torch_pin else "")
@@ -92,7 +94,7 @@ def _misfit(extension: InstalledExtension, stated: InstalledPackage | None, host
     return None
 
 
-def _is_namesake(extension: InstalledExtension, row: KnownPackage) -> bool:
+def is_namesake(extension: InstalledExtension, row: KnownPackage) -> bool:
     is_taken = row.on_index in ("unrelated", "placeholder") and row.name == extension.name
     is_real = extension.names_torch or any(binary.torch_symbols for binary in extension.binaries.values())
     return is_taken and extension.from_index and not is_real

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from provisioner.checks.extensions import host_of
+from provisioner.checks.extensions import host_of, is_namesake
 from provisioner.errors import CheckFailed
 from provisioner.extensions import pip
 from provisioner.extensions.cache import freshness
@@ -22,6 +22,8 @@ from provisioner.extensions.session import Session
 from provisioner.extensions.undo import Backup
 from provisioner.findings import Finding, errors
 from provisioner.machine.binaries import read_installed
+from provisioner.machine.extensions import describe_extension
+from provisioner.machine.installation import Installation
 from provisioner.machine.python import Python
 from provisioner.resolve.consent import address_of
 from provisioner.rules.binary_fit import BinaryFacts, binaries_misfit, label_misfit
@@ -109,6 +111,10 @@ def why_unfit(python: Python, wanted: Wanted) -> str:
     package, host = _installed(python, wanted.name), host_of(python, wanted.stack)
     if not package:
         return "it is not installed"
+    if wanted.package.on_index in ("unrelated", "placeholder"):
+        described = describe_extension(wanted.name, Installation.of(python), python)
+        if described and is_namesake(described, wanted.package):
+            return f"it is not the real {wanted.name}"
     misfit = label_misfit(package.version.partition("+")[2], host)
     misfit = misfit or binaries_misfit(list(read_installed(package).values()), host, wanted.package)
     return misfit.reason if misfit else ""

@@ -39,6 +39,8 @@ class InstalledExtension:
     """Whether its requirements do."""
     ships_kernels: bool = False
     """Whether it has .cu files, which it may compile on first use."""
+    overwritten_by: str = ""
+    """A rival that was installed over it."""
 
     @property
     def folder(self) -> Path | None:
@@ -46,11 +48,13 @@ class InstalledExtension:
 
 
 def find_extensions(python: Python, installed: Installation) -> list[InstalledExtension]:
-    found = (_describe(name, package, python) for name, package in sorted(installed.distributions.items()))
+    found = (describe_extension(name, installed, python) for name in sorted(installed.distributions))
     return list(filter(None, found))
 
 
-def _describe(name: str, package: metadata.Distribution, python: Python) -> InstalledExtension | None:
+def describe_extension(name: str, installed: Installation, python: Python) -> InstalledExtension | None:
+    """Return None for an ordinary package."""
+    package = installed.distributions[name]
     row, (origin, editable) = known_packages().named(name), origin_of(package)
     is_known = name in COMPANIONS or bool(row and row.is_special)
     is_known = is_known or bool(re.search(r"\+.*(?:torch|pt)[0-9]", package.version))
@@ -82,6 +86,7 @@ def _describe(name: str, package: metadata.Distribution, python: Python) -> Inst
         from_index=not origin and (package.read_text("INSTALLER") or "").strip() in ("pip", "uv"),
         names_torch=names_torch,
         ships_kernels=any(path.endswith(".cu") for path in listed),
+        overwritten_by=installed.overwriter_of(name) if row and row.kernels and row.rivals else "",
     )
 
 

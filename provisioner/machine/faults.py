@@ -58,6 +58,11 @@ class Cause:
         return self.missing or next(named, "")
 
     @property
+    def quoted_files(self) -> list[str]:
+        """The files that the message points into, as TorchScript's does. They are in no frame."""
+        return re.findall(r'File "([^"\n]+)", line [0-9]', self.message)
+
+    @property
     def needs_other_numpy(self) -> bool:
         return bool(_NUMPY_ABI.search(self.message))
 

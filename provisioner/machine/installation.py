@@ -45,16 +45,31 @@ class Installation:
         starts = (f"{module}/", f"{module}.")
         return [name for name, paths in self._records.items() if any(path.startswith(starts) for path in paths)]
 
-    def lost_file(self, name: str) -> str:
-        """Return a file of code that a package's record lists and that is gone, or ""."""
+    def damage_to(self, name: str) -> str:
+        """Say which of a package's files of code is gone or is now another package's, or return ""."""
         code = (path for path in self._records.get(name, ()) if path.endswith(".py") or is_binary(path))
         own = (path for path in code if not path.startswith(("..", "test")))
-        return next((path for path in own if not os.path.exists(str(self.distributions[name].locate_file(path)))), "")
+        lost = next((path for path in own if not os.path.exists(str(self.distributions[name].locate_file(path)))), "")
+        other = "" if lost else self.overwriter_of(name)
+        return f"it has lost {lost}" if lost else other and f"{other} has overwritten its binaries"
+
+    def overwriter_of(self, name: str) -> str:
+        """Return the package that has put one of its binaries in the place of this one's, or ""."""
+        site = Path(str(self.distributions[name].locate_file(""))) if name in self.distributions else Path()
+        binaries = (path for path in self._records.get(name, ()) if is_binary(path) and os.path.isfile(site / path))
+        sizes = {path: str(os.path.getsize(site / path)) for path in binaries}
+        changed = {path: size for path, size in sizes.items() if size != self._records[name][path]}
+        return (
+            next((other for other, files in self._records.items() if changed.items() & files.items()), "")
+            if changed
+            else ""
+        )
 
     @cached_property
-    def _records(self) -> dict[str, list[str]]:
-        texts = {name: each.read_text("RECORD") or "" for name, each in self.distributions.items()}
-        return {name: [line.partition(",")[0] for line in text.splitlines()] for name, text in texts.items()}
+    def _records(self) -> dict[str, dict[str, str]]:
+        """Each package's files, with their sizes."""
+        lines = {name: (each.read_text("RECORD") or "").splitlines() for name, each in self.distributions.items()}
+        return {name: {line.partition(",")[0]: line.rpartition(",")[2] for line in lines[name]} for name in lines}
 
     @cached_property
     def _owners(self) -> dict[str, str]:

@@ -116,7 +116,7 @@ class Diagnosis(ABC):
 
     def _hold(self, start: Start, fault: Fault) -> RecordedRepair | None:
         cause = fault.real
-        files = [cause.owner] if cause.absent else []
+        files = [cause.owner] if cause.absent else cause.quoted_files
         files += [] if cause.missing and not cause.owner else [frame.file for frame in reversed(cause.frames)]
         owners = list(dict.fromkeys(filter(None, map(self._installed.owner_of, files))))
         if cause.needs_other_numpy:
@@ -166,7 +166,7 @@ class Diagnosis(ABC):
         return all(
             fault.lacks
             or self._direct_repair(fault.real)
-            or (trial.file != "<trial>" and fault.real.text != cause.text and not _touches(fault.real, tried))
+            or (trial.file != "<trial>" and not _is_alike(fault.real, cause) and not _touches(fault.real, tried))
             for fault in started.faults
         )
 
@@ -198,6 +198,11 @@ class Diagnosis(ABC):
 def _uses_in(path: str) -> Iterator[tuple[RemovedName, int]]:
     if os.path.isfile(path):
         yield from sorted(removed_uses(SourceFile.decode(path, Path(path).read_bytes())), key=lambda use: use[1])
+
+
+def _is_alike(cause: Cause, other: Cause) -> bool:
+    """TorchScript reports every fault from the same lines."""
+    return cause.text == other.text or bool(other.quoted_files and cause.frames[-1:] == other.frames[-1:])
 
 
 def _touches(cause: Cause, folders: tuple[str, ...]) -> bool:

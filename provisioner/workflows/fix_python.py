@@ -117,7 +117,7 @@ class _Fix:
         if faults := self._torch_faults(after)[0]:
             raise CheckFailed.of([each.with_fix("") for each in faults])
         worse = after.broken.keys() - before.broken.keys()
-        if worse or not (replaced_torch or before.broken.keys() - after.broken.keys()):
+        if worse or "torch" in after.broken or not (replaced_torch or before.broken.keys() - after.broken.keys()):
             raise CheckFailed.of(sorted(last.findings(), key=lambda each: each.summary.split()[0] not in worse))
 
     def _conclude(self, last: PythonDiagnosis, faults: Sequence[Finding]) -> list[RecordedRepair]:

@@ -3,6 +3,7 @@
 import logging
 import os
 import posixpath
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -33,6 +34,7 @@ EXTENSIONS = "an extension"
 """The extensions are probed like one more entry point, which is named only if it fails."""
 _NOTE = "provision/probed.json"
 _MOST_HINTS = 300
+_IN_TORCH = re.compile(r"site-packages[/\\]torch[/\\]")
 _P = TypeVar("_P", bound="Prober", covariant=True)
 _S = TypeVar("_S", bound="Prober")
 
@@ -116,9 +118,11 @@ class Prober:
 
     def place_of(self, cause: Cause) -> str:
         """Name the file and line that raised an exception: in the repository, or in an installed package."""
-        if not cause.frames:
+        # A function of torch only passes on what its caller did wrong.
+        frames = [each for each in cause.frames if each.importing or not _IN_TORCH.search(each.file)] or cause.frames
+        if not frames:
             return ""
-        file, line, _ = cause.frames[-1]
+        file, line, _ = frames[-1]
         path, root = Path(file).as_posix(), self.root.as_posix()
         return f"{posixpath.normpath(path.rpartition('/site-packages/')[2]).removeprefix(f'{root}/')}:{line}"
 

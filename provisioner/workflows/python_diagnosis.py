@@ -39,6 +39,7 @@ from provisioner.workflows.diagnosis import Diagnosis
 from provisioner.workflows.probing import Probed, Prober
 
 HEADERS = "Python's headers"
+_OF_SETUPTOOLS = {"pkg_resources": "setuptools<82", "distutils": "setuptools", "setuptools": "setuptools"}
 _STALE_BINARY = re.compile(
     rf"{LOADER_ERROR.pattern}|operator \S+ does not exist|libcu\w+\.so\.[0-9]+|compiled with different"
 )
@@ -123,11 +124,14 @@ class PythonDiagnosis(Diagnosis):
         """Describe what is broken, with what a person can do where no repair is known."""
         build = quote(["provision", "build", "--python", self.examined.python.executable])
         found = []
-        for name, why in self.examined.broken.items():
+        broken = self.examined.broken
+        for name, why in ({"torch": broken["torch"]} if "torch" in broken else broken).items():
             extension, run = self.examined.extensions.get(name), self.probed.runs.get(name)
             cause = next((fault.real for fault in run[1].faults if not fault.lacks), None) if run else None
             if cause and cause.missing and not cause.owner:
                 fix = f"see the code's instructions for {cause.missing}: a package of that name may be a stranger's"
+            elif name == "torch":
+                fix = "provision create    # a new environment, whose torch and libraries agree"
             elif extension and not self.sources_of(extension):
                 fix = f"its sources are not known; end this with their folder or git URL: {build}"
             else:
@@ -174,7 +178,11 @@ class PythonDiagnosis(Diagnosis):
             each for each in (*self._unmet(owners, cause), *self._damaged(owners, cause)) if self._is_new(each)
         ]:
             return list(mends)
-        stale = next((self.examined.extensions[name] for name in owners if name in self.examined.extensions), None)
+        extensions = self.examined.extensions
+        # An editable install is on record, but Python cannot find it.
+        for each in (each for each in extensions.values() if each.editable and cause.missing in each.modules):
+            return [self.rebuild(each, why)]
+        stale = next((extensions[name] for name in owners if name in extensions), None)
         is_stale = cause.kind == "Crash" or _STALE_BINARY.search(cause.message) or cause.needs_other_numpy
         lacks_own = stale and cause.absent.partition(".")[0] in stale.modules and not stale.binaries
         return [self.rebuild(stale, why)] if stale and (is_stale or lacks_own) else []
@@ -234,9 +242,10 @@ class PythonDiagnosis(Diagnosis):
         """Yield the packages that have lost files, as when another that shared them was uninstalled."""
         needed = (canonicalize_name(each.name) for owner in owners for each in self.requirements_of(owner))
         tops = self._installed.having(cause.absent.partition(".")[0]) if cause.absent else []
-        for name in dict.fromkeys([*tops, *owners, *needed]):
-            if (lost := self._installed.lost_file(name)) and name != "torch":
-                why = f"it has lost {lost}"
+        # torch requires some of NVIDIA's libraries only through another package.
+        libraries = (name for name in self._installed.versions if "torch" in owners and name.startswith("nvidia-"))
+        for name in dict.fromkeys([*tops, *owners, *needed, *libraries]):
+            if name != "torch" and (why := self._installed.damage_to(name)):
                 extension = self.examined.extensions.get(name)
                 if repair := self.rebuild(extension, why) if extension and not extension.from_index else None:
                     yield repair
@@ -269,6 +278,8 @@ class PythonDiagnosis(Diagnosis):
     def _provide(self, module: str, why: str) -> RecordedRepair | None:
         if module.partition(".")[0] in COMPANIONS:
             return RecordedRepair(action="add", target=module.partition(".")[0], why=why)
+        if module in _OF_SETUPTOOLS:
+            return RecordedRepair(action="add", target=_OF_SETUPTOOLS[module], why=why)
         repair = self._undeclared.repair_for(module, why)
         if repair and repair.action == "record":
             return RecordedRepair(action="build", target=str(self.probed.prober.root / repair.target), why=why)

@@ -8,12 +8,16 @@ import zipfile
 from dataclasses import replace
 
 import pytest
+from packaging.requirements import Requirement
 
 from provisioner.checks.extensions import misfits
+from provisioner.extensions.prebuilt_install import fitting_version
 from provisioner.machine.extensions import find_extensions
 from provisioner.machine.installation import Installation
 from provisioner.machine.python import read_python
+from provisioner.rules.known_packages import known_packages
 from provisioner.rules.stack import Gpu
+from provisioner.rules.wanted import Wanted
 from tests.support.cuda_wheels import cuda_wheel, on_index, shared_library
 from tests.support.existing_python import make_venv
 from tests.support.mirror import committed_files
@@ -81,7 +85,8 @@ def put(venv, name, version, files=(), *, requires=(), origin=None):
         f"Requires-Dist: {each}\n" for each in requires
     )
     files |= {f"{info}/INSTALLER": "pip"} | ({f"{info}/direct_url.json": json.dumps(origin)} if origin else {})
-    write_tree(venv / SITE, files | {f"{info}/RECORD": "".join(f"{path},,\n" for path in (*files, f"{info}/RECORD"))})
+    record = "".join(f"{path},,{len(data)}\n" for path, data in files.items()) + f"{info}/RECORD,,\n"
+    write_tree(venv / SITE, files | {f"{info}/RECORD": record})
 
 
 def put_compiled(venv, name, version, module, *, origin=None, requires=(), **options):
@@ -117,6 +122,8 @@ def test_each_kind_of_misfit_is_read_from_the_files(venv, c10, tmp_path):
     put(venv, "sageattention", "1.0.6")
     put(venv, "gsplat", "1.5", {"gsplat/__init__.py": "", "gsplat/cuda/a.cu": ""})
     put(venv, "clip", "1.0", requires=["torch"])
+    put(venv, "onnxruntime_gpu", "1.23", {"onnxruntime/capi/state.so": "for the GPU"})
+    put(venv, "onnxruntime", "1.23", {"onnxruntime/capi/state.so": "for the CPU alone"})
 
     def editable(name, files):
         folder = write_tree(tmp_path / name, files)
@@ -141,7 +148,34 @@ def test_each_kind_of_misfit_is_read_from_the_files(venv, c10, tmp_path):
         "nunchaku": "wrong-package-same-name",
         "cupy-cuda11x": "binary-cuda-runtime-mismatch",
         "older": "wheel-wrong-platform",
+        "onnxruntime-gpu": "extension-version-mismatch",
     }
+
+
+@pytest.mark.parametrize(("requires", "fitting"), [([], ""), (["torch"], "1.0")])
+def test_an_installed_namesake_is_not_taken_for_the_package(venv, requires, fitting):
+    put(venv, "clip", "1.0", requires=requires)
+    python = read_python(venv / "bin/python")
+    wanted = Wanted.of(known_packages().named("clip"), Requirement("clip"), python.stack, keep_variant=True)
+    assert fitting_version(python, wanted) == fitting
+
+
+@pytest.mark.parametrize("kind", ["overwritten", "editable", "pkg_resources"])
+def test_the_repair_that_is_proposed(run, venv, folder, kind):
+    if kind == "overwritten":
+        put(venv, "nvidia_nccl_cu13", "2", {"nvidia/libnccl.so.2": "the newer"})
+        put(venv, "nvidia_nccl_cu12", "1", {"nvidia/libnccl.so.2": "older"})
+        shutil.rmtree(next((venv / SITE).glob("torch-*")))
+        put(venv, "torch", "2.10.0", {"torch/__init__.py": "raise ImportError('undefined symbol: ncclNew')"})
+    elif kind == "editable":
+        origin = {"url": write_tree(folder / "knn", {"setup.py": ""}).as_uri(), "dir_info": {"editable": True}}
+        put(venv, "simple_knn", "1", {"simple_knn-1.dist-info/top_level.txt": "simple_knn"}, origin=origin)
+    module, repair = {
+        "overwritten": ("torch", "reinstall nvidia-nccl-cu13==2"),
+        "editable": ("simple_knn", "rebuild simple-knn"),
+        "pkg_resources": ("pkg_resources", "add setuptools<82"),
+    }[kind]
+    assert made(run("fix", "--dry-run", "--entry", module, expect=1)) == [repair]
 
 
 @slow

@@ -208,7 +208,7 @@ def _fix_python(options: FixOptions, entry_points: Sequence[str], links: Sequenc
     )
     output.result.setdefault("findings", [])
     made = fix_python(request, entry_points, context)
-    checked = "torch and the extensions" + " and the entry points" * bool(entry_points)
+    checked = "torch, the extensions or the entry points" if entry_points else "torch or the extensions"
     output.say(f"made {counted(len(made), 'repair')}" if made else f"nothing to mend in {checked}")
     if not (made or entry_points):
         output.say("--entry names a script or a module that does not import")
