@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from provisioner.checks.phrases import prepend_to_variable, set_variable
+from provisioner.checks.toolkit import toolkit_advice
 from provisioner.findings import Finding, join_lines
 from provisioner.machine.headers import CUDART, Located
 from provisioner.machine.survey import Machine
 from provisioner.rules.stack import Stack
-from provisioner.rules.versions import dotted
+from provisioner.rules.versions import dotted, version
 
 _PACKAGES = {
     "cusparse.h": "libcusparse-dev",
@@ -94,11 +95,12 @@ def _missing_runtime_headers(machine: Machine, stack: Stack, runtime: Located) -
         )
     patched = stack.torch_origin == "conda-forge"
     if toolkit.root != cuda.root.path.rstrip("/\\") and "targets" not in toolkit.include and not patched:
+        is_same_major = not stack.torch_cuda or version(toolkit.version)[:1] == stack.torch_cuda[:1]
         return Finding(
             cause="cuda-home-wrong",
             summary=f"torch takes {cuda.root.path} for the toolkit, but only a script that starts nvcc is there",
             evidence=f"the headers and libraries are in {toolkit.root}",
-            fix=set_variable(machine, "CUDA_HOME", toolkit.root),
+            fix=set_variable(machine, "CUDA_HOME", toolkit.root) if is_same_major else toolkit_advice(machine),
         )
     return Finding(
         cause="conda-cuda-targets-layout" if "targets" in toolkit.include else "cuda-dev-headers-missing",

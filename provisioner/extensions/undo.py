@@ -10,7 +10,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from provisioner.extensions import editable
-from provisioner.state import draft_folder
+from provisioner.state import draft_folder, remove_tree
 
 
 class Backup:
@@ -24,6 +24,8 @@ class Backup:
         own.mkdir()
         files = dict.fromkeys(filter(Path.is_file, [*installed, *self._others]))
         self._copies = {file: own / str(number) for number, file in enumerate(files)}
+        self.folders = {site, *(parent for file in files for parent in file.parents if site in parent.parents)}
+        self._stashes = self._find_stashes()
         self._linked = {file for file, copy in self._copies.items() if _link_or_copy(file, copy)}
 
     def restore(self) -> None:
@@ -35,6 +37,12 @@ class Backup:
             elif file in self._linked and not (file.exists() and file.samefile(copy)):
                 file.parent.mkdir(parents=True, exist_ok=True)
                 copy.replace(file)
+        for stash in self._find_stashes() - self._stashes:
+            remove_tree(stash)
+
+    def _find_stashes(self) -> set[Path]:
+        """pip renames a folder like this before it deletes it, and leaves it if it is interrupted."""
+        return {stash for folder in self.folders for stash in folder.glob("~*")}
 
     def _installed(self) -> list[Path]:
         eggs = (egg for egg in self._site.glob("*.egg") if canonicalize_name(egg.name.split("-")[0]) == self._name)
@@ -48,11 +56,14 @@ class Checkpoint:
         self._site, self._folder, self._before = site, folder, _names_in(site)
         # `setup.py develop` and `setup.py install` keep their places in these.
         self._backups = {"": Backup(site, folder, "-", [*site.glob("easy-install.pth"), *site.glob("*.egg-link")])}
+        self._entries = {site: set(site.iterdir())}
 
     def keep(self, name: str, others: Iterable[Path] = ()) -> None:
         """Call it before a package is changed."""
         if name not in self._backups:
             self._backups[name] = Backup(self._site, self._folder, name, others)
+            for folder in self._backups[name].folders - self._entries.keys():
+                self._entries[folder] = set(folder.iterdir())
 
     def restore(self) -> None:
         # These go first, since they may have overwritten another package's files.
@@ -60,6 +71,10 @@ class Checkpoint:
             _remove(_files_of(self._site, name), self._site)
         for backup in self._backups.values():
             backup.restore()
+        # An install that was interrupted has no record of its files yet.
+        for folder, before in self._entries.items():
+            for new in set(folder.glob("[!.]*")) - before - {folder / "__pycache__"}:
+                remove_tree(new) if new.is_dir() and not new.is_symlink() else new.unlink()
 
 
 @contextmanager

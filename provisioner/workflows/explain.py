@@ -43,7 +43,7 @@ def explain(log: bytes, python: str | None) -> Explanation:
 
     diagnosis = doctor(python, timeout=60)
     explanation = examine(log, here=replace(here, python=str(diagnosis.machine.python.executable), exists=_is_there))
-    if explanation.clean_success or not explanation.findings:
+    if explanation.clean_success or not (explanation.findings and text.strip()):
         return explanation
     return replace(explanation, findings=_settle(explanation.findings, text, diagnosis.machine, diagnosis.findings))
 

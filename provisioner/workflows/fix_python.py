@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from provisioner.checks.python import torch_findings, torch_to_install
-from provisioner.errors import BadInput, CheckFailed, MachineLacks, ProvisionError
+from provisioner.errors import BadInput, CheckFailed, MachineLacks
 from provisioner.extensions.undo import Checkpoint, undoing_on_failure
 from provisioner.findings import Finding, errors
 from provisioner.machine.gpus import probe_driver
@@ -47,7 +47,9 @@ def _parse_entry_points(texts: Sequence[str]) -> tuple[Path, list[str]]:
     """Return the folder to start from, and the scripts and modules."""
     scripts = {text: Path(os.path.abspath(text)) for text in texts if text.lower().endswith(".py")}
     for text in texts:
-        if not (scripts[text].is_file() if text in scripts else re.fullmatch(r"[^\W\d]\w*(?:\.\w+)*", text)):
+        if text in scripts and not scripts[text].is_file():
+            raise BadInput(f"--entry {text} does not exist")
+        if text not in scripts and not re.fullmatch(r"[^\W\d]\w*(?:\.\w+)*", text):
             raise BadInput(f"--entry {text} is neither a Python script nor a module's name")
     outside = [path.parent for path in scripts.values() if not path.is_relative_to(Path.cwd())]
     root = Path(os.path.commonpath([path.parent for path in scripts.values()])) if outside else Path.cwd()
@@ -85,7 +87,7 @@ class _Fix:
             with undoing_on_failure(Path(before.python.site)) as checkpoint:
                 last = self._mend(first, checkpoint, torch, repairs)
                 self._require_gain(before, last, replaced_torch=bool(torch))
-        except ProvisionError:
+        except BaseException:
             log.warning("every change was undone, so %s is as it was", self.executable)
             self.context.reporter.repaired([])
             raise

@@ -11,6 +11,7 @@ from provisioner import process
 from provisioner.errors import MachineLacks
 from provisioner.machine.python import find_python
 from provisioner.state import digest
+from provisioner.workflows.uv_project import uv_project_of
 
 _ASK = "import ipykernel, jupyter_core.paths as p; print('kernels', ascii(p.jupyter_data_dir()))"
 
@@ -19,10 +20,12 @@ def export_kernel(python: str) -> Path:
     """Write the kernel where this user's Jupyter and editors look, and return its file."""
     executable = find_python(python)
     answer = re.search(r"(?m)^kernels (.*)", process.run([executable, "-I", "-c", _ASK], timeout=120).output)
+    prefix = executable.parent.parent if executable.parent.name in ("bin", "Scripts") else executable.parent
     if not answer:
         pip = process.quote(["provision", "run", "--python", executable, "pip", "install", "ipykernel"])
+        if project := uv_project_of(prefix):
+            pip = process.quote(["uv", "add", "--project", project, "--dev", "ipykernel"])
         raise MachineLacks(f"{executable} has no ipykernel, which a notebook needs", fix=pip)
-    prefix = executable.parent.parent if executable.parent.name in ("bin", "Scripts") else executable.parent
     start = [sys.executable, "-m", "provisioner", "run", "--python", str(executable), str(executable)]
     kernel = {
         "argv": [*start, "-m", "ipykernel_launcher", "-f", "{connection_file}"],

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,7 +11,8 @@ from urllib.parse import unquote
 
 from provisioner.errors import BadInput
 from provisioner.extensions import pip
-from provisioner.extensions.session import open_session
+from provisioner.extensions.requirements import sort_requirements
+from provisioner.extensions.session import Session, open_session
 from provisioner.extensions.targets import parse_target
 from provisioner.machine.binaries import host_glibc
 from provisioner.machine.python import read_python
@@ -94,12 +96,23 @@ def _compiles(wanted: Requirement, by_name: "ByName") -> bool:
     return bool(folder and Package.at(folder).builds_with_torch)
 
 
+def preview_ordinary(texts: Sequence[str], by_name: "ByName", reporter: Reporter) -> list[str]:
+    """Return those that the Python lacks, and warn of those that it has in another version."""
+    with _session(by_name) as session:
+        wanted = sort_requirements(texts, session.installed())
+    reporter.findings(wanted.warnings)
+    return list(wanted.for_pip)
+
+
 def install_ordinary(texts: Sequence[str], by_name: "ByName", reporter: Reporter) -> None:
     """Install those that the Python lacks. No installed package changes."""
-    environment, options = by_name.environment(), by_name.options
-    with open_session(
-        environment, read_python(environment.python, environment.variables), options.logs / "pip.log"
-    ) as session:
-        lacking, warnings = pip.plan_requirements(session, texts, "", options)
-        pip.install_lacking(session, lacking, "the file", options.index)
+    with _session(by_name) as session:
+        lacking, warnings = pip.plan_requirements(session, texts, "", by_name.options)
+        pip.install_lacking(session, lacking, "the file", by_name.options.index)
     reporter.findings(warnings)
+
+
+def _session(by_name: "ByName") -> AbstractContextManager[Session]:
+    environment = by_name.environment()
+    python = read_python(environment.python, {**environment.variables, "PYTHONDONTWRITEBYTECODE": "1"})
+    return open_session(environment, python, by_name.options.logs / "pip.log")

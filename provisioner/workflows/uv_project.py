@@ -77,7 +77,8 @@ def record_in_uv(plan: BuildPlan, done: Sequence[tuple[Extension, Built]], conte
                 evidence=result.output.strip()[-1500:],
                 fix="uv sync --inexact    # keeps it",
             )
-        log.info("recorded %s; commit pyproject.toml, uv.lock and %s/", name, _WHEELS)
+        files = f"pyproject.toml, uv.lock and {_WHEELS}/" if os.path.isfile(wanted) else "pyproject.toml and uv.lock"
+        log.info("recorded %s; commit %s", name, files)
 
 
 def _uv() -> str:

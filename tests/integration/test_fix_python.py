@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 
 from provisioner.checks.extensions import misfits
 from provisioner.extensions.prebuilt_install import fitting_version
+from provisioner.extensions.undo import undoing_on_failure
 from provisioner.machine.extensions import find_extensions
 from provisioner.machine.installation import Installation
 from provisioner.machine.python import read_python
@@ -280,3 +281,21 @@ def test_a_kernel_starts_its_python_through_run(run, venv, tmp_path):
     [file] = (tmp_path / "jupyter é").glob("kernels/*/kernel.json")
     python = str(venv / "bin/python")
     assert json.loads(file.read_text())["argv"][3:9] == ["run", "--python", python, python, "-m", "ipykernel_launcher"]
+
+
+def test_an_interrupt_in_the_middle_of_pips_work_is_undone(venv):
+    put(venv, "cupy", "1", {"cupy/__init__.py": "", "nvidia/cupy/lib.so": "old"})
+    before = state(venv)
+    with pytest.raises(KeyboardInterrupt), undoing_on_failure(venv / SITE) as checkpoint:
+        checkpoint.keep("cupy")
+        for folder in (venv / SITE / name for name in ("cupy", "cupy-1.dist-info", "nvidia/cupy")):
+            folder.rename(folder.with_name(f"~{folder.name[1:]}"))
+        write_tree(venv / SITE, {"cupy/half.py": "", "cupy/__init__.py": "new"})
+        raise KeyboardInterrupt
+    assert state(venv) == before
+
+
+def test_a_dry_run_of_a_requirements_file_names_the_pins_that_will_not_hold(run, folder):
+    write_tree(folder, {"r.txt": "torch==2.9.0\neinops"})
+    ran = run("build", "-r", "r.txt", "--dry-run")
+    assert "pip would install einops" in ran.stderr and "torch==2.9.0" in ran.json["findings"][0]["summary"]

@@ -69,6 +69,7 @@ def build_command(
     output.start(options.as_json, options.verbose)
     from provisioner.workflows.build import plan_build, preview_targets
     from provisioner.workflows.extensions import build_extensions
+    from provisioner.workflows.requirement_files import preview_ordinary
 
     request = replace(
         _make_request(targets, options), editable=editable, dependencies=not no_deps, find_links=find_links or ()
@@ -77,8 +78,12 @@ def build_command(
     context = options.make_context(yes=options.yes, dry_run=dry_run)
     plan = plan_build(request, context)
     if dry_run:
-        if plan.ordinary:
-            output.say(f"would install what is lacking of {', '.join(plan.ordinary)}")
+        if (
+            plan.ordinary
+            and plan.by_name
+            and (lacking := preview_ordinary(plan.ordinary, plan.by_name, context.reporter))
+        ):
+            output.say(f"pip would install {', '.join(lacking)}")
         _show_plan(preview_targets(plan))
         return
     output.result.setdefault("findings", [])

@@ -211,7 +211,7 @@ def _fix_python(options: FixOptions, entry_points: Sequence[str], links: Sequenc
     checked = "torch, the extensions or the entry points" if entry_points else "torch or the extensions"
     output.say(f"made {counted(len(made), 'repair')}" if made else f"nothing to mend in {checked}")
     if not (made or entry_points):
-        output.say("--entry names a script or a module that does not import")
+        output.say("to check one of your own scripts or modules too, name it with --entry")
 
 
 def list_command(
