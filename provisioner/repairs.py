@@ -64,7 +64,7 @@ class InstallTorch:
 
 
 Action = Literal["add", "hold", "restore", "record", "leave-out"]
-PythonAction = Literal["install", "build", "rebuild", "reinstall", "upgrade", "copy"]
+PythonAction = Literal["install", "build", "rebuild", "reinstall", "remove", "upgrade", "copy"]
 """What only a Python of the user's gets."""
 
 

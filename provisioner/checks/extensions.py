@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from packaging.requirements import Requirement
+
 from provisioner.findings import Finding, join_lines
 from provisioner.machine.binaries import host_glibc, refuses_gpus, torch_lacks
 from provisioner.machine.extensions import InstalledExtension
@@ -11,8 +13,10 @@ from provisioner.machine.python import InstalledPackage, Python, installed_packa
 from provisioner.repairs import FixPython, with_repair
 from provisioner.rules.binary_fit import Host, Misfit, binaries_misfit, device_code, label_misfit, uses_cxx11_abi
 from provisioner.rules.known_packages import ON_INDEX, KnownPackage, known_packages
+from provisioner.rules.requirement_syntax import parse_release
 from provisioner.rules.stack import COMPANIONS, Stack
 from provisioner.rules.versions import dotted, version
+from provisioner.rules.wanted import Wanted
 from provisioner.scan.tree import Tree
 
 NAMESAKE = "wrong-package-same-name"
@@ -103,6 +107,11 @@ def is_namesake(extension: InstalledExtension, row: KnownPackage) -> bool:
 def _variant_misfit(extension: InstalledExtension, row: KnownPackage | None, stack: Stack) -> Misfit | None:
     if row and row.on_index == "cpu" and row.name == extension.name and extension.from_index:
         return Misfit("built-without-cuda", "it is the build for the CPU")
+    release = parse_release(extension.version)
+    if row and row.prebuilt and row.kernels and row.name == extension.name and release:
+        exact = Wanted.of(row, Requirement(f"{row.name}=={release.public}"), stack, keep_variant=True)
+        if why := exact.refusal():
+            return Misfit("binary-cuda-runtime-mismatch", f"it does not suit this torch: {why}")
     # Others bring their CUDA libraries with them.
     cuda = re.fullmatch(r"cupy-cuda([0-9]{2})\w", extension.name)
     if cuda and version(cuda[1]) != stack.torch_cuda[:1]:

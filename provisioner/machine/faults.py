@@ -20,6 +20,7 @@ _ABSENT_NAMES = (
     (re.compile(r"`np\.(\w+)` was removed"), r"numpy.\1"),
 )
 _NUMPY_ABI = re.compile(r"numpy\.\S*multiarray\S* failed to import|numpy\.\w+ size changed|_ARRAY_API|using NumPy 1")
+_REFUSED_LIBRARY = re.compile(r"(/[^:\n]+): (?:invalid ELF header|file too short|cannot read file data|ELF )")
 NOT_BUILT = "JitNotAllowed"
 """What the probe raises in place of a compile."""
 
@@ -56,6 +57,18 @@ class Cause:
         """The dotted name that does not exist, if that is the fault."""
         named = (match.expand(name) for pattern, name in _ABSENT_NAMES if (match := pattern.search(self.message)))
         return self.missing or next(named, "")
+
+    @property
+    def refused_library(self) -> str:
+        """The file that the loader found, and could not read as a library."""
+        match = _REFUSED_LIBRARY.search(self.message)
+        return match[1] if match else ""
+
+    @property
+    def absent_library(self) -> str:
+        """The name of the library that the loader did not find."""
+        match = re.search(r"(lib[\w.+-]+): cannot open shared object file", self.message)
+        return match[1] if match else ""
 
     @property
     def quoted_files(self) -> list[str]:

@@ -1,5 +1,6 @@
 """The packages of one Python, from their records. None of their code runs."""
 
+import base64
 import os
 from collections.abc import Sequence
 from functools import cached_property
@@ -11,6 +12,7 @@ from packaging.utils import canonicalize_name
 from provisioner.machine.binaries import is_binary
 from provisioner.machine.python import Python
 from provisioner.rules.versions import Version, dotted
+from provisioner.state import file_digest
 
 
 class Installation:
@@ -40,6 +42,10 @@ class Installation:
     def owner_of(self, file: str) -> str:
         return self._owners.get(os.path.normpath(file), "")
 
+    def is_stray(self, file: Path) -> bool:
+        """Tell whether no package lists a file that lies in a package's folder."""
+        return not self.owner_of(str(file)) and bool(self.owner_of(str(file.with_name("__init__.py"))))
+
     def having(self, module: str) -> list[str]:
         """List the packages whose records have a top-level module."""
         starts = (f"{module}/", f"{module}.")
@@ -52,6 +58,15 @@ class Installation:
         lost = next((path for path in own if not os.path.exists(str(self.distributions[name].locate_file(path)))), "")
         other = "" if lost else self.overwriter_of(name)
         return f"it has lost {lost}" if lost else other and f"{other} has overwritten its binaries"
+
+    def is_altered(self, file: str) -> bool:
+        """Tell whether a file no longer has the hash that its package's record states."""
+        package = self.distributions.get(self.owner_of(file))
+        listed = (each for each in (package and package.files) or () if each.name == os.path.basename(file))
+        stated = [each.hash.value for each in listed if each.hash and each.hash.mode == "sha256"]
+        if not (stated and os.path.isfile(file)):
+            return False
+        return base64.urlsafe_b64encode(bytes.fromhex(file_digest(Path(file)))).decode().rstrip("=") not in stated
 
     def overwriter_of(self, name: str) -> str:
         """Return the package that has put one of its binaries in the place of this one's, or ""."""

@@ -201,8 +201,8 @@ class Undeclared:
 
 def undeclared_in(folder: Path) -> Undeclared:
     """Read a folder that is no project. One that does not look like a repository may be a person's whole home."""
-    marks = (".git", "README.md", "requirements.txt", *METADATA)
-    is_repository = folder != Path.home() and any((folder / mark).exists() for mark in marks)
+    marks = (".git", "README.md", "requirements.txt", *METADATA, "*.py")
+    is_repository = folder != Path.home() and any(any(folder.glob(mark)) for mark in marks)
     tree = Tree(folder if is_repository else Path(os.devnull), warn=False)
     return Undeclared(tree=tree, repo=read_repo(tree, declarations=read_declarations(tree)), known=known_packages())
 

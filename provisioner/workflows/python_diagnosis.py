@@ -33,12 +33,14 @@ from provisioner.rules.known_packages import known_packages
 from provisioner.rules.removed_python import RemovedName
 from provisioner.rules.requirement_syntax import parse_release, parse_requirements, select_for_platform
 from provisioner.rules.stack import COMPANIONS, Stack, is_stack_package
+from provisioner.scan.package import Package
 from provisioner.sources.client import IndexClient
 from provisioner.sources.index import local_path
 from provisioner.workflows.diagnosis import Diagnosis
 from provisioner.workflows.probing import Probed, Prober
 
 HEADERS = "Python's headers"
+_CUDA_LIBRARY = re.compile(r"lib(?:cu|nv|nccl|torch|c10)")
 _OF_SETUPTOOLS = {"pkg_resources": "setuptools<82", "distutils": "setuptools", "setuptools": "setuptools"}
 _STALE_BINARY = re.compile(
     rf"{LOADER_ERROR.pattern}|operator \S+ does not exist|libcu\w+\.so\.[0-9]+|compiled with different"
@@ -122,26 +124,42 @@ class PythonDiagnosis(Diagnosis):
 
     def findings(self) -> list[Finding]:
         """Describe what is broken, with what a person can do where no repair is known."""
-        build = quote(["provision", "build", "--python", self.examined.python.executable])
         found = []
         broken = self.examined.broken
         for name, why in ({"torch": broken["torch"]} if "torch" in broken else broken).items():
             extension, run = self.examined.extensions.get(name), self.probed.runs.get(name)
             cause = next((fault.real for fault in run[1].faults if not fault.lacks), None) if run else None
-            if cause and cause.missing and not cause.owner:
-                fix = f"see the code's instructions for {cause.missing}: a package of that name may be a stranger's"
-            elif name == "torch":
-                fix = "provision create    # a new environment, whose torch and libraries agree"
-            elif extension and not self.sources_of(extension):
-                fix = f"its sources are not known; end this with their folder or git URL: {build}"
-            else:
-                fix = f"edit {self.probed.prober.place_of(cause)}" if cause and cause.frames else ""
+            fix = self._next_step(name, extension, cause)
             misfit = self.examined.misfits.get(name)
             summary = f"{name} does not {'work' if misfit or name == HEADERS else 'import'}"
             found.append(
                 Finding(cause=misfit.cause if misfit else "import-failed", summary=summary, evidence=why, fix=fix)
             )
         return found
+
+    def _next_step(self, name: str, extension: InstalledExtension | None, cause: Cause | None) -> str:
+        python, root = self.examined.python, self.probed.prober.root
+        build = ["provision", "build", "--python", str(python.executable)]
+        if cause and cause.missing and not cause.owner:
+            return f"see the code's instructions for {cause.missing}: a package of that name may be a stranger's"
+        if cause and _lacks_system_library(cause):
+            return f"install the system's package that has {cause.absent_library}"
+        if name == "torch":
+            return "provision create    # a new environment, whose torch and libraries agree"
+        if extension and not self.sources_of(extension):
+            return f"its sources are not known; end this with their folder or git URL: {quote(build)}"
+        if not (cause and cause.frames):
+            return ""
+        files = [Path(frame.file) for frame in cause.frames if frame.importing]
+        hidden = {module for each in self.examined.extensions.values() if not each.editable for module in each.modules}
+        if folder := next((root / each for each in hidden if root / each / "__init__.py" in files), None):
+            move = quote(["move" if self._stack.windows else "mv", folder, f"{folder}.sources"])
+            editable = quote([*build, "--editable", root])
+            return f"{editable if Package.at(root).compiles else move}    # that folder hides the installed package"
+        if stray := next((file for file in reversed(files) if self._installed.is_stray(file)), None):
+            move = quote(["move" if self._stack.windows else "mv", stray, f"{stray}.old"])
+            return f"{move}    # no package lists it, so an older release may have left it"
+        return f"edit {self.probed.prober.place_of(cause)}"
 
     def sources_of(self, extension: InstalledExtension) -> list[str]:
         """List the targets from which an extension could be had again, the nearest to what is installed first."""
@@ -175,7 +193,9 @@ class PythonDiagnosis(Diagnosis):
         owners = self._owners(cause)
         why = f"{self.probed.prober.place_of(cause) or 'its import'} raises {cause.text}"[:240]
         if mends := [
-            each for each in (*self._unmet(owners, cause), *self._damaged(owners, cause)) if self._is_new(each)
+            each
+            for each in (*self._unmet(owners, cause), *self._damaged(owners, cause), *self._namesake(cause))
+            if self._is_new(each)
         ]:
             return list(mends)
         extensions = self.examined.extensions
@@ -184,6 +204,7 @@ class PythonDiagnosis(Diagnosis):
             return [self.rebuild(each, why)]
         stale = next((extensions[name] for name in owners if name in extensions), None)
         is_stale = cause.kind == "Crash" or _STALE_BINARY.search(cause.message) or cause.needs_other_numpy
+        is_stale = is_stale and not _lacks_system_library(cause)
         lacks_own = stale and cause.absent.partition(".")[0] in stale.modules and not stale.binaries
         return [self.rebuild(stale, why)] if stale and (is_stale or lacks_own) else []
 
@@ -214,10 +235,13 @@ class PythonDiagnosis(Diagnosis):
 
     def _unmet(self, owners: Sequence[str], cause: Cause) -> Iterator[RecordedRepair]:
         """Yield the requirements of these packages that another install has broken, or left out."""
-        versions = self._installed.versions
-        for owner in owners:
+        versions, providers = self._installed.versions, self._providers(cause)
+        # Where a module lacks a name, anyone's requirement of the module's package may tell which release has it.
+        for owner in dict.fromkeys([*owners, *(self._installed.distributions if providers else ())]):
             for needed in self.requirements_of(owner):
                 name = canonicalize_name(needed.name)
+                if owner not in owners and name not in providers:
+                    continue
                 has_it = name in versions or any(known_packages().rivals(name, list(versions)))
                 is_met = allows_installed(needed, versions[name]) if name in versions else has_it
                 # A program's own choice of version may work, so only what the exception concerns is moved.
@@ -234,9 +258,27 @@ class PythonDiagnosis(Diagnosis):
                     present = f"there is {versions[name]}" if has_it else "it is not installed"
                     yield RecordedRepair(action="add", target=str(needed), why=f"{owner} requires it, and {present}")
 
+    def _providers(self, cause: Cause) -> list[str]:
+        """List the packages that have the module which lacks something. Several share a namespace."""
+        owner = self._installed.owner_of(cause.owner)
+        return [owner] if owner else self._installed.having(cause.absent.partition(".")[0]) if cause.absent else []
+
+    def _namesake(self, cause: Cause) -> Iterator[RecordedRepair]:
+        """Replace a package that was installed by a module's name, where the catalogue gives that module another."""
+        module = cause.absent.partition(".")[0]
+        row, name = known_packages().providing(module), canonicalize_name(module)
+        is_mistaken = (
+            row
+            and row.name != name
+            and not (row.is_rival(name) or row.forks_of or name in (*row.other_names, *row.conda_names))
+        )
+        if row and is_mistaken and name in self._providers(cause):
+            yield RecordedRepair(action="remove", target=name, why=f"it is not {row.name}, and has no {cause.absent}")
+            yield RecordedRepair(action="add", target=row.name, why=f"it has the module {module}")
+
     def _concerned(self, owners: Sequence[str], cause: Cause) -> set[str]:
         words = map(canonicalize_name, re.findall(r"[\w.-]*\w", cause.message[:2000]))
-        return {*owners, self._installed.owner_of(cause.owner), *words, *(["numpy"] if cause.needs_other_numpy else [])}
+        return {*owners, *self._providers(cause), *words, *(["numpy"] if cause.needs_other_numpy else [])}
 
     def _damaged(self, owners: Sequence[str], cause: Cause) -> Iterator[RecordedRepair]:
         """Yield the packages that have lost files, as when another that shared them was uninstalled."""
@@ -244,8 +286,13 @@ class PythonDiagnosis(Diagnosis):
         tops = self._installed.having(cause.absent.partition(".")[0]) if cause.absent else []
         # torch requires some of NVIDIA's libraries only through another package.
         libraries = (name for name in self._installed.versions if "torch" in owners and name.startswith("nvidia-"))
-        for name in dict.fromkeys([*tops, *owners, *needed, *libraries]):
-            if name != "torch" and (why := self._installed.damage_to(name)):
+        refused = cause.refused_library
+        altered = self._installed.owner_of(refused) if refused and self._installed.is_altered(refused) else ""
+        for name in dict.fromkeys([altered, *tops, *owners, *needed, *libraries]):
+            why = (
+                f"its {Path(refused).name} is damaged" if name and name == altered else self._installed.damage_to(name)
+            )
+            if why and name != "torch":
                 extension = self.examined.extensions.get(name)
                 if repair := self.rebuild(extension, why) if extension and not extension.from_index else None:
                     yield repair
@@ -314,3 +361,7 @@ class PythonDiagnosis(Diagnosis):
     def _uses(self) -> list[tuple[RemovedName, str]]:
         """A Python that imports is left as it is."""
         return super()._uses if any(self.probed.first_faults()) else []
+
+
+def _lacks_system_library(cause: Cause) -> bool:
+    return bool(cause.absent_library) and not _CUDA_LIBRARY.match(cause.absent_library)

@@ -66,6 +66,9 @@ class Mender:
         added = [text for text in targets("add") if name_in(text) not in companions]
         plain = [text for text in added if _is_for_pip(text)]
         stack = self._examined.stack
+        for name in targets("remove"):
+            self.checkpoint.keep(name)
+            pip.uninstall(self._python.executable, name)
         if companions:
             # PyPI's torch has a label in __version__ too, but not in its metadata.
             is_labelled = "+" in self._examined.installed.versions.get("torch", "")

@@ -299,3 +299,39 @@ def test_a_dry_run_of_a_requirements_file_names_the_pins_that_will_not_hold(run,
     write_tree(folder, {"r.txt": "torch==2.9.0\neinops"})
     ran = run("build", "-r", "r.txt", "--dry-run")
     assert "pip would install einops" in ran.stderr and "torch==2.9.0" in ran.json["findings"][0]["summary"]
+
+
+def test_a_library_that_the_loader_refuses_is_installed_again_and_the_systems_is_named(run, venv, folder):
+    put(
+        venv,
+        "fft",
+        "1",
+        {"fft/__init__.py": "import ctypes\nctypes.CDLL(__path__[0] + '/libfft.so')", "fft/libfft.so": "0" * 99},
+    )
+    record = venv / SITE / "fft-1.dist-info/RECORD"
+    record.write_text(record.read_text().replace("libfft.so,,", "libfft.so,sha256=other,"))
+    assert made(run("fix", "--dry-run", "--entry", "fft", expect=1)) == ["reinstall fft==1"]
+    write_tree(folder, {"main.py": "import video", "video.py": "import ctypes\nctypes.CDLL('libavnothing.so.58')"})
+    assert (
+        "package that has libavnothing.so.58" in run("fix", "--entry", "main.py", expect=1).json["findings"][0]["fix"]
+    )
+
+
+def test_a_modules_namesake_is_replaced_and_anyones_requirement_can_name_the_release(run, venv, folder):
+    put(venv, "whisper", "1", {"whisper.py": ""})
+    put(venv, "bindings", "13", {"cuda/bindings/__init__.py": ""})
+    put(venv, "app", "1", requires=["bindings==12"])
+    write_tree(folder, {"a.py": "from whisper import load_model", "b.py": "from cuda import cudart"})
+    planned = made(run("fix", "--dry-run", "--entry", "a.py", "--entry", "b.py", expect=1))
+    assert planned == ["remove whisper", "add openai-whisper", "add bindings==12"]
+
+
+def test_the_printed_command_mends_a_leftover_file_and_a_folder_that_hides_a_package(run, venv, c10, folder):
+    put(venv, "tool", "1", {"tool/__init__.py": "import os\nif 'old.py' in os.listdir(__path__[0]): from . import old"})
+    write_tree(venv / SITE, {"tool/old.py": "assert False"})
+    put_compiled(venv, "ops", "1", "ops._C", **needing(NEW, c10))
+    write_tree(folder, {"ops/__init__.py": "from . import _C", "a.py": "import tool", "b.py": "import ops"})
+    entries = ("--offline", "--entry", "a.py", "--entry", "b.py")
+    for finding in run("fix", *entries, expect=1).json["findings"]:
+        subprocess.run(finding["fix"], shell=True, check=True)
+    run("fix", *entries)
