@@ -189,6 +189,8 @@ def start(plan: Dict[str, Any]) -> None:
     sys.path[:0] = plan["path"]
     sys.argv[:] = [plan["file"]]
     keep_bytecode_in_environment()
+    # Many images set PYTHONDONTWRITEBYTECODE, and every round would then compile torch's sources again.
+    sys.dont_write_bytecode = sys.dont_write_bytecode and not plan["may_compile"]
     watch_for_compiles(plan["limit"], plan["may_compile"])
     tell(step="importing")
     names = {"__name__": "__provision__", "__file__": plan["file"], "__package__": plan["package"]}
