@@ -379,9 +379,9 @@ def tools_folder(session: Session, requirements: Sequence[str], index: "IndexCli
         pins = pip.resolve(session, requirements, free, index)
     except (CheckFailed, NetworkOrDisk) as error:
         # pip's advice is about a package's own requirements, which can be left out.
-        summary, first = f"could not get the build tools {', '.join(requirements)}", error.findings[0]
-        fix = "run it again without --offline" if index.offline else "check the network and the Python index"
-        raise type(error).of([replace(first, summary=summary, fix=fix)]) from None
+        first = error.findings[0]
+        summary = first.summary.replace("the package's requirements", "the build tools")
+        raise type(error).of([replace(first, summary=summary, fix=first.fix.partition("\n")[0])]) from None
     log.info("fetching build tools, which stay outside the environment: %s", ", ".join(pins))
     with appearing_whole(folder) as draft:
         if pins:
