@@ -1,5 +1,6 @@
 """The build path on Windows, for a Python with a ._pth file. cl.exe and link.exe are scripts, and torch a stand-in."""
 
+import shutil
 import zipfile
 
 import pytest
@@ -49,9 +50,11 @@ def test_an_embedded_python_builds_with_tools_from_elsewhere_and_shares_the_stor
     project = Project(tmp_path, layout=None)
     embedded = make_embedded(tmp_path / "José UI" / "python_embeded")
     site = write_tree(embedded / "Lib/site-packages", {"torch/__init__.py": "", "torch/nn/__pycache__": None})
-    for pattern in ("setuptools*", "_distutils_hack"):
-        for part in (DRIVE_C / "site").glob(pattern):
-            (site / part.name).symlink_to(part)
+    for name in ("setuptools", "_distutils_hack"):
+        (site / name).symlink_to(DRIVE_C / "site" / name)
+    # The lab's setuptools passes for 83, since a later one would be replaced from an index.
+    info = shutil.copytree(next((DRIVE_C / "site").glob("setuptools-*.dist-info")), site / "setuptools-83.dist-info")
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: setuptools\nVersion: 83\n")
     write_program(tmp_path / "tools/cl.exe", CL)
     write_program(tmp_path / "tools/link.exe", LINK)
     with zipfile.ZipFile(tmp_path / "tools/tool-1.0-py3-none-any.whl", "w") as wheel:

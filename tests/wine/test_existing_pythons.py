@@ -31,8 +31,7 @@ MANAGERS = {"micromamba": r"C:\conda\Library\bin\micromamba.exe", "conda": r"C:\
 # conda.bat itself needs Windows PowerShell, so this does what conda.exe tells it to.
 HOOKS = {
     "micromamba": f"@for /f %%f in ('{MANAGERS['micromamba']} shell %* -s cmd.exe') do @call %%f\n",
-    "conda": rf"""@{MANAGERS["conda"]} shell.cmd.exe %* >steps.txt
-@set /p STEPS=<steps.txt
+    "conda": rf"""@for /f %%f in ('{MANAGERS["conda"]} shell.cmd.exe %*') do @set STEPS=%%f
 @for /f "tokens=1,* delims==" %%a in (%STEPS%) do @if "%%a"=="_CONDA_SCRIPT" (call "%%b") else (set "%%a=%%b")
 """,
 }
