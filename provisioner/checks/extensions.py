@@ -111,7 +111,8 @@ def _variant_misfit(extension: InstalledExtension, row: KnownPackage | None, sta
     if row and row.prebuilt and row.kernels and row.name == extension.name and release:
         exact = Wanted.of(row, Requirement(f"{row.name}=={release.public}"), stack, keep_variant=True)
         if why := exact.refusal():
-            return Misfit("binary-cuda-runtime-mismatch", f"it does not suit this torch: {why}")
+            cause = "binary-cuda-runtime-mismatch" if "CUDA" in why else "binary-torch-mismatch"
+            return Misfit(cause, f"it does not suit this torch: {why}")
     # Others bring their CUDA libraries with them.
     cuda = re.fullmatch(r"cupy-cuda([0-9]{2})\w", extension.name)
     if cuda and version(cuda[1]) != stack.torch_cuda[:1]:
