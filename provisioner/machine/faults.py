@@ -85,6 +85,7 @@ class Cause:
         if self.missing:
             return ""
         others = {"FileNotFoundError": "data", "URLError": "the network", "ConnectionError": "the network"}
+        others["OwnCodeNotAllowed"] = "a real run"
         if self.kind == "SystemExit" and any(frame.file.endswith("argparse.py") for frame in self.frames):
             return "its arguments"
         said = self.message[:2000] + (f" {self.statement}" if self.kind == "AssertionError" else "")

@@ -104,6 +104,8 @@ class Start:
     give_up_without: Sequence[str] = ()
     """Modules whose absence ends the run at once, since it will be tried another way."""
     may_compile: bool = True
+    may_run_own_code: bool = True
+    """Whether modules within `folder` may be imported."""
     limit: float = 300
 
 

@@ -23,7 +23,7 @@ _FOLDERS = {
     "sources": ("fetched sources", "<20>", "pins/<24>", "wheels/<32>", _DRAFT),
     "copies": ("copies of sources, left by killed builds", "<12>"),
     "built": ("records of what was built", "<16>/<32>.json"),
-    "logs": ("build logs", "<8>/build-*.log"),
+    "logs": ("build logs", "<8>/build-*.log", "<8>/probe.log"),
     "build-tools": ("build tools", "<16> : *.dist-info", "pip-for-3.* : pip", _DRAFT),
     "bytecode": ("bytecode", "*/**/*.cpython-*.pyc"),
     "mirrored": ("packages from projects' own mirrors", "<20>"),

@@ -11,10 +11,11 @@ from provisioner.project.locked import Locked
 from provisioner.project.project import Project
 from provisioner.repairs import RecordedRepair
 from provisioner.requirements.repository import read_undeclared
+from provisioner.workflows.build import logs_of
 from provisioner.workflows.change import Change, lock_again, parse_entry_points
 from provisioner.workflows.context import Context, working_in
 from provisioner.workflows.install import Ready, set_up
-from provisioner.workflows.probing import ProjectProber
+from provisioner.workflows.probing import DryProber
 from provisioner.workflows.repairing import repair
 
 
@@ -30,8 +31,8 @@ def fix(project: Project, entry_points: Sequence[str], context: Context) -> Read
         if context.dry_run:
             environment = installed.environment(project)
             assert environment.prefix
-            prober = ProjectProber.of(locked, environment.prefix, lambda: environment, may_compile=False)
-            ready = Ready(probed=prober.probe(again=True))
+            prober = DryProber.of(locked, environment.prefix, lambda: environment, may_compile=False)
+            ready = Ready(probed=replace(prober, log=logs_of(environment.python) / "probe.log").probe())
         elif locked != stored:
             ready = again(lambda settings: replace(settings, entry_points=targets), ())
         else:

@@ -158,8 +158,7 @@ class Prober:
             package = "" if is_script else target.rpartition(".")[0]
             steps = [*([Step(code=f"import {package}")] if package else []), *startup_steps(source)]
         file = root / source.path if source else root / "__main__.py"
-        names = (each.name.rpartition(".") for each in self.code.chain([target])[:_MOST_HINTS])
-        hints = [Step(code=f"from {module} import {last}" if module else f"import {last}") for module, _, last in names]
+        hints = [Step(code=_statement(each.name)) for each in self.code.chain([target])[:_MOST_HINTS]]
         return Start(
             file=str(file),
             folder=str(root),
@@ -282,6 +281,34 @@ class ProjectProber(Prober):
         names = (each.name.replace("-", "_").replace(".", "_") for each in self.built)
         lines += [f"importlib.util.find_spec({name!r}) and importlib.import_module({name!r})" for name in names]
         return self.start_of(lines)
+
+
+@dataclass(kw_only=True)
+class DryProber(ProjectProber):
+    """Imports only the installed packages that the entry points lead to, and writes nothing in the project."""
+
+    def probe(self, *, again: bool = False) -> Probed[ProjectProber]:
+        return self.probe_each(self.locked.settings.entry_points)
+
+    def _start(self, target: str) -> Start | None:
+        if not (start := super()._start(target)):
+            return None
+        places = ((each.name, *each.place.rpartition(":")[::2]) for each in self.code.chain([target]))
+        steps = [
+            {"code": _statement(name), "file": str(self.tree.root / path), "line": int(line), "needed": True}
+            for name, path, line in places
+        ]
+        return replace(start, steps=steps, hints=(), path=(), may_run_own_code=False)
+
+    def _verdict(self, path: str, run: tuple[Start, Started] | None) -> Verdict:
+        verdict = super()._verdict(path, run)
+        why = "the packages that it imports load; a dry run runs none of the project's own code"
+        return verdict if verdict.status == "fails" else Verdict(path=path, status="unchecked", why=why)
+
+
+def _statement(name: str) -> str:
+    module, _, last = name.rpartition(".")
+    return f"from {module} import {last}" if module else f"import {last}"
 
 
 def _real_faults(started: Started) -> Iterator[Fault]:

@@ -105,6 +105,25 @@ class JitNotAllowed(BaseException):
     pass
 
 
+class OwnCodeNotAllowed(BaseException):
+    pass
+
+
+def refuse_own_code(folder: str) -> None:
+    """Stop an import that leads back into the repository, as that of an editable package does."""
+    from importlib.machinery import SourceFileLoader
+
+    get_code = SourceFileLoader.get_code
+
+    def get_installed_code(loader: SourceFileLoader, name: str) -> Any:
+        path = os.path.realpath(loader.path)
+        if path.startswith(folder + os.sep) and not path.startswith(os.path.realpath(sys.prefix)):
+            raise OwnCodeNotAllowed(name)
+        return get_code(loader, name)
+
+    SourceFileLoader.get_code = get_installed_code
+
+
 def watch_for_compiles(limit: float, may_compile: bool) -> None:
     """End Python if it takes more than `limit` seconds. A compile stops the clock, and starts it afresh."""
     compiling = []
@@ -168,7 +187,8 @@ def run_steps(steps: List[Dict[str, Any]], names: Dict[str, Any], give_up_withou
     passed = True
     for step in steps:
         try:
-            exec(compile("\n" * (step["line"] - 1) + step["code"], names["__file__"], "exec"), names)
+            source = "\n" * (step["line"] - 1) + step["code"]
+            exec(compile(source, step.get("file", names["__file__"]), "exec"), names)
         except BaseException as error:
             # A name that a statement lacks was in a part of the script that is not run.
             is_cut = isinstance(error, NameError) and len(traceback.extract_tb(error.__traceback__)) == 2
@@ -192,6 +212,8 @@ def start(plan: Dict[str, Any]) -> None:
     # Many images set PYTHONDONTWRITEBYTECODE, and every round would then compile torch's sources again.
     sys.dont_write_bytecode = sys.dont_write_bytecode and not plan["may_compile"]
     watch_for_compiles(plan["limit"], plan["may_compile"])
+    if not plan["may_run_own_code"]:
+        refuse_own_code(plan["folder"])
     tell(step="importing")
     names = {"__name__": "__provision__", "__file__": plan["file"], "__package__": plan["package"]}
     if run_steps(plan["steps"], names, plan["give_up_without"]):

@@ -97,6 +97,21 @@ def test_each_entry_point_gets_its_search_in_one_round_and_starts_as_it_has_to(r
     }
 
 
+def test_a_dry_run_finds_repairs_without_running_the_projects_code(run, user, folder):
+    run(*CREATE, cwd=write_tree(folder, {"notes.txt": ""}))
+    marks = f"open({str(folder / 'ran')!r}, 'w')\n"
+    files = {"train.py": "import torch, nets, linked", "nets.py": f"{marks}import einops", "a/b/linked.py": marks}
+    write_tree(folder, files)
+    [site] = folder.glob(".pixi/envs/default/lib/python3.11/site-packages")
+    (site / "linked.pth").write_text(str(folder / "a/b"))
+    before = set(folder.rglob("*"))
+    dry = run("fix", "--dry-run", "--entry=train.py", expect=1)
+    assert [(each["target"], each["why"]) for each in dry.json["repairs"]] == [("einops", "nets.py:2 imports einops")]
+    edit(folder / "nets.py", "einops", "json")
+    assert statuses(run("fix", "--dry-run", "--entry=train.py")) == {"train.py": "unchecked"}
+    assert {path for path in set(folder.rglob("*")) - before if not path.is_relative_to(folder / ".pixi")} == set()
+
+
 @pytest.mark.slow
 def test_a_pin_does_not_move(run, folder):
     write_tree(folder, {"train.py": "import torch\nfrom hub import fetch", "requirements.txt": "hub==1.6"})
