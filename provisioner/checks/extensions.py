@@ -121,6 +121,8 @@ def _variant_misfit(extension: InstalledExtension, row: KnownPackage | None, sta
 
 
 def _leaves_out_kernels(extension: InstalledExtension) -> bool:
-    """Tell whether it came from a folder whose setup.py would compile kernels, given a toolkit."""
+    """Tell whether a package with no device code should have some: torchvision, or a folder with a CUDAExtension."""
+    if extension.name == "torchvision":
+        return any(binary.module == "torchvision._C" for binary in extension.binaries.values())
     script = Tree(extension.folder, warn=False).setup_script(".") if extension.folder else None
     return bool(script and "CUDAExtension(" in script.code and not extension.ships_kernels and not extension.binaries)

@@ -29,8 +29,8 @@ from provisioner.requirements.pypi import IndexFitter
 from provisioner.requirements.stepping import Stepper, Works
 from provisioner.requirements.undeclared import Undeclared, undeclared_in
 from provisioner.rules.binary_fit import Misfit
-from provisioner.rules.known_packages import known_packages
-from provisioner.rules.removed_python import RemovedName
+from provisioner.rules.known_packages import is_ever_standard, known_packages
+from provisioner.rules.removed_python import RemovedName, removed_name
 from provisioner.rules.requirement_syntax import parse_release, parse_requirements, select_for_platform
 from provisioner.rules.stack import COMPANIONS, Stack, is_stack_package
 from provisioner.scan.package import Package
@@ -182,19 +182,26 @@ class PythonDiagnosis(Diagnosis):
             near = [] if is_other or row.on_index else [exact] * (not row.prebuilt) + [f"{series},{limits}".rstrip(",")]
             return [] if row.forks_of else [*near, row.name + limits]
         # The same release under the same name shows that the index has this package, and no namesake.
-        files = (
-            [file for file in self.client.files(name) if file.release.public == release.public]
-            if extension.from_index
-            else []
-        )
-        return [exact] if any(not file.tags for file in files) else [name + limits] if files else []
+        offered = self.client.files(name) if extension.from_index else []
+        files = [file for file in offered if file.release.public == release.public]
+        if not files or any(not file.tags for file in files):
+            return [exact] if files else []
+        # A release from before the package had binaries would import, and be another library.
+        compiled = [file.release for file in offered if any(tag.platform != "any" for tag in file.tags)]
+        return [f"{name}>={min(compiled, default=release).public},{limits}".rstrip(",")]
 
     def _plain_repairs(self, cause: Cause) -> list[RecordedRepair | None]:
         owners = self._owners(cause)
         why = f"{self.probed.prober.place_of(cause) or 'its import'} raises {cause.text}"[:240]
         if mends := [
             each
-            for each in (*self._unmet(owners, cause), *self._damaged(owners, cause), *self._namesake(cause))
+            for each in (
+                *self._unmet(owners, cause),
+                *self._damaged(owners, cause),
+                *self._namesake(cause),
+                *self._empty_records(cause),
+                *self._outdated(owners, cause, why),
+            )
             if self._is_new(each)
         ]:
             return list(mends)
@@ -275,6 +282,33 @@ class PythonDiagnosis(Diagnosis):
         if row and is_mistaken and name in self._providers(cause):
             yield RecordedRepair(action="remove", target=name, why=f"it is not {row.name}, and has no {cause.absent}")
             yield RecordedRepair(action="add", target=row.name, why=f"it has the module {module}")
+
+    def _empty_records(self, cause: Cause) -> Iterator[RecordedRepair]:
+        """Yield the .dist-info folders that an uninstall left empty. Python may read a version from one of them."""
+        concerned = self._concerned((), cause)
+        for folder in sorted(Path(self.examined.python.site).glob("*.dist-info")):
+            is_empty = not any((folder / name).exists() for name in ("METADATA", "RECORD"))
+            if is_empty and canonicalize_name(folder.name.partition("-")[0]) in concerned:
+                yield RecordedRepair(action="remove", target=folder.name, why="it is a package's record, and is empty")
+
+    def _outdated(self, owners: Sequence[str], cause: Cause, why: str) -> Iterator[RecordedRepair]:
+        """Yield a newer release of a package that is never stepped through, where it uses a name that is gone."""
+        name = next(iter(owners), "")
+        extension = self.examined.extensions.get(name)
+        row, is_plain = removed_name(cause.absent), not extension or (extension.from_index and not extension.binaries)
+        if not cause.absent or name in COMPANIONS or (row and row.equivalent):
+            return
+        if name == "setuptools" and is_ever_standard(cause.absent.partition(".")[0]):
+            yield RecordedRepair(action="add", target="setuptools>=70.1,<82", why=why)
+        elif is_plain and name and cause.absent.startswith("torch.") and self._lacks_wheels(name):
+            # Those such as deepspeed publish no wheels, and only wheels are tried one by one.
+            release = self._installed.versions[name].partition("+")[0]
+            yield RecordedRepair(action="add", target=f"{name}>{release}", why=why)
+
+    def _lacks_wheels(self, name: str) -> bool:
+        files = [file for file in self.client.files(name) if not file.tags or file.runs_on(self._stack.platform)]
+        newest = max((file.release for file in files), default=None)
+        return bool(newest) and not any(file.tags for file in files if file.release == newest)
 
     def _concerned(self, owners: Sequence[str], cause: Cause) -> set[str]:
         words = map(canonicalize_name, re.findall(r"[\w.-]*\w", cause.message[:2000]))

@@ -67,8 +67,12 @@ class Mender:
         plain = [text for text in added if _is_for_pip(text)]
         stack = self._examined.stack
         for name in targets("remove"):
-            self.checkpoint.keep(name)
-            pip.uninstall(self._python.executable, name)
+            if name.endswith(".dist-info"):
+                self.checkpoint.keep(f"-{name}", list(Path(self._python.site, name).iterdir()))
+                shutil.rmtree(Path(self._python.site, name))
+            else:
+                self.checkpoint.keep(name)
+                pip.uninstall(self._python.executable, name)
         if companions:
             # PyPI's torch has a label in __version__ too, but not in its metadata.
             is_labelled = "+" in self._examined.installed.versions.get("torch", "")
@@ -137,7 +141,7 @@ class Mender:
         for each in rebuilt:
             self.checkpoint.keep(each.name, each.binaries)
         for name in (*(each.name for each in rebuilt), *map(name_in, new)):
-            for rival in known_packages().rivals(name, present):
+            for rival in {*known_packages().rivals(name, present), *({name} & set(present))}:
                 self.checkpoint.keep(rival)
         plan = plan_build(replace(self.request, targets=[some[-1] for some in choices]), self._context)
         editable = [

@@ -23,7 +23,7 @@ from tests.support.cuda_wheels import cuda_wheel, on_index, shared_library
 from tests.support.existing_python import make_venv
 from tests.support.mirror import committed_files
 from tests.support.packages import SITE
-from tests.support.packages_wheels import LINUX, Wheel, publish_wheels
+from tests.support.packages_wheels import LINUX, Wheel, publish_archive, publish_wheels
 from tests.support.trees import write_tree
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc on Linux")
@@ -57,6 +57,7 @@ def channels(channels, tmp_path_factory, c10):
         wheels += [Wheel("torch", "2.10.0", TAG, ("nvidia-cuda-runtime-cu12==12.8.90",), "12.8")]
         wheels += [Wheel("torchvision", "0.25.0", TAG, ("torch==2.10.0",))]
     publish_wheels(index, wheels)
+    publish_archive(index, "deepspeed", "1.0", {"setup.py": ""})
     return folder
 
 
@@ -116,6 +117,7 @@ def test_each_kind_of_misfit_is_read_from_the_files(venv, c10, tmp_path):
     cpu = needing(NEW, c10)
     cpu["code"] += 'const char* no = "Not compiled with GPU support";'
     put_compiled(venv, "for_cpu", "1", "for_cpu._C", gpus=(), **cpu)
+    put_compiled(venv, "torchvision", "1", "torchvision._C", gpus=(), **needing(NEW, c10))
     put(venv, "nunchaku", "0.16.1")
     put(venv, "spconv", "2.3.8")
     put(venv, "cupy_cuda11x", "13.0")
@@ -144,7 +146,7 @@ def test_each_kind_of_misfit_is_read_from_the_files(venv, c10, tmp_path):
     found = misfits(python, find_extensions(python, Installation.of(python)), stack)
     assert {name: misfit.cause for name, misfit in found.items()} == {
         **dict.fromkeys(["stale", "edited", "eggy"], "binary-torch-mismatch"),
-        **dict.fromkeys(["for-cpu", "spconv", "flash-attn", "skipped"], "built-without-cuda"),
+        **dict.fromkeys(["for-cpu", "spconv", "flash-attn", "skipped", "torchvision"], "built-without-cuda"),
         "for-hopper": "binary-missing-gpu-arch",
         "nunchaku": "wrong-package-same-name",
         "cupy-cuda11x": "binary-cuda-runtime-mismatch",
@@ -161,7 +163,7 @@ def test_an_installed_namesake_is_not_taken_for_the_package(venv, requires, fitt
     assert fitting_version(python, wanted) == fitting
 
 
-@pytest.mark.parametrize("kind", ["overwritten", "editable", "pkg_resources"])
+@pytest.mark.parametrize("kind", ["overwritten", "editable", "pkg_resources", "record", "setuptools", "old"])
 def test_the_repair_that_is_proposed(run, venv, folder, kind):
     if kind == "overwritten":
         put(venv, "nvidia_nccl_cu13", "2", {"nvidia/libnccl.so.2": "the newer"})
@@ -171,7 +173,17 @@ def test_the_repair_that_is_proposed(run, venv, folder, kind):
     elif kind == "editable":
         origin = {"url": write_tree(folder / "knn", {"setup.py": ""}).as_uri(), "dir_info": {"editable": True}}
         put(venv, "simple_knn", "1", {"simple_knn-1.dist-info/top_level.txt": "simple_knn"}, origin=origin)
+    elif kind == "record":
+        write_tree(venv / SITE, {"numpy-1.26.dist-info/REQUESTED": "", "other-1.dist-info/REQUESTED": ""})
+        put(venv, "guard", "1", {"guard.py": "raise ValueError('need numpy>=1.17, found None')"})
+    elif kind == "setuptools":
+        put(venv, "setuptools", "60", {"pkg_resources/__init__.py": "import pkgutil; pkgutil.LongGone"})
+    elif kind == "old":
+        put(venv, "deepspeed", "0.9", {"deepspeed/__init__.py": "from torch import long_gone"})
     module, repair = {
+        "record": ("guard", "remove numpy-1.26.dist-info"),
+        "setuptools": ("pkg_resources", "add setuptools>=70.1,<82"),
+        "old": ("deepspeed", "add deepspeed>0.9"),
         "overwritten": ("torch", "reinstall nvidia-nccl-cu13==2"),
         "editable": ("simple_knn", "rebuild simple-knn"),
         "pkg_resources": ("pkg_resources", "add setuptools<82"),
