@@ -34,7 +34,7 @@ EXTENSIONS = "an extension"
 """The extensions are probed like one more entry point, which is named only if it fails."""
 _NOTE = "provision/probed.json"
 _MOST_HINTS = 300
-_IN_TORCH = re.compile(r"site-packages[/\\]torch[/\\]")
+_PASSES_ON = re.compile(r"site-packages[/\\](?:torch[/\\]|numpy[/\\]__init__)")
 _P = TypeVar("_P", bound="Prober", covariant=True)
 _S = TypeVar("_S", bound="Prober")
 
@@ -118,8 +118,8 @@ class Prober:
 
     def place_of(self, cause: Cause) -> str:
         """Name the file and line that raised an exception: in the repository, or in an installed package."""
-        # A function of torch only passes on what its caller did wrong.
-        frames = [each for each in cause.frames if each.importing or not _IN_TORCH.search(each.file)] or cause.frames
+        # A function of torch, or NumPy's __getattr__, only passes on what its caller did wrong.
+        frames = [each for each in cause.frames if each.importing or not _PASSES_ON.search(each.file)] or cause.frames
         if not frames:
             return ""
         file, line, _ = frames[-1]
