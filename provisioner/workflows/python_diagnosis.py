@@ -199,6 +199,7 @@ class PythonDiagnosis(Diagnosis):
                 *self._unmet(owners, cause),
                 *self._damaged(owners, cause),
                 *self._namesake(cause),
+                *self._without_kernels(cause, why),
                 *self._empty_records(cause),
                 *self._outdated(owners, cause, why),
             )
@@ -282,6 +283,17 @@ class PythonDiagnosis(Diagnosis):
         if row and is_mistaken and name in self._providers(cause):
             yield RecordedRepair(action="remove", target=name, why=f"it is not {row.name}, and has no {cause.absent}")
             yield RecordedRepair(action="add", target=row.name, why=f"it has the module {module}")
+
+    def _without_kernels(self, cause: Cause, why: str) -> Iterator[RecordedRepair]:
+        """Yield the real CUDA package where a name is missing from an edition with no binaries, such as mmcv-lite."""
+        row = known_packages().providing(cause.absent) if cause.absent else None
+        for name in self._providers(cause)[:1] if row and row.kernels and not row.forks_of else ():
+            extension = self.examined.extensions.get(name)
+            if row and not (extension and (extension.binaries or extension.ships_kernels or extension.origin)):
+                newer = f">{self._installed.versions[name].partition('+')[0]}" if name == row.name else ""
+                if not newer:
+                    yield RecordedRepair(action="remove", target=name, why=f"it is {row.name} without its kernels")
+                yield RecordedRepair(action="add", target=row.name + newer, why=why)
 
     def _empty_records(self, cause: Cause) -> Iterator[RecordedRepair]:
         """Yield the .dist-info folders that an uninstall left empty. Python may read a version from one of them."""

@@ -163,7 +163,7 @@ def test_an_installed_namesake_is_not_taken_for_the_package(venv, requires, fitt
     assert fitting_version(python, wanted) == fitting
 
 
-@pytest.mark.parametrize("kind", ["overwritten", "editable", "pkg_resources", "record", "setuptools", "old"])
+@pytest.mark.parametrize("kind", ["overwritten", "editable", "pkg_resources", "record", "setuptools", "old", "v1"])
 def test_the_repair_that_is_proposed(run, venv, folder, kind):
     if kind == "overwritten":
         put(venv, "nvidia_nccl_cu13", "2", {"nvidia/libnccl.so.2": "the newer"})
@@ -180,7 +180,11 @@ def test_the_repair_that_is_proposed(run, venv, folder, kind):
         put(venv, "setuptools", "60", {"pkg_resources/__init__.py": "import pkgutil; pkgutil.LongGone"})
     elif kind == "old":
         put(venv, "deepspeed", "0.9", {"deepspeed/__init__.py": "from torch import long_gone"})
+    elif kind == "v1":
+        put(venv, "sageattention", "1.0.6")
+        put(venv, "app", "1", {"app.py": "from sageattention import sageattn_qk_int8_pv_fp8_cuda"})
     module, repair = {
+        "v1": ("app", "add sageattention>1.0.6"),
         "record": ("guard", "remove numpy-1.26.dist-info"),
         "setuptools": ("pkg_resources", "add setuptools>=70.1,<82"),
         "old": ("deepspeed", "add deepspeed>0.9"),
