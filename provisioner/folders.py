@@ -70,7 +70,7 @@ def private_cache_variables(project: Path) -> dict[str, str]:
 
 def project_settings(project: Path | None) -> dict[str, Any]:
     """Read a project's own pixi configuration, which may have come with a clone."""
-    return _settings(project / ".pixi" / "config.toml") if project else {}
+    return read_pixi_settings(project / ".pixi" / "config.toml") if project else {}
 
 
 def pixi_home() -> Path:
@@ -95,7 +95,10 @@ def pixi_settings(project: Path | None) -> list[dict[str, Any]]:
     """Read pixi's configuration files, each overriding those before it."""
     import rattler
 
-    return [*(_settings(path) for path, _ in rattler.Config.config_search_paths("pixi")), project_settings(project)]
+    return [
+        *(read_pixi_settings(path) for path, _ in rattler.Config.config_search_paths("pixi")),
+        project_settings(project),
+    ]
 
 
 def _cache_settings(project: Path | None) -> dict[str, str]:
@@ -110,7 +113,7 @@ def _cache_root(settings: Mapping[str, str]) -> Path:
     return own if own.is_dir() else _system_cache() / "rattler" / "cache"
 
 
-def _settings(path: Path) -> dict[str, Any]:
+def read_pixi_settings(path: Path) -> dict[str, Any]:
     """Read one configuration file. One that cannot be read counts as empty: pixi and rattler report it."""
     try:
         data = toml.loads(path.read_text(encoding="utf-8-sig")) if path.is_file() else {}

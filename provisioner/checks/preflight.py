@@ -3,8 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 from provisioner.checks.visual_studio import msvc_findings
 from provisioner.errors import MachineLacks
@@ -12,7 +11,7 @@ from provisioner.findings import Finding, errors, errors_first
 from provisioner.machine.binaries import host_glibc
 from provisioner.machine.gpus import probe_driver
 from provisioner.portable import toolkits
-from provisioner.portable.plan import Plan, Problem, host_platform, toolkit_choice_file
+from provisioner.portable.plan import Plan, Problem, host_platform
 from provisioner.resolve.request import Request
 from provisioner.resolve.specs import parse_spec
 from provisioner.rules import architectures
@@ -23,26 +22,46 @@ from provisioner.rules.versions import dotted, version
 from provisioner.state import read_note
 
 
-def check_machine(
-    stack: Stack, plan: Plan, request: Request, packages: Mapping[str, Package], root: Path
-) -> list[Finding]:
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """One stack of a project, on this machine's platform."""
+
+    stack: Stack
+    plan: Plan
+    request: Request
+    packages: Mapping[str, Package]
+    toolkit_choice: str
+    """The file that names this machine's toolkit. Empty where the project's folder is not trusted to name a program."""
+
+
+def check_machine(needs: Needs, *, only_compiles: bool = False) -> list[Finding]:
     """Return the warnings, and raise the errors. A missing MSVC can be installed, so it never raises by itself."""
-    found = [*_check_gpus(stack, plan, request), *_check_glibc(packages), *_check_toolkit(plan, root)]
+    found = check_all_but_msvc(needs, only_compiles=only_compiles)
     if errors(found):
-        raise MachineLacks.of(errors_first([*found, *_check_msvc(stack)]))
+        raise MachineLacks.of(errors_first([*found, *_check_msvc(needs.stack)]))
     return found
 
 
-def machine_findings(
-    stack: Stack, plan: Plan, request: Request, packages: Mapping[str, Package], root: Path | None
-) -> list[Finding]:
-    """Return errors and warnings alike. Without `root`, the toolkit that the project's folder names is not run."""
-    return [
-        *_check_gpus(stack, plan, request),
-        *_check_glibc(packages),
-        *_check_toolkit(plan, root),
-        *_check_msvc(stack),
-    ]
+def machine_findings(needs: Needs) -> list[Finding]:
+    """Return errors and warnings alike."""
+    return [*check_all_but_msvc(needs), *_check_msvc(needs.stack)]
+
+
+def fit_to_machine(needs: Needs) -> tuple[int, int, int]:
+    """Rank a stack, the lowest best: by its errors, the GPUs that it has no code for, and those that it omits."""
+    gpus, built = probe_driver().gpus, architectures.architecture_list(needs.stack)
+    found = [*_check_gpus(needs, forced=False), *_check_glibc(needs.packages)]
+    # Choosing is part of commands that only read, so no nvcc that the project's folder names is run for it.
+    found += [] if os.path.exists(needs.toolkit_choice) else _check_toolkit(needs.plan, "")
+    lacking = [gpu for gpu in gpus if not architectures.covered(gpu, built)]
+    return len(errors(found)), len(lacking), sum(gpu.capability not in built for gpu in gpus)
+
+
+def check_all_but_msvc(needs: Needs, *, only_compiles: bool = False) -> list[Finding]:
+    # The variable is conda's way to say "install as if there were this driver": here, to compile for other machines.
+    forced = bool(os.environ.get("CONDA_OVERRIDE_CUDA") or needs.request.driver)
+    found = [*(() if only_compiles else _check_gpus(needs, forced=forced)), *_check_glibc(needs.packages)]
+    return [*found, *_check_toolkit(needs.plan, needs.toolkit_choice)]
 
 
 def driver_errors(stack: Stack) -> list[Finding]:
@@ -55,10 +74,8 @@ def _check_msvc(stack: Stack) -> list[Finding]:
     return msvc_findings(stack, os.environ) if stack.windows else []
 
 
-def _check_gpus(stack: Stack, plan: Plan, request: Request) -> Iterator[Finding]:
-    driver = probe_driver()
-    # conda's way to say "install as if there were this driver": here, to compile for other machines.
-    forced = bool(os.environ.get("CONDA_OVERRIDE_CUDA"))
+def _check_gpus(needs: Needs, *, forced: bool) -> Iterator[Finding]:
+    stack, plan, request, driver = needs.stack, needs.plan, needs.request, probe_driver()
     here = replace(stack, driver=driver.version, driver_cuda=driver.cuda)
     found = list(driver_runs_cuda(here))
     listed = request.gpus or stack.gpus
@@ -112,10 +129,10 @@ def _check_glibc(packages: Mapping[str, Package]) -> Iterator[Finding]:
                 return
 
 
-def _check_toolkit(plan: Plan, root: Path | None) -> Iterator[Finding]:
+def _check_toolkit(plan: Plan, choice_file: str) -> Iterator[Finding]:
     if plan.toolkit != "system":
         return
-    choice = os.environ.get("PROVISION_TOOLKIT") or (root and read_note(toolkit_choice_file(str(root))))
+    choice = os.environ.get("PROVISION_TOOLKIT") or (choice_file and read_note(choice_file))
     try:
         if choice:
             toolkits.check_toolkit(toolkits.inspect(choice), plan.cuda)

@@ -34,6 +34,7 @@ COMMANDS = {
     "verify": "check",
     "list": "project",
     "export": "install",
+    "pack": "install",
     "doctor": "check",
     "explain": "check",
     "clean": "install",

@@ -77,9 +77,9 @@ def _run_without_typer(words: list[str]) -> int | None:
         return None
     from provisioner.cli.exec import replace_process
     from provisioner.errors import ProvisionError
-    from provisioner.workflows.run import run, run_as_before
+    from provisioner.workflows.run import run_as_before, run_in_only_stack
 
     with suppress(ProvisionError, OSError):
-        if launch := run(words) if python is None else run_as_before(python, words):
+        if launch := run_in_only_stack(words) if python is None else run_as_before(python, words):
             return replace_process(launch)
     return None

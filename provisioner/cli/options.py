@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from provisioner.errors import BadInput
 from provisioner.rules.stack import PLATFORMS
 
 if TYPE_CHECKING:
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
 Json = Annotated[bool, Option("--json", help="Print one JSON object; progress goes to standard error.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show each command that is run, and tools' own output.")]
 Offline = Annotated[bool, Option("--offline", help="Use only what is cached.")]
+Stack = Annotated[
+    str | None,
+    Option("--stack", metavar="NAME", help="One of several stacks. Default: the one that suits this machine."),
+]
 NoVerify = Annotated[bool, Option("--no-verify", help="Install, but do not verify by compiling.")]
 FindLinks = Annotated[
     list[str] | None,
@@ -61,6 +66,7 @@ class PythonOptions(CommonOptions):
     python: Annotated[
         str | None, _value("--python", "EXE", "A Python that has torch, or its environment's folder.")
     ] = None
+    stack: Stack = None
     gpu: Annotated[list[str], _value("--gpu", "GPU", "With --python: a name or a capability. Repeatable.")] = field(
         default_factory=list
     )
@@ -68,6 +74,9 @@ class PythonOptions(CommonOptions):
         str, _value("--toolkit", "SOURCE", "With --python: conda-forge, nvidia, system, or a folder.")
     ] = ""
     yes: Annotated[bool, Option("--yes", "-y", help="Consent to makers' pages and NVIDIA's channel.")] = False
+
+    def __post_init__(self) -> None:
+        refuse_stack_with_python(self.stack, self.python)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +107,9 @@ class PackageOptions(ChangeOptions):
 class StackOptions(PackageOptions):
     """The options of create and update."""
 
+    stack: Annotated[str | None, _value("--stack", "NAME", "A further stack of this name, or the one to change.")] = (
+        None
+    )
     cuda: Annotated[
         str | None, _value("--cuda", "VERSION", "Such as 12, 12.9 or cu129. Default: the newest that fits.")
     ] = None
@@ -110,6 +122,9 @@ class StackOptions(PackageOptions):
     ] = None
     python: Annotated[str | None, _value("--python", "VERSION", "Default: the nearest to 3.12.")] = None
     gcc: Annotated[str | None, _value("--gcc", "VERSION", "Default: 12 or older, where it fits.")] = None
+    driver: Annotated[
+        str | None, _value("--driver", "VERSION", "The NVIDIA driver that it has to run on. Default: this machine's.")
+    ] = None
     toolkit: Annotated[
         str | None, _value("--toolkit", "SOURCE", "Where nvcc comes from: conda-forge, nvidia, system, or a folder.")
     ] = None
@@ -140,6 +155,11 @@ class StackOptions(PackageOptions):
         list[str], _value("--entry", "FILE", "A script or module that must import. Repeatable. Default: found.")
     ] = field(default_factory=list)
     build: Annotated[bool, Option("--build/--no-build", help="Build the extensions too. Default: off.")] = False
+
+
+def refuse_stack_with_python(stack: str | None, python: str | None) -> None:
+    if stack is not None and python is not None:
+        raise BadInput("--stack names a project's stack, so it does not go with --python")
 
 
 def as_typed(*more: str) -> str:

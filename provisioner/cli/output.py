@@ -13,6 +13,7 @@ import typer
 
 from provisioner.errors import AlreadyReported, ProvisionError
 from provisioner.findings import Finding, label_fix
+from provisioner.project.stacks import for_stack
 from provisioner.redact import printable
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 class _Settings:
     json: bool = False
     verbose: bool = False
+    stack: str = ""
+    """The stack that suggested commands have to name, where there is a choice."""
 
 
 settings = _Settings()
@@ -88,6 +91,7 @@ def findings(found: Iterable[Finding], *, stream: TextIO | None = None) -> None:
     """Show findings in rustc's shape, and add them to the JSON result. Neighbours with the same fix share it."""
     stream = stream or _answer_stream()
     recorded = result.setdefault("findings", [])
+    found = (each.with_fix(for_stack(each.fix, settings.stack)) if settings.stack else each for each in found)
     for fix, group in groupby(found, key=lambda finding: finding.fix):
         for finding in group:
             recorded.append(finding.as_json())

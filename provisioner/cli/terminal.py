@@ -11,6 +11,7 @@ import typer
 
 from provisioner.cli import output
 from provisioner.findings import Finding
+from provisioner.project.stacks import for_stack
 from provisioner.redact import printable
 from provisioner.verify.workspace import Stage, skipped
 
@@ -53,6 +54,11 @@ class Terminal:
 
     def confirm(self, question: str) -> bool:
         return output.interactive() and typer.confirm(printable(question), err=True)
+
+    def using_stack(self, name: str, why: str, *, is_alone: bool = False) -> None:
+        output.result["stack"], output.settings.stack = name, "" if is_alone else name
+        if why and not is_alone:
+            output.note(f"using the stack {name}, {why}")
 
     def stack(self, planned: "ChosenStack", resolution: "Resolution", sizes: dict[str, "StackSize"]) -> None:
         from provisioner.cli.stacks import show_stack
@@ -126,7 +132,7 @@ class Terminal:
 
         entry = {"name": name_of(extension), "source": describe(extension.source)}
         if isinstance(outcome, Built) and outcome.wheel:
-            _show_wheel(outcome.wheel, entry["source"])
+            _show_wheel(outcome.wheel, outcome.binaries, entry["source"])
             return
         # Each round of repairs finds the earlier builds current.
         earlier = [each for each in output.result.get("extensions", ()) if each["source"] == entry["source"]]
@@ -195,6 +201,10 @@ class Terminal:
 
 def ready_line(ready: "Ready", first: str = "") -> str:
     """Return an install's last line. It says "ready" only where nothing is known to be missing."""
+    return for_stack(_ready_line(ready, first), output.settings.stack)
+
+
+def _ready_line(ready: "Ready", first: str) -> str:
     after = f", after `{ready.activate}`" if ready.activate else ""
     count = "1 extension" if ready.unbuilt == 1 else f"{ready.unbuilt} extensions"
     if ready.probed and ready.probed.needs_build:
@@ -231,7 +241,7 @@ def _show_built(built: "Built") -> None:
         output.say(f"  {binary.module}: {_LOADING[binary.loading]}; {_describe_device_code(binary)}")
 
 
-def _show_wheel(wheel: "LabelledWheel", source: str) -> None:
+def _show_wheel(wheel: "LabelledWheel", binaries: Sequence["Binary"], source: str) -> None:
     from provisioner.rules.versions import dotted
 
     glibc = dotted(wheel.glibc)
@@ -241,7 +251,11 @@ def _show_wheel(wheel: "LabelledWheel", source: str) -> None:
         later = any(entry.endswith("+PTX") for entry in wheel.architectures)
         reach = "it runs on later GPUs too" if later else "with no PTX, it runs on no later generation of GPU"
         output.say(f"  has device code for {', '.join(wheel.architectures)}; {reach}")
-    entry = {"name": wheel.name, "version": wheel.version, "source": source, "path": str(wheel.path)}
+    for binary in binaries:
+        output.say(f"  {binary.module}: {_LOADING[binary.loading]}")
+    entry: dict[str, Any] = {"name": wheel.name, "version": wheel.version, "source": source, "path": str(wheel.path)}
+    entry["binaries"] = [{"module": binary.module, "loading": binary.loading} for binary in binaries]
+    entry |= {"stack": output.result["stack"]} if "stack" in output.result else {}
     output.result["wheels"].append(entry | {"torch": wheel.torch, "glibc": glibc, "architectures": wheel.architectures})
 
 

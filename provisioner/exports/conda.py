@@ -21,7 +21,8 @@ def environment_text(locked: Locked, platform: str, files: Mapping[str, str], lo
     return render(
         "export/environment.yml.j2",
         scalar=scalar,
-        name=project_name(locked),
+        name=project_name(locked) + ("" if locked.manifest.is_main else f"-{locked.project.stack_name}"),
+        stack=f" --stack {locked.project.stack_name}" if locked.manifest.other_stacks else "",
         platform=platform,
         plan=plan,
         files=files,

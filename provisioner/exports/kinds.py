@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from provisioner.errors import BadInput, CheckFailed
@@ -11,9 +11,9 @@ from provisioner.exports import ci, conda
 from provisioner.findings import errors
 from provisioner.project import generated
 from provisioner.project.checking import lock_findings
-from provisioner.project.generated import FOLDER, Record
+from provisioner.project.generated import Record
 from provisioner.project.locked import Locked
-from provisioner.project.project import Project
+from provisioner.project.project import FOLDER, Project
 from provisioner.project.settings import with_settings
 from provisioner.project.transaction import Transaction
 from provisioner.rules.msvc import (
@@ -28,69 +28,74 @@ from provisioner.rules.tables import table
 log = logging.getLogger(__name__)
 
 _MARK = b"Written by provision"
-_WORKFLOWS = ".github/workflows"
+_WORKFLOWS, _DEV = ".github/workflows", ".devcontainer"
 
 
-def vsconfig(stack: Stack) -> str:
+def vsconfig(*stacks: Stack) -> str:
     """Return the file from which Visual Studio offers to install what the project needs."""
     year = table("msvc")["fresh"]["year"]
-    component = component_for(toolset_range(stack), year)
-    ids = [CORE_COMPONENT, *([component.id] if component else []), sdk_component(year)]
+    components = filter(None, (component_for(toolset_range(stack), year) for stack in stacks))
+    ids = [CORE_COMPONENT, *dict.fromkeys(component.id for component in components), sdk_component(year)]
     return json.dumps({"version": "1.0", "components": ids}, indent=2) + "\n"
 
 
-def export_files(locked: Locked, record: Record) -> dict[str, str]:
+def export_files(stacks: Sequence[Locked], record: Record) -> dict[str, str]:
     """Return each export's text by its path: conda's, Visual Studio's, and those that were asked for."""
-    return _kept_current(locked, record) | _visual_studio(locked, record)
+    return _kept_current(stacks, record) | _visual_studio(stacks, record)
 
 
 def write_export(locked: Locked, kind: str) -> list[str]:
     """Write one kind of export from the lock as it stands, and return its files. Call it under `working_in`."""
     project, record = locked.project, generated.read_record(locked.project)
-    if broken := errors(lock_findings(locked)):
+    stacks = locked.every_stack()
+    if broken := errors(finding for each in stacks for finding in lock_findings(each)):
         raise CheckFailed.of(broken)
     if not record.files:
         raise CheckFailed(f"{generated.RECORD} is missing or damaged", cause="stale-file", fix="provision update")
-    asked = _KINDS[kind](locked, record)
+    asked = _KINDS[kind](stacks, record)
     # The record says that every export follows the lock, so the others are written too where it has changed them.
-    others = _kept_current(locked, record, but=kind)
+    others = _kept_current(stacks, record, but=kind)
     changed = {
         name: text for name, text in others.items() if generated.text_digest(text.encode()) != record.files.get(name)
     }
 
+    sources = {
+        each.project.stack_name: replace(record.of(each.project), lock=generated.lock_digest(each.lock))
+        for each in stacks
+    }
     with Transaction(project) as transaction:
         if kind != "conda" and kind not in locked.settings.exports:
-            settings = replace(locked.settings, exports=(*locked.settings.exports, kind))
-            generated.write_manifest(
-                transaction, with_settings(locked.manifest.text, settings), was=locked.manifest.text
-            )
+            exports = (*locked.settings.exports, kind)
+            text = with_settings(locked.manifest.text, replace(locked.settings, exports=exports), project.stack_name)
+            generated.write_manifest(transaction, text, was=locked.manifest.text)
             # A request that was edited by hand still awaits an update.
-            if record.request == generated.request_digest(locked.settings):
-                record = replace(record, request=generated.request_digest(settings))
+            for each in stacks:
+                if (old := sources[each.project.stack_name]).request == generated.request_digest(each.settings):
+                    request = generated.request_digest(replace(each.settings, exports=exports))
+                    sources[each.project.stack_name] = replace(old, request=request)
         digests = generated.write_files(transaction, asked | changed, record)
         # An export that the user has replaced with a file of their own is no longer ours to check.
         spare = {name for name in record.files if name not in others and not name.startswith((FOLDER, ".vsconfig"))}
         kept = {
             name: digest for name, digest in record.files.items() if not (name in spare and _is_users(project, name))
         }
-        generated.write_record(
-            transaction, replace(record, lock=generated.lock_digest(locked.lock), files=kept | digests)
-        )
+        generated.write_record(transaction, Record(stacks={**record.stacks, **sources}, files=kept | digests))
     return list(asked)
 
 
-def _kept_current(locked: Locked, record: Record, *, but: str = "") -> dict[str, str]:
-    files = {} if but == "conda" else _conda(locked, record)
-    for kind in sorted(set(locked.settings.exports) - {"conda", but}):
+def _kept_current(stacks: Sequence[Locked], record: Record, *, but: str = "") -> dict[str, str]:
+    files = {} if but == "conda" else _conda(stacks, record)
+    for kind in sorted(set(stacks[0].settings.exports) - {"conda", but}):
         try:
-            files |= _KINDS[kind](locked, record)
+            files |= _KINDS[kind](stacks, record)
         except BadInput as error:
             log.warning("the %s export is left out: %s", kind, error)
     return files
 
 
-def _conda(locked: Locked, record: Record) -> dict[str, str]:
-    project = locked.project
+def _conda(stacks: Sequence[Locked], record: Record) -> dict[str, str]:
+    """The main stack's files lie at the top, and each other stack's in its own folder."""
+    locked, project = stacks[0], stacks[0].project
     first, *rest = sorted(locked.plans)
     main = _name(project, record, "environment.yml", "environment.provision.yml", "environment.yaml")
     names = {first: main} | {
@@ -101,16 +106,25 @@ def _conda(locked: Locked, record: Record) -> dict[str, str]:
     }
     # micromamba knows a lock by the end of its name.
     lock = _name(project, record, "conda-lock.yml", "provision.conda-lock.yml", "conda-lock.yaml")
+    files = _conda_files(locked, names, lock)
+    for other in stacks[1:]:
+        own = _conda_files(other, {name: f"environment.{name}.yml" for name in sorted(other.plans)}, "conda-lock.yml")
+        files |= {f"{other.project.stack_folder}/{name}": text for name, text in own.items()}
+    return files
+
+
+def _conda_files(locked: Locked, names: dict[str, str], lock: str) -> dict[str, str]:
     files = {name: conda.environment_text(locked, platform, names, lock) for platform, name in names.items()}
     return files | {lock: conda.lock_text(locked, names.values())}
 
 
-def _visual_studio(locked: Locked, record: Record) -> dict[str, str]:
-    if "win-64" not in locked.plans:
+def _visual_studio(stacks: Sequence[Locked], record: Record) -> dict[str, str]:
+    windows = [each.stack("win-64") for each in stacks if "win-64" in each.plans]
+    if not windows:
         return {}
 
     # It is JSON, with no room for a comment, and Visual Studio reads it under no other name.
-    path, text = locked.project.root / ".vsconfig", vsconfig(locked.stack("win-64"))
+    path, text = stacks[0].project.root / ".vsconfig", vsconfig(*windows)
     theirs = path.exists() and path.name not in record.files
     if theirs and (
         not path.is_file() or generated.text_digest(path.read_bytes()) != generated.text_digest(text.encode())
@@ -121,19 +135,41 @@ def _visual_studio(locked: Locked, record: Record) -> dict[str, str]:
     return {path.name: text}
 
 
-def _docker(locked: Locked, record: Record) -> dict[str, str]:
-    name = _name(locked.project, record, "Dockerfile", "Dockerfile.provision")
-    theirs = _is_users(locked.project, ".dockerignore")
-    files = {name: ci.dockerfile_text(locked, name, users_dockerignore=theirs)}
+def _docker(stacks: Sequence[Locked], record: Record) -> dict[str, str]:
+    name = _name(stacks[0].project, record, "Dockerfile", "Dockerfile.provision")
+    theirs = _is_users(stacks[0].project, ".dockerignore")
+    files = {name: ci.dockerfile_text(stacks, name, users_dockerignore=theirs)}
     return files if theirs else files | {".dockerignore": ci.dockerignore_text()}
 
 
-def _github(locked: Locked, record: Record) -> dict[str, str]:
-    name = _name(locked.project, record, f"{_WORKFLOWS}/provision.yml", f"{_WORKFLOWS}/provision-build.yml")
-    return {name: ci.workflow_text(locked)}
+def _devcontainer(stacks: Sequence[Locked], record: Record) -> dict[str, str]:
+    usual, other, alike = (
+        f"{_DEV}/{name}" for name in ("devcontainer.json", "provision/devcontainer.json", "Dockerfile")
+    )
+    name = _name(stacks[0].project, record, usual, other, alike, ".devcontainer.json")
+    dockerfile = name.replace("devcontainer.json", "Dockerfile")
+    if _is_users(stacks[0].project, dockerfile):
+        raise BadInput(f"{dockerfile} is your own, and {name} is not", fix=f"delete {name}, or rename {dockerfile}")
+    return dict(zip((name, dockerfile), ci.devcontainer_texts(stacks), strict=True))
 
 
-_KINDS: dict[str, Callable[[Locked, Record], dict[str, str]]] = {"conda": _conda, "docker": _docker, "github": _github}
+def _apptainer(stacks: Sequence[Locked], record: Record) -> dict[str, str]:
+    name = _name(stacks[0].project, record, "apptainer.def", "apptainer.provision.def")
+    return {name: ci.apptainer_text(stacks, name)}
+
+
+def _github(stacks: Sequence[Locked], record: Record) -> dict[str, str]:
+    name = _name(stacks[0].project, record, f"{_WORKFLOWS}/provision.yml", f"{_WORKFLOWS}/provision-build.yml")
+    return {name: ci.workflow_text(stacks)}
+
+
+_KINDS: dict[str, Callable[[Sequence[Locked], Record], dict[str, str]]] = {
+    "conda": _conda,
+    "docker": _docker,
+    "devcontainer": _devcontainer,
+    "apptainer": _apptainer,
+    "github": _github,
+}
 
 
 def _name(project: Project, record: Record, usual: str, other: str, *alike: str) -> str:

@@ -13,6 +13,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -143,6 +144,8 @@ class Observed:
     modules: list[Module] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)
     """Why this may not be all that decided the result."""
+    tools: list[str] = field(default_factory=list)
+    """The build tools that had to be fetched, each at its version."""
 
     def paths(self, *kinds: str) -> list[str]:
         return [event.subject for event in self.events if event.kind in kinds]
@@ -170,7 +173,7 @@ def build_wheel(
         tag = re.findall(r"(?m)^Tag: (\S+)", (info / "WHEEL").read_text(encoding="utf-8"))[-1]
         wheels.pack(folder, packed := session.scratch / "dist" / f"{info.stem}-{tag}.whl", compress=False)
         return packed, Observed()
-    system, config = _build_system(folder), _settings(settings) or None
+    system, config = build_system(folder), _settings(settings) or None
     package = Package.at(folder)
     start = folder.parent if package.starts_above else folder
     runner = _HookRunner(session, system, _variables(session, options, jobs), start)
@@ -184,6 +187,7 @@ def build_wheel(
     def fetch_tools(requires: Sequence[str]) -> list[Finding]:
         lacking, unmet = lacking_tools(requires, package.setup_imports, session.installed())
         runner.tools = [str(tools_folder(session, lacking, options.index))] if lacking else []
+        runner.observed.tools = [f"{each.name}=={each.version}" for each in distributions(path=list(runner.tools))]
         return unmet
 
     out, records = session.scratch / "dist", set(_egg_infos(start))
@@ -263,7 +267,7 @@ class _HookRunner:
             log.info("left out fixed architectures that none of the GPUs uses: %s", ", ".join(report["dropped"]))
 
 
-def _build_system(folder: Path) -> dict[str, Any]:
+def build_system(folder: Path) -> dict[str, Any]:
     file = Tree(folder).read("pyproject.toml")
     try:
         system = toml.loads(file.text if file else "").get("build-system", {})

@@ -8,12 +8,13 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from provisioner.errors import CheckFailed, ProvisionError
-from provisioner.extensions import fetch, pip, targets
+from provisioner.extensions import compile_commands, fetch, pip, targets
 from provisioner.extensions.binaries import missing_gpu_findings, missing_proof, shared_architectures
 from provisioner.extensions.cache import freshness, key, store
 from provisioner.extensions.cache.record import WheelRecord
 from provisioner.extensions.cache.snapshot import Snapshot
-from provisioner.extensions.compiling import compile_wheel, port_advice
+from provisioner.extensions.compiling import compile_wheel, load_wheel, port_advice
+from provisioner.extensions.editable import loads_by_path
 from provisioner.extensions.installing import install
 from provisioner.extensions.request import (
     Built,
@@ -113,12 +114,14 @@ class _Build:
             name=record.name,
             version=record.version,
             status="built" if jobs else "stored",
-            editable=self.editable and record.layout is not None,
+            editable=note.editable if note else self._can_be_editable(record),
             jobs=jobs,
             binaries=list(record.binaries),
             log=session.log.path,
         )
         if isinstance(self.to, WheelDir):
+            if not jobs:
+                built = replace(built, binaries=load_wheel(session, self.wheels / record.wheel, record))
             covered = shared_architectures(record.binaries)
             return replace(built, wheel=label_wheel(self.wheels / record.wheel, session.stack, self.to.folder, covered))
         with exclusive_build(str(session.site)):
@@ -130,6 +133,7 @@ class _Build:
                 pip.install_lacking(session, lacking, record.name, self.options.index)
                 self.warn(warnings)
             built, faults = (note.built(built.log), []) if note else self._install(record, built)
+        compile_commands.save(session, record, self.snapshot, self.options)
         if not errors(faults):
             freshness.write_note(
                 session, self.extension, self.options, record, built, self.snapshot, self.key, self.editable
@@ -155,12 +159,16 @@ class _Build:
             log.info("%s is not current: %s", note.record.name, reason)
         return None if reason else note
 
+    def _can_be_editable(self, record: WheelRecord) -> bool:
+        is_tied = self.options.shares_sources and self.editable and loads_by_path(self.wheels / record.wheel)
+        return self.editable and record.layout is not None and not is_tied
+
     def _same_variables(self, record: WheelRecord) -> bool:
         variables = self.session.environment.variables
         return record.variables == key.variables_digest(record.variable_names, variables, self.locations)
 
     def _fits(self, record: WheelRecord, *, editable: bool) -> bool:
-        packaged = not (editable and record.layout)
+        packaged = not (editable and record.layout) or self.options.shares_sources
         return self._same_variables(record) and not self.snapshot.first_change(record.inputs, packaged=packaged)
 
     @cached_property
@@ -191,7 +199,9 @@ class _Build:
             self.warn([*faults, *(port_advice(self.session, folder, self.options) if folder and compiled else ())])
 
     def _install(self, record: WheelRecord, built: Built) -> tuple[Built, list[Finding]]:
-        if self.editable and not built.editable:
+        if self.editable and not built.editable and record.layout:
+            log.warning("%s loads its binaries by their paths, so each stack gets a copy of it", record.name)
+        elif self.editable and not built.editable:
             log.warning("%s packages files that differ from its sources, so a copy is installed", record.name)
         wheel, source = self.wheels / record.wheel, self.extension.source
         ours = list(self.note.installed.values()) if self.note else []

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from provisioner import process
 from provisioner.errors import BadInput, CheckFailed
-from provisioner.extensions import fetch, rpath, targets, wheels
+from provisioner.extensions import compile_commands, fetch, rpath, targets, wheels
 from provisioner.extensions.backend import BackendFailed, Observed, build_wheel
 from provisioner.extensions.binaries import examine, missing_kernels
 from provisioner.extensions.cache import inputs, key
@@ -189,7 +189,16 @@ def compile_wheel(
         variable_names=names,
         variables=key.variables_digest(names, session.environment.variables, key.locations(session, options.root)),
         layout=layout,
+        tools=observed.tools,
+        compiles=compile_commands.portable_flags(observed.commands, places) if snapshot.folder else {},
     )
+
+
+def load_wheel(session: Session, wheel: Path, record: WheelRecord) -> list[Binary]:
+    """Load the binaries of a wheel that was not just compiled, and raise if one that used to load does not."""
+    wheels.unpack(wheel, unpacked := session.scratch / "wheel")
+    modules = [binary.module for binary in record.binaries if binary.loading != "failed"]
+    return _load_binaries(session, unpacked, modules, _make_portable(session, unpacked))
 
 
 def _places(session: Session, place: Workplace, original: Path, snapshot: Snapshot) -> inputs.Places:

@@ -1,7 +1,8 @@
 """Make an editable install from an ordinary wheel, so that a stored or a ported build can have one too.
 
 The wheel's Python files are left out, and a finder points at the sources. What the build made inside a package, such
-as a compiled module, goes among the sources as with `pip install -e`.
+as a compiled module, goes among the sources as with `pip install -e`. Where several stacks share the sources, binaries
+stay in each one's environment.
 """
 
 import filecmp
@@ -10,12 +11,15 @@ import re
 import shutil
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from zipfile import ZipFile
 
 from provisioner.errors import CheckFailed
 from provisioner.extensions import rpath, wheels
 from provisioner.extensions.cache.record import Layout
 from provisioner.machine.binaries import is_binary
 from provisioner.rendering import render
+
+_BY_PATH = re.compile(rb"load_library|CDLL|LoadLibrary|FileFinder|PathFinder|spec_from_file_location")
 
 
 def find_layout(
@@ -84,9 +88,18 @@ def is_same_file(one: Path, other: Path) -> bool:
     return other.is_file() and filecmp.cmp(one, other, shallow=False)
 
 
-def targets(unpacked: Path, folder: Path, layout: Layout) -> dict[str, Path]:
+def loads_by_path(wheel: Path) -> bool:
+    """Tell whether a package looks for its binaries beside its Python files, where no finder can step in."""
+    with ZipFile(wheel) as archive:
+        names = archive.namelist()
+        return any(map(is_binary, names)) and any(_BY_PATH.search(archive.read(n)) for n in names if n.endswith(".py"))
+
+
+def targets(unpacked: Path, folder: Path, layout: Layout, *, shared: bool) -> dict[str, Path]:
     """Return the place among the sources of each file of the wheel that `place_files` writes there."""
     places = {member: folder / source for member, source in layout.placed.items()}
+    if shared:
+        return {member: place for member, place in places.items() if not is_binary(member)}
     for member in filter(wheels.is_module, wheels.members(unpacked)):
         # Left by an earlier `pip install -e`, it would be found first.
         if member.partition("/")[0] not in layout.packages and (folder / member).is_file():
@@ -94,10 +107,11 @@ def targets(unpacked: Path, folder: Path, layout: Layout) -> dict[str, Path]:
     return places
 
 
-def place_files(unpacked: Path, folder: Path, site: Path, layout: Layout) -> dict[str, Path]:
+def place_files(unpacked: Path, folder: Path, site: Path, layout: Layout, *, shared: bool) -> dict[str, Path]:
     """Move what the build made among the sources, and take the packages out of the wheel. Return each file's place."""
-    places = targets(unpacked, folder, layout)
-    parts = (member.partition("/") for member in wheels.members(unpacked))
+    places = targets(unpacked, folder, layout, shared=shared)
+    staying = {member for member in layout.placed if member not in places}
+    parts = (member.partition("/") for member in wheels.members(unpacked) if member not in staying)
     in_place = {
         f"{top}/{rest}": folder / layout.packages[top] / rest for top, _, rest in parts if top in layout.packages
     }
@@ -110,10 +124,10 @@ def place_files(unpacked: Path, folder: Path, site: Path, layout: Layout) -> dic
             replace_file(draft, place)
     for link, target in layout.links.items():
         _link(folder / link, folder / target)
-    for name in layout.packages:
-        shutil.rmtree(unpacked / name, ignore_errors=True)
-        (unpacked / f"{name}.py").unlink(missing_ok=True)
-    return {member: places[member] for member in layout.placed} | in_place
+    for member in set(wheels.members(unpacked)) - staying:
+        if member.partition("/")[0].removesuffix(".py") in layout.packages:
+            (unpacked / member).unlink()
+    return {member: places[member] for member in layout.placed if member not in staying} | in_place
 
 
 def _link(link: Path, target: Path) -> None:
@@ -139,8 +153,10 @@ def replace_file(file: Path, place: Path) -> None:
         ) from None
 
 
-def add_finder(unpacked: Path, name: str, locations: Mapping[str, Path]) -> None:
+def add_finder(unpacked: Path, name: str, locations: Mapping[str, Path], first: Collection[str] = ()) -> None:
+    """The modules in `first` are taken from their locations even where Python would find others."""
     module = "_locate_" + re.sub(r"\W", "_", name.lower())
     table = ascii({module: str(location) for module, location in locations.items()})
-    (unpacked / f"{module}.py").write_text(render("build/finder.py.j2", name=module[8:], locations=table), "utf-8")
+    text = render("build/finder.py.j2", name=module[8:], locations=table, first=ascii(sorted(first)))
+    (unpacked / f"{module}.py").write_text(text, "utf-8")
     (unpacked / f"{module}.pth").write_text(f"import {module}\n", encoding="utf-8")

@@ -68,6 +68,15 @@ def check_out(source: Git, folder: Path) -> str:
     return _git(source, "rev-parse", "HEAD", cwd=folder).strip()
 
 
+def copy_repository(source: Git, folder: Path) -> None:
+    """Fill an empty folder with a bare repository that has the commit, its history and the tags, and no address."""
+    _git(source, "init", "--quiet", "--bare", "--template=", cwd=folder)
+    wanted = (f"{source.revision}:refs/heads/packed", "+refs/heads/*:refs/heads/*")
+    _git(source, "fetch", "--quiet", "--tags", "--", without_password(source.url), *wanted, cwd=folder)
+    _git(source, "symbolic-ref", "HEAD", "refs/heads/packed", cwd=folder)
+    (folder / "FETCH_HEAD").unlink(missing_ok=True)
+
+
 def references(folder: Path) -> str:
     """List the commits of HEAD and of every branch and tag. Empty outside a repository."""
     result = process.run(["git", "show-ref", "--head"], cwd=folder)
@@ -133,10 +142,15 @@ def sources_of(source: Git | Archive, index: "IndexClient") -> Path:
 def top_of(source: Git | Archive, index: "IndexClient") -> Path:
     """Return the top folder of the repository or archive, fetching it if needed."""
     source = pin(source, index)
-    if not (_cache() / _identity(source)[:20]).is_dir():
+    if not cached_folder(source).is_dir():
         if index.offline and not _is_local(source):
             _refuse_offline(source)
         _download(source, index)
+    return cached_folder(source)
+
+
+def cached_folder(source: Git | Archive) -> Path:
+    """Return where the files of a pinned source are kept."""
     return _cache() / _identity(source)[:20]
 
 

@@ -48,7 +48,11 @@ def install(
     unpacked = session.scratch / "install" / "wheel"
     wheels.unpack(wheel, unpacked)
     folder = folder_of(source, options) if edit and isinstance(source, Folder) else None
-    targets = editable.targets(unpacked, folder, record.layout) if folder and record.layout else {}
+    targets = (
+        editable.targets(unpacked, folder, record.layout, shared=options.shares_sources)
+        if folder and record.layout
+        else {}
+    )
     for member, file in targets.items():
         if file.is_file() and not editable.is_same_file(unpacked / member, file):
             _keep_unless_ours(file, ours, options.logs / "replaced")
@@ -90,7 +94,7 @@ def _install_unpacked(
     places: dict[str, Path] = {}
     locations: dict[str, Path] = {}
     if folder and record.layout:
-        places = editable.place_files(unpacked, folder, session.site, record.layout)
+        places = editable.place_files(unpacked, folder, session.site, record.layout, shared=options.shares_sources)
         locations = {name: Path(os.path.normpath(folder / place)) for name, place in record.layout.packages.items()}
     binaries = [
         replace(binary, path=places.get(binary.path.as_posix(), session.site / binary.path))
@@ -106,8 +110,16 @@ def _install_unpacked(
             and package not in binary.path.parents
         ):
             locations[binary.module] = binary.path
-    if locations:
-        editable.add_finder(unpacked, record.name, locations)
+    first = {}
+    if options.shares_sources and isinstance(source, Folder):
+        # The sources may still hold a binary from before there were several stacks.
+        first = {each.module: each.path for each in binaries if wheels.is_module(each.path.name)}
+        if not folder and record.binaries and editable.loads_by_path(session.scratch / "wheels" / record.wheel):
+            first |= {
+                name: session.site / name for name in record.packages if (unpacked / name / "__init__.py").is_file()
+            }
+    if locations or first:
+        editable.add_finder(unpacked, record.name, locations | first, first)
     if origin := _origin(source, options, bool(folder)):
         (wheels.info_folder(unpacked) / "direct_url.json").write_text(json.dumps(origin), encoding="utf-8")
     final = unpacked.with_name("final") / record.wheel

@@ -139,6 +139,11 @@ def uninstall(python: Path, name: str) -> None:
         raise CheckFailed(f"pip could not remove {name}", evidence=result.output.strip()[-500:])
 
 
+def spare_wheels(prefix: Path) -> Path:
+    """Return where an environment keeps the build tools and other wheels that came in a pack."""
+    return prefix / "provision" / "spare-wheels"
+
+
 def _overrides() -> dict[str, str]:
     """Return the variables that pip always gets. Its bytecode, which makes it start fast, goes to the cache."""
     return {**_OVERRIDES, "PYTHONPYCACHEPREFIX": str(bytecode_folder())}
@@ -179,10 +184,14 @@ def _run(session: Session, arguments: Sequence[str | Path], installed: Installed
 def _with_index(
     session: Session, command: Sequence[str | Path], index: "IndexClient", more: Mapping[str, str]
 ) -> process.Result:
-    """Run `pip install` so that it sees only what the index client offers."""
+    """Run `pip install` so that it sees only what a pack has brought, or else what the index client offers."""
     from provisioner.sources.pip_index import index_for_pip
 
-    environ = process.without_clone(session.environment.variables)
+    environ, prefix = process.without_clone(session.environment.variables), session.environment.prefix
+    if prefix and (spare := spare_wheels(prefix)).is_dir():
+        only_those = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": spare.as_uri()}
+        if (result := session.log.run(command, variables={**environ, **_overrides(), **only_those, **more})).ok:
+            return result
     with index_for_pip(index, environ) as variables:
         # With its own proxy option, pip would send the requests for our pages there too.
         return session.log.run([*command, "--proxy="], variables={**environ, **_overrides(), **variables, **more})

@@ -59,6 +59,8 @@ class Options:
     """Whether a project's manifest lists the extensions."""
     imports_later: bool = False
     """Whether a package that does not import is left to the probe of the entry points, which can repair it."""
+    shares_sources: bool = False
+    """Whether other stacks build from the same folders, so that no binary may be put among the sources."""
     jobs: int | None = None
     offline: bool = False
     stamp: str = ""

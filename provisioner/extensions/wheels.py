@@ -17,7 +17,8 @@ from wheel.wheelfile import WheelFile
 from provisioner.errors import BadInput
 from provisioner.extensions.request import LabelledWheel
 from provisioner.machine.binaries import is_binary, read_binary
-from provisioner.rules.requirement_syntax import name_in
+from provisioner.rules.binary_fit import uses_stable_abi
+from provisioner.rules.requirement_syntax import name_in, parse_requirements
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import dotted
 
@@ -65,15 +66,15 @@ def is_module(name: str) -> bool:
 def label_wheel(built: Path, stack: Stack, out: Path, architectures: Sequence[str] = ()) -> LabelledWheel:
     """Write a copy of `built` into `out`. It replaces a wheel of that name only if it runs on all the same GPUs."""
     name, old_version, _, tags = parse_wheel_filename(built.name)
-    label = f"cu{dotted(stack.torch_cuda[:2]).replace('.', '')}torch{dotted(stack.torch[:2])}"
-    new_version = f"{old_version}{'.' if old_version.local else '+'}{label}"
-    # The pattern also admits a wheel's 2.5.1+cu118 and conda-forge's 2.5.1.post303.
-    torch = f"torch=={dotted(stack.torch)}.*"
-    stem = f"{name.replace('-', '_')}-{new_version}"
     with ZipFile(built) as source:
         scratch = built.with_name("libraries")
         libraries = [Path(source.extract(member, scratch)) for member in filter(is_binary, source.namelist())]
-        glibc = max((read_binary(library, library).glibc for library in libraries), default=())
+        facts = [read_binary(library, library) for library in libraries]
+        glibc = max((each.glibc for each in facts), default=())
+        stated = source.read(next(each for each in source.namelist() if re.fullmatch(r"[^/]+-info/METADATA", each)))
+        label, torch = _label(stack, stated, is_stable=uses_stable_abi(facts, is_abi3="-abi3-" in built.name))
+        new_version = f"{old_version}{'.' if old_version.local else '+'}{label}"
+        stem = f"{name.replace('-', '_')}-{new_version}"
         python, abi, platform = built.stem.split("-")[-3:]
         if glibc and platform.startswith("linux_"):
             platform = f"manylinux_{glibc[0]}_{glibc[1]}{platform.removeprefix('linux')}"
@@ -101,11 +102,24 @@ def label_wheel(built: Path, stack: Stack, out: Path, architectures: Sequence[st
         path=path,
         name=name,
         version=new_version,
-        torch=torch,
+        torch=" or ".join(torch),
         glibc=glibc,
         architectures=architectures,
         replaced=replaced,
     )
+
+
+def _label(stack: Stack, metadata: bytes, *, is_stable: bool) -> tuple[str, list[str]]:
+    """Return a wheel's local version, and its requirements on torch."""
+    cuda, release = f"cu{dotted(stack.torch_cuda[:2]).replace('.', '')}", dotted(stack.torch[:2])
+    if not is_stable:
+        # The pattern also admits a wheel's 2.5.1+cu118 and conda-forge's 2.5.1.post303.
+        return f"{cuda}torch{release}", [f"torch=={dotted(stack.torch)}.*"]
+    stated = parse_requirements(message_from_bytes(metadata).get_all("Requires-Dist", []))
+    own = [each for each in stated if canonicalize_name(each.name) == "torch"]
+    if any(each.specifier and "extra" not in str(each.marker) for each in own):
+        return cuda, list(map(str, own))
+    return f"{cuda}torch{release}andhigher", [f"torch>={release}"]
 
 
 def _check_replaceable(wheel: Path, architectures: Sequence[str]) -> None:
@@ -129,14 +143,14 @@ def _check_replaceable(wheel: Path, architectures: Sequence[str]) -> None:
         )
 
 
-def _metadata(content: bytes, new_version: str, torch: str) -> bytes:
-    """Set the version, and replace the requirement on torch: the binaries load with one release only."""
+def _metadata(content: bytes, new_version: str, torch: Sequence[str]) -> bytes:
+    """Set the version, and replace the requirements on torch."""
     headers, separator, description = content.decode().replace("\r\n", "\n").partition("\n\n")
     message = message_from_string(headers, policy=_HEADERS)
     required = [text for text in message.get_all("Requires-Dist", []) if canonicalize_name(name_in(text)) != "torch"]
     message.replace_header("Version", new_version)
     del message["Requires-Dist"]
-    for text in (torch, *required):
+    for text in (*torch, *required):
         message["Requires-Dist"] = str(text)
     return (message.as_string().rstrip("\n") + (separator or "\n") + description).encode()
 

@@ -6,11 +6,11 @@ import logging
 import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import rattler
@@ -67,6 +67,11 @@ class Download:
     @property
     def sha256(self) -> str:
         return self.package.sha256
+
+    def has_hash(self, sha256: str, md5: str) -> bool:
+        """Tell whether a file with these hashes is the lock's, by the best hash that the lock has."""
+        own_md5 = self.package.md5 if isinstance(self.package, Package) else ""
+        return self.sha256 == sha256 if self.sha256 else own_md5 in ("", md5)
 
     @property
     def is_conda(self) -> bool:
@@ -219,7 +224,7 @@ def remove_from_cache(names: Collection[str], cache: Path) -> None:
 
 def check_hashes(project: Project, pixi: Pixi, downloads: Sequence[Download], progress: Progress) -> None:
     """Read and hash the PyPI files that pixi would not check, unless it has cached them since such a check."""
-    if pixi.offline:
+    if pixi.offline or pixi.pack_variables:
         return
     caches = Caches.of(project)
     checked = caches.pypi / "checked-by-provision"
@@ -240,52 +245,73 @@ def check_hashes(project: Project, pixi: Pixi, downloads: Sequence[Download], pr
         newer,
     )
     with progress(total_size(with_sizes(pending, project))) as show:
-        digests = asyncio.run(_digests(pending, pixi.manifest, show))
-    for wheel, digest in zip(pending, digests, strict=True):
-        if digest != wheel.sha256:
-            raise NetworkOrDisk(
-                f"{wheel.file_name} does not have the hash in the lock",
-                cause="hash-mismatch",
-                evidence=f"the lock has {wheel.sha256}, and the download has {digest}",
-                fix="check that the index, mirror or proxy serves the file that was locked",
-            )
-        checked.mkdir(parents=True, exist_ok=True)
-        (checked / digest).touch()
+        asyncio.run(
+            _download_all(pending, pixi.manifest, lambda download: nullcontext(None), show, _AT_ONCE, _ATTEMPTS)
+        )
+    checked.mkdir(parents=True, exist_ok=True)
+    for wheel in pending:
+        (checked / wheel.sha256).touch()
 
 
-async def _digests(wheels: Sequence[Download], manifest: Path, show: Callable[[float], None]) -> list[str]:
+Destination = Callable[[Download], AbstractContextManager[IO[bytes] | None]]
+
+
+def download_each(
+    downloads: Sequence[Download], manifest: Path, into: Destination, show: Callable[[float], None]
+) -> None:
+    """Stream the files one after the other, and raise if one does not have the lock's hash."""
+    # What has been written cannot be taken back, so a download that is cut short is not tried again.
+    asyncio.run(_download_all(downloads, manifest, into, show, 1, 1))
+
+
+async def _download_all(
+    downloads: Sequence[Download],
+    manifest: Path,
+    into: Destination,
+    show: Callable[[float], None],
+    at_once: int,
+    attempts: int,
+) -> None:
     from provisioner.sources.transport import Transport
 
     root, logins = manifest.parent, manifest_logins(manifest)
     client = rattler.Client.from_config(pixi_config(root), timeout=_DOWNLOAD_TIMEOUT)
-    slots, read = asyncio.Semaphore(_AT_ONCE), dict.fromkeys(wheels, 0)
+    slots, read = asyncio.Semaphore(at_once), {download.url: 0 for download in downloads}
 
-    async def read_once(wheel: Download) -> str:
-        whole, read[wheel] = hashlib.sha256(), 0
+    async def read_once(download: Download, file: IO[bytes] | None) -> None:
+        sha256, md5, read[download.url] = hashlib.sha256(), hashlib.md5(usedforsecurity=False), 0
 
         def write(chunk: bytes) -> None:
-            whole.update(chunk)
-            read[wheel] += len(chunk)
+            sha256.update(chunk)
+            md5.update(b"" if download.sha256 else chunk)
+            read[download.url] += file.write(chunk) if file else len(chunk)
             show(sum(read.values()))
 
         sink: Any = SimpleNamespace(write=write)
-        if login_for(wheel.url, logins):
-            await asyncio.to_thread(Transport(root, logins).copy, wheel.url, (), sink)
+        if login_for(download.url, logins):
+            await asyncio.to_thread(Transport(root, logins).copy, download.url, (), sink)
         else:
-            await download_to_writer(client, wheel.url, sink)
-        return whole.hexdigest()
+            await download_to_writer(client, download.url, sink)
+        if not download.has_hash(sha256.hexdigest(), md5.hexdigest()):
+            raise NetworkOrDisk(
+                f"{download.file_name} does not have the hash in the lock",
+                cause="hash-mismatch",
+                evidence=f"the lock has {download.sha256 or 'an MD5'}, and the download has {sha256.hexdigest()}",
+                fix="check that the index, mirror or proxy serves the file that was locked",
+            )
 
-    async def digest(wheel: Download) -> str:
-        for _ in range(_ATTEMPTS):
+    async def fetch(download: Download) -> None:
+        for _ in range(attempts):
             try:
                 async with slots:
-                    return await read_once(wheel)
+                    with into(download) as file:
+                        return await read_once(download, file)
             except (OSError, RuntimeError) as error:
                 reason = redact(str(error))
         raise NetworkOrDisk(
-            f"{wheel.file_name} could not be downloaded",
+            f"{download.file_name} could not be downloaded",
             evidence=reason,
             fix="check the network, and pixi's mirrors, proxy and credentials",
         )
 
-    return await asyncio.gather(*map(digest, wheels))
+    await asyncio.gather(*map(fetch, downloads))

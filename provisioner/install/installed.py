@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, cast
 
 from provisioner.errors import CheckFailed, MachineLacks
 from provisioner.pixi.runner import Pixi, get_pixi
+from provisioner.pixi.text import DEFAULT_STACK
 from provisioner.portable.common import NVCC_VARIABLES
-from provisioner.portable.plan import WINDOWS, host_platform, load_target, short_hash
+from provisioner.portable.plan import WINDOWS, host_platform, load_target, read_cache, short_hash
 from provisioner.project.project import Project
 from provisioner.project.trust import installed_for, is_inside, secure_state, was_installed_here
 
@@ -21,12 +22,12 @@ if TYPE_CHECKING:
 
 def prefix_note(project: Project) -> Path:
     """Return the file that holds the environment's path, which `detached-environments` can put anywhere."""
-    return project.state / "prefix.txt"
+    return project.stack_state / "prefix.txt"
 
 
 def unfinished_marker(project: Project) -> Path:
     """Return the file that exists while pixi changes the environment, and so after a run that was killed."""
-    return project.state / "installing"
+    return project.stack_state / "installing"
 
 
 def installed_prefix(project: Project) -> Path:
@@ -68,6 +69,12 @@ def conda_marker(prefix: Path) -> Path:
     return prefix / "provision" / "conda.json"
 
 
+def conda_stack(prefix: Path) -> str:
+    """Name the stack that `install --conda` has put into an environment, or return "" for any other."""
+    marker = read_cache(str(conda_marker(prefix)))
+    return str(marker.get("stack", DEFAULT_STACK)) if isinstance(marker, dict) else ""
+
+
 def conda_unfinished(prefix: Path) -> Path:
     return prefix / "provision" / "installing"
 
@@ -80,7 +87,7 @@ def conda_activation(prefix: Path) -> Path:
 def active_conda_prefix(project: Project) -> Path | None:
     """Return the activated environment, where `install --conda` made it and the project has none of pixi's."""
     active = os.environ.get("CONDA_PREFIX")
-    if not (active and conda_marker(Path(active)).exists()):
+    if not (active and conda_marker(Path(active)).exists() and conda_stack(Path(active)) in ("", project.stack_name)):
         return None
     with suppress(MachineLacks):
         installed_prefix(project)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -31,6 +31,7 @@ from provisioner.project.pypi import LockedRequirement
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.trial import Choice
 from provisioner.rules.requirement_syntax import select_for_platform
+from provisioner.rules.versions import Version
 from provisioner.sources.index import File, Index, choose_file
 
 # An unfinished download never shows as more than this share of its size.
@@ -58,7 +59,7 @@ def planned_sizes(resolution: Resolution, project: Project, index: Index) -> dic
     """Return the size of each platform's stack before there is a lock."""
     sizes = {}
     for platform, choice in resolution.choices.items():
-        wheels, complete = _find_wheels(choice, platform, index)
+        wheels, complete = _stack_wheels(choice, platform, index)
         sizes[platform] = _measure(as_downloads(choice.packages.values(), wheels), platform, project, index, complete)
     return sizes
 
@@ -74,18 +75,36 @@ def _measure(files: list[Download], platform: str, project: Project, index: Inde
     )
 
 
-def _find_wheels(choice: Choice, platform: str, index: Index) -> tuple[list[LockedRequirement], bool]:
-    """Find the newest wheels for a stack's pins and for all that they require. Also return whether all were found."""
-    own_indexes = {pin.name: pin.index for pin in choice.wheels}
-    pending = [Requirement(pin.name if pin.version == "*" else pin.name + pin.version) for pin in choice.wheels]
+def _stack_wheels(choice: Choice, platform: str, index: Index) -> tuple[list[LockedRequirement], bool]:
+    """Find the wheels for a stack's pins and for all that they require. Also return whether all were found."""
+    pins = [Requirement(pin.name if pin.version == "*" else pin.name + pin.version) for pin in choice.wheels]
+    found = find_wheels(pins, platform, choice.stack.python, index, {pin.name: pin.index for pin in choice.wheels})
+    wheels = [
+        LockedRequirement(name=name, version=str(file.release), url=file.url, local=file.url.startswith("file:"))
+        for name, file in found.items()
+        if file
+    ]
+    return wheels, len(wheels) == len(found)
+
+
+def find_wheels(
+    pending: Sequence[Requirement],
+    platform: str,
+    python: Version,
+    index: Index,
+    own_indexes: Mapping[str, str] = {},
+    *,
+    present: Collection[str] = (),
+) -> dict[str, File | None]:
+    """Find the newest wheel for each requirement, and for all that they require in turn unless it is `present`."""
     found: dict[str, File | None] = {}
 
     def read(name: str, wanted: Requirement) -> tuple[File | None, list[Requirement]]:
         with suppress(Unreachable):
             files = index.wheels(name, own_indexes.get(name) or index.index_of(name))
-            fitting = [file for file in files if file.runs_on(platform) and file.suits(choice.stack.python)]
+            fitting = [file for file in files if file.runs_on(platform) and file.suits(python)]
             if (file := choose_file(fitting, wanted.specifier)) and (required := index.requirements(file)) is not None:
-                return file, select_for_platform(required, platform, choice.stack.python, wanted.extras)
+                return file, select_for_platform(required, platform, python, wanted.extras)
         return None, []
 
     with ThreadPoolExecutor(8) as pool:
@@ -93,13 +112,8 @@ def _find_wheels(choice: Choice, platform: str, index: Index) -> tuple[list[Lock
             pending = []
             for name, (file, required) in zip(new, pool.map(read, new, new.values()), strict=True):
                 found[name] = file
-                pending += required
-    wheels = [
-        LockedRequirement(name=name, version=str(file.release), url=file.url, local=file.url.startswith("file:"))
-        for name, file in found.items()
-        if file
-    ]
-    return wheels, len(wheels) == len(found)
+                pending += [each for each in required if canonicalize_name(each.name) not in present]
+    return found
 
 
 class DownloadMeter:

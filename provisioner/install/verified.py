@@ -15,9 +15,8 @@ from provisioner.install.downloads import site_folders
 from provisioner.machine.environment import Environment
 from provisioner.machine.gpus import probe_driver
 from provisioner.portable.plan import WINDOWS, host_platform
-from provisioner.project.generated import FOLDER
 from provisioner.project.locked import Locked
-from provisioner.project.project import subtable
+from provisioner.project.project import FOLDER, subtable
 from provisioner.state import content_digest, file_digest, read_note, write_note
 
 # Inside the environment, so that it goes when the environment does.

@@ -38,9 +38,9 @@ from provisioner.pixi.failures import failure
 from provisioner.pixi.sources import manifest_logins
 from provisioner.portable.plan import WINDOWS, host_platform, toolkit_choice_file
 from provisioner.portable.torch_pin import PIN_TORCH
-from provisioner.project.generated import FOLDER, activation_files, read_plans
+from provisioner.project.generated import activation_files, read_plans
 from provisioner.project.locked import Locked, in_install_order
-from provisioner.project.project import Project
+from provisioner.project.project import FOLDER, Project
 from provisioner.project.pypi import LockedRequirement, public_url, requirements
 from provisioner.rendering import render, template_path
 from provisioner.rules.packages import Package
@@ -148,7 +148,7 @@ def add_activation(project: Project, prefix: Path) -> None:
     # This release's code, since hook.py is this release's, and the project's copy may be older.
     for name, text in activation_files(read_plans(project)).items():
         write_script(folder / name.removeprefix(f"{FOLDER}/"), text)
-    if (choice := Path(toolkit_choice_file(str(project.root)))).exists():
+    if (choice := Path(toolkit_choice_file(str(project.root), project.stack_name))).exists():
         shutil.copyfile(choice, folder / choice.name)
     if not WINDOWS:
         shutil.copyfile(template_path("conda/hook.py"), folder / "hook.py")
@@ -211,7 +211,8 @@ def install_with_conda(locked: Locked, conda: Conda, prefix: Path, *, repair: bo
 
     # The marker comes first, so that whatever a killed run leaves is still known to be ours.
     conda_marker(prefix).parent.mkdir(parents=True, exist_ok=True)
-    conda_marker(prefix).write_text(json.dumps({"project": str(locked.project.root)}), encoding="utf-8")
+    marker = {"project": str(locked.project.root), "stack": locked.project.stack_name}
+    conda_marker(prefix).write_text(json.dumps(marker), encoding="utf-8")
     if surplus or missing or wheels:
         unfinished.touch()
         (prefix / "conda-meta").mkdir(exist_ok=True)

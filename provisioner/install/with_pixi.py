@@ -88,7 +88,7 @@ def place_environment(project: Project, pixi: Pixi) -> Path:
 def ignore_state(project: Project) -> None:
     """Make the state folder, which git ignores whatever the project's .gitignore says."""
     secure_state(project)
-    project.state.mkdir(parents=True, exist_ok=True)
+    project.stack_state.mkdir(parents=True, exist_ok=True)
     (project.state / ".gitignore").write_text("*\n")
 
 
@@ -131,9 +131,10 @@ def install(locked: Locked, pixi: Pixi, prefix: Path, progress: Progress, *, rep
     if pixi.offline and wanted:
         raise _not_cached(sorted(file.package.name for file in wanted))
     _refuse_own_indexes(pixi, wheels)
-    # pixi asks a package's own index even for a file that it has cached.
-    show_hosts(project, [*wanted, *as_downloads((), [wheel for wheel in wheels if wheel.own_index])])
-    wanted = with_sizes(wanted, project)
+    if not pixi.pack_variables:
+        # pixi asks a package's own index even for a file that it has cached.
+        show_hosts(project, [*wanted, *as_downloads((), [wheel for wheel in wheels if wheel.own_index])])
+        wanted = with_sizes(wanted, project)
     check_disk(prefix, caches.conda, missing, wanted)
     check_hashes(
         project, pixi, locked_downloads(locked, host_platform()) if _lock_is_newer(locked) else needed, progress

@@ -49,6 +49,12 @@ def links_to_torch(path: Path) -> bool:
         return any(map(_TORCH_LIBRARY.fullmatch, names))
 
 
+def needed_libraries(path: Path) -> list[str]:
+    """Name the libraries that a Linux program or library loads."""
+    with path.open("rb") as file:
+        return _read_elf(file)[0]
+
+
 def refuses_gpus(path: Path) -> bool:
     """Tell whether a library has the message with which a build for the CPU answers a tensor on a GPU."""
     with _mapped(path) as (_, data):

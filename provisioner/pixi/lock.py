@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -78,14 +78,19 @@ def read_lock(path: Path, stack_name: str = DEFAULT_STACK) -> Lock:
     return Lock(channels=channels, packages=packages, wheels=wheels, chosen_entries=chosen)
 
 
-def lock_text(channels: Sequence[str], records: Mapping[str, Sequence[rattler.RepoDataRecord]]) -> str:
+def lock_text(
+    channels: Sequence[str],
+    records: Mapping[str, Sequence[rattler.RepoDataRecord]],
+    environments: Collection[str] = (DEFAULT_STACK,),
+) -> str:
     """Write our own solves as a lock, for when pixi may not use the network."""
     platforms = {name: rattler.LockPlatform(name) for name in records}
     lock = rattler.LockFile(list(platforms.values()))
-    lock.set_channels(DEFAULT_STACK, [rattler.LockChannel(f"{channel_url(channel)}/") for channel in channels])
-    for name, platform in platforms.items():
-        for record in records[name]:
-            lock.add_conda_package(DEFAULT_STACK, platform, record)
+    for environment in environments:
+        lock.set_channels(environment, [rattler.LockChannel(f"{channel_url(channel)}/") for channel in channels])
+        for name, platform in platforms.items():
+            for record in records[name]:
+                lock.add_conda_package(environment, platform, record)
     with tempfile.TemporaryDirectory() as folder:
         lock.to_path(Path(folder, LOCK))
         return Path(folder, LOCK).read_text(encoding="utf-8")

@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,6 +48,8 @@ class Pixi:
     manifest: Path
     version: Version = OLDEST_PIXI
     offline: bool = False
+    pack_variables: Mapping[str, str] = field(default_factory=dict)
+    """Set while it installs from a pack, whose hashes have been checked. They make the pack its only source."""
 
     def command(self, verb: str, *arguments: str) -> list[str]:
         if "--no-install" not in arguments:
@@ -62,7 +64,7 @@ class Pixi:
     def attempt(self, verb: str, *arguments: str, on_tick: Callable[[int], None] | None = None) -> process.Result:
         """Run pixi and return its result, also when it fails."""
         # Without NO_GRAPHICS pixi wraps its errors, and a token that is cut in two would escape redaction.
-        variables = self.variables() | {"NO_GRAPHICS": "1", "PIXI_COLOR": "never"}
+        variables = self.variables() | {"NO_GRAPHICS": "1", "PIXI_COLOR": "never", **self.pack_variables}
         if self.offline and self.version >= HAS_OFFLINE_MODE:
             variables["PIXI_OFFLINE"] = "true"
         if verb not in _WRITERS:

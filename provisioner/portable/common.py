@@ -102,7 +102,8 @@ def _holding(root: str, folders: list[str], name: str) -> str:
 
 def jit_cache(target: Target, environ: Mapping[str, str], *machine_parts: object) -> str:
     """Return a folder for torch's JIT builds that changes with torch, Python, a compiler or its variables."""
-    packages = sorted(filter(_STACK_PACKAGE.match, os.listdir(os.path.join(target.prefix, "conda-meta"))))
+    records = os.path.join(target.prefix, "conda-meta")
+    packages = sorted(filter(_STACK_PACKAGE.match, os.listdir(records) if os.path.isdir(records) else ()))
     flags = [without_host_compiler(environ.get(name, "")) for name in (*NVCC_VARIABLES, "CL", "_CL_")]
     return os.path.join(target.state, "jit", short_hash(packages, installed_torch(target), flags, *machine_parts))
 

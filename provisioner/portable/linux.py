@@ -35,7 +35,7 @@ def changes_for(target: Target, environ: Mapping[str, str]) -> Changes:
     changes.prepend("PATH", *path_folders(prefix))
     changes.prepend("LIBRARY_PATH", f"{prefix}/lib")
     changes.prepend("CPATH", f"{prefix}/include", *filter(os.path.isdir, [f"{prefix}/include/eigen3"]))
-    _drop_other_toolkits(changes, prefix, environ)
+    _drop_other_toolkits(changes, target, environ)
     try:
         cxx = _add_gcc(changes, target, environ)
         nvcc = _add_toolkit(changes, target, environ)
@@ -75,9 +75,11 @@ def enter(prefix: str, environ: Mapping[str, str]) -> dict[str, str]:
     return entered
 
 
-def _drop_other_toolkits(changes: Changes, prefix: str, environ: Mapping[str, str]) -> None:
+def _drop_other_toolkits(changes: Changes, target: Target, environ: Mapping[str, str]) -> None:
     """Remove other toolkits: gcc searches all of CPATH before ours, which torch names with -isystem."""
-    signs = ("cuda_runtime.h", "cudnn.h", "thrust/version.h", "libcudart.so", "libcudnn.so")
+    prefix, signs = target.prefix, ["cuda_runtime.h", "thrust/version.h", "libcudart.so"]
+    # With the machine's own toolchain, cuDNN may be a module of its own.
+    signs += [] if target.compilers else ["cudnn.h", "libcudnn.so"]
     for name in SEARCH_PATHS:
         folders = environ.get(name, "").split(":")
         kept = [
@@ -91,7 +93,7 @@ def _drop_other_toolkits(changes: Changes, prefix: str, environ: Mapping[str, st
 
 def _add_gcc(changes: Changes, target: Target, environ: Mapping[str, str]) -> str:
     stem = f"{target.prefix}/bin/{os.uname().machine}-conda-linux-gnu"
-    cc, cxx = f"{stem}-cc", f"{stem}-c++"
+    cc, cxx = target.compilers or (f"{stem}-cc", f"{stem}-c++")
     changes.values.update(CC=cc, CXX=cxx, CUDAHOSTCXX=cxx, NVCC_CCBIN=cxx)
     inherited = without_host_compiler(environ.get("NVCC_PREPEND_FLAGS", ""))
     changes.values["NVCC_PREPEND_FLAGS"] = f"{inherited} -ccbin={cxx}".strip()
@@ -113,7 +115,7 @@ def _add_toolkit(changes: Changes, target: Target, environ: Mapping[str, str]) -
         root, identity = views.environment_toolkit(target), ("", "", "")
         nvcc = f"{target.prefix}/bin/nvcc"
     changes.values.update(toolkit_variables(root, nvcc, target.prefix))
-    changes.values["TORCH_EXTENSIONS_DIR"] = jit_cache(target, environ, identity)
+    changes.values["TORCH_EXTENSIONS_DIR"] = jit_cache(target, environ, identity, *target.compilers)
     changes.prepend("PATH", f"{root}/bin")
     lib = layout(root)[1] or f"{root}/lib64"
     add_wheels(changes, target, f"{root}/include", lib)

@@ -6,9 +6,12 @@ import json
 import os
 import sys
 import zlib
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple, Sequence
 
 WINDOWS = sys.platform == "win32"
+STACK = "PROVISION_STACK"
+FEATURE_STACK = "_PROVISION_FEATURE"
+TOOLKIT_CHOICE = "toolkit-choice.json"
 
 
 class Problem(Exception):
@@ -52,6 +55,8 @@ class Target(NamedTuple):
     """The site-packages that holds torch."""
     state: str = ""
     """Where activation keeps its own files."""
+    compilers: Sequence[str] = ()
+    """The machine's own gcc and g++, where `prefix` has none."""
 
 
 def host_platform() -> str:
@@ -64,21 +69,32 @@ def host_platform() -> str:
 
 def load_target(folder: str, prefix: str, environ: Mapping[str, str]) -> Target:
     """Read the plan in `folder`, which is a project's .provision/ or a copy of it."""
-    with open(os.path.join(folder, "stack.json"), encoding="utf-8-sig") as file:
-        entry = json.load(file)["platforms"].get(host_platform())
+    stored = _read_plans(folder)
+    named, own_copy = stored.get("stacks", {}), os.path.join(prefix, "provision", "activation")
+    if named and os.path.isdir(own_copy):
+        return load_target(own_copy, prefix, environ)
+    # pixi names an environment's folder. The user's own environments may have a stack's feature, whose script says so.
+    names = (os.path.basename(os.path.normpath(prefix)), environ.get(FEATURE_STACK), "default")
+    name = next(each for each in names if each and (each in named or each == "default"))
+    entry = named.get(name, stored["platforms"]).get(host_platform())
     if entry is None:
         raise Problem(f"this project has no stack for {host_platform()}", "activation-failed")
-    saved = read_cache(toolkit_choice_file(os.path.dirname(folder))) or read_cache(
-        os.path.join(folder, "toolkit-choice.json")
-    )
+    saved = read_cache(toolkit_choice_file(os.path.dirname(folder), name))
+    saved = saved or read_cache(os.path.join(folder, TOOLKIT_CHOICE))
     python = os.path.basename(os.path.realpath(os.path.join(prefix, "bin", "python")))
     site = os.path.join(prefix, "Lib" if WINDOWS else f"lib/{python}", "site-packages")
     choice = environ.get("PROVISION_TOOLKIT") or saved or ""
     return Target(Plan.of(entry), prefix, choice, site, os.path.join(prefix, "provision"))
 
 
-def toolkit_choice_file(project: str) -> str:
-    return os.path.join(project, ".pixi", "provision", "toolkit-choice.json")
+def _read_plans(folder: str) -> Any:
+    with open(os.path.join(folder, "stack.json"), encoding="utf-8-sig") as file:
+        return json.load(file)
+
+
+def toolkit_choice_file(project: str, stack: str = "default") -> str:
+    own = () if stack == "default" else ("stacks", stack)
+    return os.path.join(project, ".pixi", "provision", *own, TOOLKIT_CHOICE)
 
 
 def numbers(text: str) -> tuple[int, ...]:

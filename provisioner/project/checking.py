@@ -1,7 +1,7 @@
 """Check that a project's manifest, lock and generated files agree. Nothing is fetched or written."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from provisioner.findings import Finding, errors, errors_first
@@ -12,11 +12,10 @@ from provisioner.pixi.runner import find_pixi, needed_pixi
 from provisioner.pixi.text import LOCK, bom_findings, credential_findings, read_text
 from provisioner.process import quote
 from provisioner.project import generated
-from provisioner.project.generated import FOLDER, PLAN_FILE
+from provisioner.project.generated import PLAN_FILE
 from provisioner.project.git_files import uncommitted_ignored
 from provisioner.project.locked import Locked
-from provisioner.project.manifest import FEATURE
-from provisioner.project.project import Project, subtable
+from provisioner.project.project import FOLDER, Project, subtable
 from provisioner.project.pypi import builds_from_source, has_local_packages, pypi_options
 from provisioner.project.requirements import repository_findings
 from provisioner.project.transaction import Transaction
@@ -39,13 +38,18 @@ _MISSING = "it is missing"
 _USERS_TO_MEND = ("binary-torch-mismatch",)
 
 
-def check_project(locked: Locked) -> list[Finding]:
+def check_project(stacks: Sequence[Locked]) -> list[Finding]:
     """Return all findings, errors first. Raise BadInput for a configuration that an install could not read."""
-    pixi_config(locked.project.root)
-    found = list(dict.fromkeys([*lock_findings(locked), *_out_of_date(locked), *_ignored(locked), *overrides(locked)]))
-    if not any(finding.cause in ("stale-lock", "byte-order-mark") for finding in found):
-        found += _ask_pixi(locked)
-    return errors_first(found)
+    pixi_config(stacks[0].project.root)
+    found: dict[Finding, Finding] = {}
+    for locked in stacks:
+        for finding in (*lock_findings(locked), *_out_of_date(locked), *overrides(locked)):
+            named = replace(finding, summary=f"stack {locked.project.stack_name}: {finding.summary}")
+            found.setdefault(finding, finding if locked is stacks[0] else named)
+    listed = [*found.values(), *_ignored(stacks[0])]
+    if not any(finding.cause in ("stale-lock", "byte-order-mark") for finding in listed):
+        listed += _ask_pixi(stacks[0])
+    return errors_first(listed)
 
 
 def interruption(project: Project) -> list[Finding]:
@@ -162,14 +166,17 @@ def _stale_files(locked: Locked) -> Iterator[Finding]:
     if not record.files:
         yield _stale(generated.RECORD, "it is missing or damaged")
         return
-    name = project.manifest.name
-    if record.request != generated.request_digest(locked.settings):
+    name, digests, feature = project.manifest.name, record.of(project), locked.manifest.feature_name
+    if digests.request != generated.request_digest(locked.settings) or set(record.stacks) != set(
+        locked.manifest.stack_names
+    ):
         yield _stale(name, "[tool.provision] has changed since the stack was resolved")
-    if record.feature != generated.feature_digest(locked.manifest):
-        yield _stale(name, "[feature.provision] has been edited; your own packages belong in [dependencies]")
-    if FEATURE not in locked.manifest.default_environment().get("features", ()):
-        yield _stale(name, "the default environment does not have the feature provision")
-    lock_moved = record.lock != generated.lock_digest(locked.lock)
+    if digests.feature != generated.feature_digest(locked.manifest):
+        yield _stale(name, f"[feature.{feature}] has been edited; your own packages belong in [dependencies]")
+    if feature not in locked.manifest.environment().get("features", ()):
+        yield _stale(name, f"the {project.stack_name} environment does not have the feature {feature}")
+    lock_moved = digests.lock != generated.lock_digest(locked.lock)
+    own_exports = "" if locked.manifest.is_main else project.stack_folder
     # With PyPI packages the name map has to follow too. A bare `add` keeps the stack, which `update` may move.
     follow_lock = "provision add" if locked.manifest.has_pypi else "provision export conda"
     for name, digest in record.files.items():
@@ -180,7 +187,7 @@ def _stale_files(locked: Locked) -> Iterator[Finding]:
             yield _stale(name, "it has merge conflict markers")
         elif generated.text_digest(path.read_bytes()) != digest:
             yield _stale(name, "it has been edited since provision wrote it; an update keeps a copy as .bak")
-        elif lock_moved and name.endswith(".yml") and "/" not in name:
+        elif lock_moved and name.endswith(".yml") and name.rpartition("/")[0] == own_exports:
             yield _stale(name, f"{LOCK} has changed since it was written", follow_lock)
 
 

@@ -1,7 +1,7 @@
 """Edit a manifest's text: provision's part and the user's dependencies. The rest stays as it was typed."""
 
 import re
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -13,17 +13,19 @@ from tomlkit.exceptions import TOMLKitError
 from provisioner import toml
 from provisioner.errors import BadInput
 from provisioner.pixi.runner import OLDEST_PIXI
-from provisioner.project.generated import FOLDER
-from provisioner.project.manifest import FEATURE, Manifest
+from provisioner.pixi.text import DEFAULT_STACK
+from provisioner.portable.plan import STACK
+from provisioner.project.manifest import Manifest
 from provisioner.project.project import subtable
 from provisioner.project.pypi import MAP_KEY, wanted_maps
 from provisioner.project.settings import Settings, inline_text, with_settings
+from provisioner.project.stacks import feature_of
 from provisioner.rendering import render
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import Spec, merge_specs, parse_spec
 from provisioner.resolve.trial import Choice
 from provisioner.rules.requirement_syntax import name_in
-from provisioner.rules.stack import COMPANIONS
+from provisioner.rules.stack import COMPANIONS, PLATFORMS
 from provisioner.rules.versions import Version, dotted, version
 
 _OUR_COMMENT = "# Written by provision"
@@ -81,9 +83,10 @@ def with_stack(
         extend_workspace(pixi["workspace" if "workspace" in pixi else "project"], resolution, settings.glibc)
         system = {"cuda": cuda_major(resolution)} | ({"libc": dotted(settings.glibc)} if settings.glibc else {})
         system = {} if has_rich_platforms(manifest.workspace) else system
-        text = _join_environment(document, stem, project.stack_name)
-        text = with_settings(text, settings)
-        text = replace_feature(text, stem, _feature_text(stem, resolution, extra, additions or Additions(), system))
+        text = _join_environments(tomlkit.dumps(document), manifest)
+        text = with_settings(text, settings, project.stack_name, is_main=manifest.is_main)
+        feature = _feature_text(_with_text(manifest, text), resolution, extra, additions or Additions(), system)
+        text = _limit_platforms(_with_text(manifest, replace_feature(text, stem, feature, manifest.feature_name)))
         text = _with_name_map(_with_text(manifest, text), stem)
         _check_nothing_else_changed(manifest, toml.loads(text))
     except (TOMLKitError, toml.TOMLDecodeError, ValueError) as error:
@@ -95,9 +98,36 @@ def with_stack(
     return text
 
 
-def replace_feature(text: str, stem: list[str], block: str) -> str:
-    """Replace [feature.provision] line by line. tomlkit would drop the user's comments that follow it."""
-    ours, inside = [*stem, "feature", FEATURE], False
+def without_stacks(manifest: Manifest, names: Collection[str]) -> Manifest:
+    """Remove the features and environments of stacks whose tables the user has deleted."""
+    text, stem = manifest.text, manifest.project.pixi_keys
+    for name in names:
+        document = tomlkit.parse(replace_feature(text, stem, "", feature_of(name)))
+        environments = _table(document, *stem).get("environments", {})
+        environments.pop(name, None)
+        for features in map(_features_in, environments.values()):
+            if feature_of(name) in features:
+                features.remove(feature_of(name))
+        text = tomlkit.dumps(document)
+    return _with_text(manifest, text) if names else manifest
+
+
+def _limit_platforms(manifest: Manifest) -> str:
+    """Keep each of several stacks to its own platforms, and to those of the user's that have no CUDA."""
+    if not manifest.other_stacks:
+        return manifest.text
+    document = tomlkit.parse(manifest.text)
+    for name in map(feature_of, manifest.stack_names):
+        if feature := subtable(manifest.pixi, "feature", name):
+            own = [each for each in manifest.platforms if each in subtable(feature, "target") or each not in PLATFORMS]
+            if feature.get("platforms") != own:
+                _table(document, *manifest.project.pixi_keys, "feature", name)["platforms"] = own
+    return tomlkit.dumps(document)
+
+
+def replace_feature(text: str, stem: list[str], block: str, name: str = "provision") -> str:
+    """Replace a stack's feature line by line. tomlkit would drop the user's comments that follow it."""
+    ours, inside = [*stem, "feature", name], False
     old: list[str] = []
     before: list[str] = []
     after: list[str] | None = None
@@ -209,24 +239,40 @@ def _with_name_map(manifest: Manifest, stem: list[str]) -> str:
     return tomlkit.dumps(document)
 
 
-def _join_environment(document: tomlkit.TOMLDocument, stem: list[str], name: str) -> str:
-    pixi = _table(document, *stem)
-    if "environments" not in pixi:
-        header = ".".join([*stem, "environments"])
-        return f'{tomlkit.dumps(document).rstrip()}\n\n[{header}]\n{name} = ["{FEATURE}"]\n'
-    pixi["environments"].setdefault(name, [])
-    features = pixi["environments"][name]
-    if isinstance(features, MutableMapping):
-        features.setdefault("features", [])
-        features = features["features"]
-    if FEATURE not in features:
-        # First, since pixi takes the features' channels in this order.
-        features.insert(0, FEATURE)
+def _join_environments(text: str, manifest: Manifest) -> str:
+    """Put the stack's feature into its environment. pixi's default environment gets the main stack's."""
+    stem, name, feature = manifest.project.pixi_keys, manifest.project.stack_name, manifest.feature_name
+    if "environments" not in manifest.pixi:
+        text = f"{text.rstrip()}\n\n[{'.'.join([*stem, 'environments'])}]\n"
+    document = tomlkit.parse(text)
+    environments = _table(document, *stem, "environments")
+    if name != DEFAULT_STACK and name not in environments:
+        own, alone = manifest.own_feature_names(), manifest.environment().get("no-default-feature")
+        environments[name] = tomlkit.value(inline_text({"features": own, "no-default-feature": True} if alone else own))
+    elif name != DEFAULT_STACK and not manifest.settings:
+        raise BadInput(
+            f"{manifest.project.manifest.name} has an environment named {name}", fix="give --stack another name"
+        )
+    for each in dict.fromkeys([name, *([DEFAULT_STACK] if manifest.is_main else [])]):
+        environments.setdefault(each, [])
+        features = _features_in(environments[each])
+        for other in set(map(feature_of, manifest.other_stacks)) & set(features):
+            features.remove(other)
+        if feature not in features:
+            # First, since pixi takes the features' channels in this order.
+            features.insert(0, feature)
     return tomlkit.dumps(document)
 
 
+def _features_in(environment: Any) -> Any:
+    if isinstance(environment, MutableMapping):
+        environment.setdefault("features", [])
+        return environment["features"]
+    return environment
+
+
 def _feature_text(
-    stem: list[str], resolution: Resolution, extra: Sequence[Spec], additions: Additions, system: dict[str, str]
+    manifest: Manifest, resolution: Resolution, extra: Sequence[Spec], additions: Additions, system: dict[str, str]
 ) -> str:
     targets = [
         {
@@ -238,15 +284,21 @@ def _feature_text(
                 )
             ],
             "pypi": _lines(_pypi_entries(choice, additions.pypi.get(platform, {}))),
-            "script": f"{FOLDER}/activate.{'bat' if choice.stack.windows else 'sh'}",
+            "script": f"{manifest.project.stack_folder}/activate.{'bat' if choice.stack.windows else 'sh'}",
         }
         for platform, choice in resolution.choices.items()
     ]
     return render(
         "feature.toml.j2",
-        feature=".".join([*stem, "feature", FEATURE]),
+        feature=".".join([*manifest.project.pixi_keys, "feature", manifest.feature_name]),
         channels=tomlkit.item(list(dict.fromkeys([*resolution.channels, *additions.channels]))).as_string(),
-        tables={"pypi-options": _lines(additions.pypi_options), "tasks": _lines(additions.tasks)},
+        tables={
+            "pypi-options": _lines(additions.pypi_options),
+            "tasks": _lines(additions.tasks),
+            "activation.env": _lines(
+                {} if manifest.stack_names == [DEFAULT_STACK] else {STACK: manifest.project.stack_name}
+            ),
+        },
         system=inline_text(system) if system else "",
         targets=targets,
     )
@@ -291,7 +343,8 @@ def _lines(table: Mapping[str, Any]) -> list[str]:
 def _check_nothing_else_changed(manifest: Manifest, new: dict[str, Any]) -> None:
     def users_part(data: dict[str, Any]) -> dict[str, Any]:
         pixi = subtable(data, *manifest.project.pixi_keys)
-        pixi["feature"] = {name: value for name, value in subtable(pixi, "feature").items() if name != FEATURE}
+        ours = set(map(feature_of, (manifest.project.stack_name, *manifest.stack_names)))
+        pixi["feature"] = {name: value for name, value in subtable(pixi, "feature").items() if name not in ours}
         return {
             key: value for key, value in pixi.items() if key not in ("workspace", "project", "environments", "tool")
         }
@@ -345,8 +398,7 @@ def without_dependency(manifest: Manifest, kinds: tuple[Kind, ...], name: str) -
 
 
 def _user_tables(manifest: Manifest, pixi: Any) -> Iterator[Any]:
-    names = [name for name in manifest.default_environment().get("features", ()) if name != FEATURE]
-    for feature in (pixi, *(pixi.get("feature", {}).get(name, {}) for name in names)):
+    for feature in (pixi, *(pixi.get("feature", {}).get(name, {}) for name in manifest.own_feature_names())):
         yield feature
         yield from feature.get("target", {}).values()
 

@@ -6,6 +6,7 @@ import os
 import re
 from codecs import BOM_UTF8
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -16,18 +17,18 @@ from provisioner.pixi.text import DEFAULT_STACK, LOCK, has_bom, read_text, refus
 from provisioner.portable.plan import Plan
 from provisioner.project.git_files import write_git_files
 from provisioner.project.manifest import Manifest
-from provisioner.project.project import MAX_MANIFEST_BYTES, Project
+from provisioner.project.project import FOLDER, MAX_MANIFEST_BYTES, Project
 from provisioner.project.settings import Settings, settings_table
+from provisioner.project.stacks import parse_stack_name
 from provisioner.project.transaction import Transaction, edited_meanwhile
 from provisioner.project.trust import is_inside
-from provisioner.rendering import template_path
+from provisioner.rendering import render, template_path
 from provisioner.rules.architectures import architecture_entries
 from provisioner.rules.msvc import toolset_range, windows_flags
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import dotted, version
 from provisioner.state import content_digest
 
-FOLDER = ".provision"
 PLAN_FILE = f"{FOLDER}/stack.json"
 _WINDOWS_ONLY = {"activate.bat", "activate.ps1", "batch.py", "cmd.py", "vcvars.py", "visual_studio.py", "windows.py"}
 _LINUX_ONLY = {"activate.fish", "activate.sh", "linux.py", "shells.py", "system_views.py", "views.py", "wheels.py"}
@@ -52,19 +53,32 @@ def plan_for(stack: Stack, *, system_toolkit: bool, ccache: bool) -> Plan:
     )
 
 
-def activation_files(plans: Mapping[str, Plan]) -> dict[str, str]:
-    """Return the text of each file in .provision/, by its path in the project. They suit every machine."""
+def activation_files(plans: Mapping[str, Plan], named: Mapping[str, Mapping[str, Plan]] = {}) -> dict[str, str]:
+    """Return the text of each file in .provision/, by its path. `plans` are the main stack's, by platform."""
     sources = {path.name: path for path in template_path("activation").glob("activate.*")}
     sources |= {f"portable/{path.name}": path for path in Path(portable.__file__).parent.glob("*.py")}
     names = {path.name for path in sources.values()}
-    needed = {name for platform, plan in plans.items() for name in names - _unused(platform, plan)}
+    everywhere = (item for some in (plans, *named.values()) for item in some.items())
+    needed = {name for platform, plan in everywhere for name in names - _unused(platform, plan)}
     files = {
         f"{FOLDER}/{name}": path.read_text(encoding="utf-8")
         for name, path in sorted(sources.items())
         if path.name in needed
     }
-    platforms = {name: {k: v for k, v in plan._asdict().items() if v} for name, plan in sorted(plans.items())}
-    return files | {PLAN_FILE: json.dumps({"platforms": platforms}, indent=2) + "\n"}
+    for name, some in named.items():
+        endings = {"bat" if platform.startswith("win") else "sh" for platform in some}
+        scripts = {
+            f"activate.{ending}": render(f"activation/stack.{ending}.j2", name=name) for ending in sorted(endings)
+        }
+        files |= {f"{FOLDER}/stacks/{name}/{script}": text for script, text in scripts.items()}
+    stacks = {"stacks": {name: _plan_data(some) for name, some in named.items()}} if named else {}
+    return files | {PLAN_FILE: json.dumps({"platforms": _plan_data(plans), **stacks}, indent=2) + "\n"}
+
+
+def _plan_data(plans: Mapping[str, Plan]) -> dict[str, object]:
+    return {
+        name: {key: value for key, value in plan._asdict().items() if value} for name, plan in sorted(plans.items())
+    }
 
 
 def _unused(platform: str, plan: Plan) -> set[str]:
@@ -74,13 +88,23 @@ def _unused(platform: str, plan: Plan) -> set[str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Record:
-    """Digests of what was written and of what it was written from. Any release can compare these."""
+class Digests:
+    """What one stack's files were written from."""
 
     request: str = ""
     feature: str = ""
     lock: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """Digests of what was written and of what it was written from. Any release can compare these."""
+
+    stacks: Mapping[str, Digests] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
+
+    def of(self, project: Project) -> Digests:
+        return self.stacks.get(project.stack_name, Digests())
 
 
 def read_record(project: Project) -> Record:
@@ -90,7 +114,13 @@ def read_record(project: Project) -> Record:
         inside = {
             name: str(value) for name, value in stored["files"].items() if is_inside(project.root, project.root / name)
         }
-        return Record(request=stored["request"], feature=stored["feature"], lock=stored["lock"], files=inside)
+        stacks = {DEFAULT_STACK: stored} if "request" in stored else {}
+        stacks |= {parse_stack_name(name): own for name, own in stored.get("stacks", {}).items()}
+        digests = {
+            name: Digests(request=own["request"], feature=own["feature"], lock=own["lock"])
+            for name, own in stacks.items()
+        }
+        return Record(stacks=digests, files=inside)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, BadInput):
         return Record()
 
@@ -100,7 +130,8 @@ def read_plans(project: Project) -> dict[str, Plan]:
     try:
         text = read_text(path, MAX_MANIFEST_BYTES)
         refuse_merge_markers(path, text, fix="provision update")
-        stacks = {DEFAULT_STACK: json.loads(text)["platforms"]}
+        stored = json.loads(text)
+        stacks = {DEFAULT_STACK: stored["platforms"], **stored.get("stacks", {})}
         plans = {platform: Plan.of(entry) for platform, entry in stacks[project.stack_name].items()}
         if plans and all(
             version(text) for plan in plans.values() for text in (plan.cuda, plan.torch, *plan.architectures)
@@ -128,17 +159,21 @@ def request_digest(settings: Settings) -> str:
 
 
 def feature_digest(manifest: Manifest) -> str:
-    return _data_digest(manifest.feature)
+    """Leave out `platforms`, which another stack's change may write."""
+    return _data_digest({key: value for key, value in manifest.feature.items() if key != "platforms"})
 
 
-def lock_digest(lock: Lock) -> str:
+def lock_digest(lock: Lock, only: str = "") -> str:
+    """Digest a stack's packages: on every platform, or on `only` that one."""
     conda = {
         platform: sorted((package.url, package.sha256, package.md5) for package in packages.values())
         for platform, packages in lock.packages.items()
+        if only in ("", platform)
     }
     pypi = {
         platform: sorted((wheel.location, wheel.sha256) for wheel in wheels.values())
         for platform, wheels in lock.wheels.items()
+        if only in ("", platform)
     }
     return _data_digest([conda, pypi])
 
@@ -164,12 +199,16 @@ def remove_files(transaction: Transaction, names: set[str], old: Record) -> None
         path = transaction.project.root / name
         if path.is_file() and text_digest(path.read_bytes()) == old.files[name]:
             transaction.remove(name)
+            with suppress(OSError):
+                os.removedirs(path.parent)
 
 
 def write_record(transaction: Transaction, record: Record) -> None:
     """Write the record, and tell git which files are generated and which to ignore."""
     write_git_files(transaction, [*record.files, RECORD], read_record(transaction.project).files)
-    transaction.write(RECORD, (json.dumps(asdict(record), indent=2, sort_keys=True) + "\n").encode())
+    stacks = {name: asdict(digests) for name, digests in record.stacks.items()}
+    data = {"files": record.files, **stacks.pop(DEFAULT_STACK, {}), **({"stacks": stacks} if stacks else {})}
+    transaction.write(RECORD, (json.dumps(data, indent=2, sort_keys=True) + "\n").encode())
 
 
 def write_manifest(transaction: Transaction, text: str, *, was: str | None = None) -> None:

@@ -18,7 +18,10 @@ from provisioner.text import encoding_of, to_utf8
 log = logging.getLogger(__name__)
 
 # By the pattern of a line that makes them needless.
-_IGNORED = {r"/?\.pixi(/\*?)?\s*$": ".pixi/*\n!.pixi/config.toml"}
+_IGNORED = {
+    r"/?\.pixi(/\*?)?\s*$": ".pixi/*\n!.pixi/config.toml",
+    r"(\*\*/|/)?compile_commands\.json\s*$": "/compile_commands.json",
+}
 _ATTRIBUTES = {
     r"/?pixi\.lock\b": "pixi.lock text eol=lf merge=binary linguist-generated=true",
     # A shell script with CRLF does not run, and a batch file without it can miss its labels.
@@ -26,13 +29,17 @@ _ATTRIBUTES = {
 }
 _FOLDED_SCRIPTS = b".provision/** text eol=lf linguist-generated=true"
 # Reviews fold only these. The other files are code that teammates run, or hold flags and patches for it.
-_DATA = re.compile(r"[^/]+\.yml|\.vsconfig|\.provision/(generated|pypi-names|repository)\.json")
+_DATA = re.compile(
+    r"(\.provision/stacks/[^/]+/)?[^/]+\.yml|\.vsconfig|\.provision/(stacks/[^/]+/)?(generated|pypi-names|repository)\.json"
+)
 
 
 def write_git_files(transaction: Transaction, generated: Collection[str], former: Collection[str]) -> None:
     """Mark the data among the `generated` files, and keep git from ignoring any. `former` are those of the last run."""
     data = sorted(filter(_DATA.fullmatch, generated))
     marks = {rf"/?{re.escape(name)}\s.*linguist-generated": _mark(name) for name in data}
+    if any(name.endswith(".bat") and "/stacks/" in name for name in generated):
+        marks[r"\.provision/stacks/\*/\*\.bat "] = ".provision/stacks/*/*.bat text eol=crlf"
     unmarked = {_mark(name) for name in (*former, *generated) if name not in data}
     _edit(transaction, ".gitattributes", _ATTRIBUTES | marks, unmarked)
     _edit(transaction, ".gitignore", _IGNORED, set())
@@ -67,7 +74,7 @@ def _ignored_paths(project: Project, generated: Collection[str]) -> list[str]:
         return _check_ignore(project.root, ["--no-index", *paths])
     if not on_path("git"):
         # An editor or a desktop client may have a git of its own.
-        return files if len((project.root / ".gitignore").read_bytes().split()) > 2 else []
+        return files if len((project.root / ".gitignore").read_bytes().split()) > 3 else []
     with tempfile.TemporaryDirectory() as empty:
         place = {"GIT_DIR": empty, "GIT_WORK_TREE": str(project.root)}
         _git(project.root, "init", "--quiet", "--template=", **place)

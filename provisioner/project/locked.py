@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 from packaging.utils import canonicalize_name
 
+from provisioner.checks.preflight import Needs
 from provisioner.errors import BadInput, MachineLacks
 from provisioner.findings import Finding
 from provisioner.pixi.lock import Lock, read_lock
 from provisioner.pixi.text import LOCK
-from provisioner.portable.plan import Plan, host_platform
+from provisioner.portable.plan import Plan, host_platform, toolkit_choice_file
 from provisioner.project.generated import read_plans
 from provisioner.project.manifest import Manifest
 from provisioner.project.project import Project
@@ -76,6 +77,24 @@ class Locked:
     @property
     def project(self) -> Project:
         return self.manifest.project
+
+    def every_stack(self) -> list["Locked"]:
+        """Read the project's stacks, the main one first."""
+        return [
+            self if name == self.project.stack_name else Locked.read(self.project.with_stack(name))
+            for name in self.manifest.stack_names
+        ]
+
+    def on_host(self) -> Needs:
+        """Return what the stack needs of this machine. Raise if it is not for this platform."""
+        host = host_platform()
+        return Needs(
+            plan=host_plan(self),
+            stack=self.stack(host),
+            request=self.settings.request,
+            packages=self.lock.packages.get(host, {}),
+            toolkit_choice=toolkit_choice_file(str(self.project.root), self.project.stack_name),
+        )
 
     def stack(self, platform: str) -> Stack:
         return stack_of(self.lock.packages.get(platform, {}), self._known(platform), self.wheel_versions(platform))

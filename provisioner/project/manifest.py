@@ -11,8 +11,10 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from provisioner.errors import BadInput
+from provisioner.pixi.text import DEFAULT_STACK
 from provisioner.project.project import Project, subtable
 from provisioner.project.settings import Settings, read_settings
+from provisioner.project.stacks import feature_of, table_for
 from provisioner.redact import redact, refuse_credentials
 from provisioner.resolve.catalog import channel_name
 from provisioner.resolve.constraints import Constraint
@@ -22,7 +24,6 @@ from provisioner.rules.versions import dotted, version
 from provisioner.sources.index import Indexes, Source, default_index, local_path, pytorch_index
 from provisioner.sources.settings import Role, Setting, combine, gather
 
-FEATURE = "provision"
 _KINDS = ("dependencies", "host-dependencies", "build-dependencies")
 
 
@@ -32,17 +33,41 @@ class Manifest:
     text: str
     data: dict[str, Any]
     settings: Settings | None
-    """None until provision has written to it."""
+    """Those of the project's stack. None until provision has written that stack."""
 
     @classmethod
     def read(cls, project: Project) -> "Manifest":
         text, data = project.read()
-        stored = "provision" in subtable(data, "tool")
-        settings = read_settings(subtable(data, "tool", "provision")) if stored else None
+        stored = "provision" in subtable(data, "tool") and project.stack_name in project.stack_names(data)
+        settings = read_settings(table_for(subtable(data, "tool", "provision"), project.stack_name)) if stored else None
         manifest = cls(project=project, text=text, data=data, settings=settings)
         for channel in manifest.all_channels:
             refuse_credentials(channel)
         return manifest
+
+    @property
+    def stack_names(self) -> list[str]:
+        """Those that are stored."""
+        return self.project.stack_names(self.data) if "provision" in subtable(self.data, "tool") else []
+
+    @property
+    def other_stacks(self) -> list[str]:
+        return [name for name in self.stack_names if name != self.project.stack_name]
+
+    @property
+    def is_main(self) -> bool:
+        """Whether the stack's settings are those that the other stacks share."""
+        return self.project.stack_name in (DEFAULT_STACK, *self.stack_names[:1]) or not self.stack_names
+
+    def settings_to_start_from(self) -> Settings:
+        """Return the stack's settings, or for a new one those that the stacks share."""
+        return self.settings or read_settings(
+            table_for(subtable(self.data, "tool", "provision"), self.project.stack_name)
+        )
+
+    @property
+    def feature_name(self) -> str:
+        return feature_of(self.project.stack_name)
 
     @property
     def pixi(self) -> dict[str, Any]:
@@ -59,7 +84,7 @@ class Manifest:
 
     @property
     def feature(self) -> dict[str, Any]:
-        return subtable(self.pixi, "feature", FEATURE)
+        return subtable(self.pixi, "feature", self.feature_name)
 
     @property
     def platforms(self) -> list[str]:
@@ -99,16 +124,22 @@ class Manifest:
     def all_features(self) -> list[dict[str, Any]]:
         return [subtable(self.pixi, "feature", name) for name in subtable(self.pixi, "feature")]
 
-    def default_environment(self) -> dict[str, Any]:
-        default = subtable(self.pixi, "environments").get(self.project.stack_name, [])
-        return default if isinstance(default, dict) else {"features": default}
+    def own_feature_names(self) -> list[str]:
+        """Name the user's features in the stack's environment. A new stack starts with the default environment's."""
+        ours = set(map(feature_of, (DEFAULT_STACK, self.project.stack_name, *self.stack_names)))
+        return [
+            name for entry in _list(self.environment(), "features") if (name := _named(entry, "feature")) not in ours
+        ]
+
+    def environment(self) -> dict[str, Any]:
+        environments = subtable(self.pixi, "environments")
+        entry = environments.get(self.project.stack_name, environments.get(DEFAULT_STACK, []))
+        return entry if isinstance(entry, dict) else {"features": entry}
 
     def user_features(self) -> list[dict[str, Any]]:
-        """Return the features that make up the stack's environment, except [feature.provision]."""
-        environment = self.default_environment()
-        names = [_named(entry, "feature") for entry in _list(environment, "features") if entry != FEATURE]
-        top = [] if environment.get("no-default-feature") else [self.pixi]
-        return [*(subtable(self.pixi, "feature", name) for name in names), *top]
+        """Return the features that make up the stack's environment, except provision's."""
+        top = [] if self.environment().get("no-default-feature") else [self.pixi]
+        return [*(subtable(self.pixi, "feature", name) for name in self.own_feature_names()), *top]
 
     def user_tables(self, platform: str) -> list[dict[str, Any]]:
         """Return `user_features`, and their targets that apply to a platform."""
@@ -264,7 +295,7 @@ def declared_indexes(manifest: Manifest) -> Indexes:
 
 def recorded_indexes(manifest: Manifest, without: Collection[Source] = ()) -> Indexes:
     """Read the indexes that the last change wrote into [feature.provision]."""
-    place = f"[feature.provision.pypi-options] of {manifest.project.manifest.name}"
+    place = f"[feature.{manifest.feature_name}.pypi-options] of {manifest.project.manifest.name}"
     found = read_options([subtable(manifest.feature, "pypi-options")], manifest.project.root, place)
     # The default index is written only where pixi would otherwise take find-links to rule it out.
     gone = (*without, Source(default_index()))
@@ -346,7 +377,8 @@ def names_in_other_environments(manifest: Manifest) -> set[str]:
     for name, value in subtable(manifest.pixi, "environments").items():
         environment = value if isinstance(value, dict) else {"features": value}
         listed = environment.get("features", [])
-        if name != manifest.project.stack_name and isinstance(listed, list) and FEATURE not in listed:
+        is_stack = isinstance(listed, list) and any(feature_of(each) in listed for each in manifest.stack_names)
+        if name not in (DEFAULT_STACK, manifest.project.stack_name) and isinstance(listed, list) and not is_stack:
             features += [subtable(manifest.pixi, "feature", str(feature)) for feature in listed]
             features += [] if environment.get("no-default-feature") else [manifest.pixi]
     entries = _pypi_entries(manifest, [table for table in features if "pypi-options" not in table])

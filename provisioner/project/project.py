@@ -2,14 +2,16 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from provisioner import toml
 from provisioner.errors import BadInput
 from provisioner.pixi.text import DEFAULT_STACK, LOCK, read_text, refuse_merge_markers
+from provisioner.project.stacks import feature_of, named_tables
 
+FOLDER = ".provision"
 MAX_MANIFEST_BYTES = 1_000_000
 
 
@@ -37,6 +39,27 @@ class Project:
     def state(self) -> Path:
         """What is particular to this machine. git ignores it."""
         return self.root / ".pixi" / "provision"
+
+    @property
+    def stack_state(self) -> Path:
+        """The part of `state` that is this stack's alone."""
+        return self.state if self.stack_name == DEFAULT_STACK else self.state / "stacks" / self.stack_name
+
+    @property
+    def stack_folder(self) -> str:
+        """Where the generated files are that are this stack's alone."""
+        return FOLDER if self.stack_name == DEFAULT_STACK else f"{FOLDER}/stacks/{self.stack_name}"
+
+    def with_stack(self, name: str) -> "Project":
+        return replace(self, stack_name=name)
+
+    def stack_names(self, data: dict[str, Any] | None = None) -> list[str]:
+        """List the stacks. The first is the main one, whose settings the others share."""
+        data = self.read()[1] if data is None else data
+        named = list(named_tables(subtable(data, "tool", "provision")))
+        has_default = not named or feature_of(DEFAULT_STACK) in subtable(data, *self.pixi_keys, "feature")
+        has_default = has_default or "platforms" in subtable(data, "tool", "provision")
+        return [DEFAULT_STACK, *named] if has_default else named
 
     def read(self) -> tuple[str, dict[str, Any]]:
         """Return the manifest's text, with plain newlines, and its data. Both are empty where there is none yet."""
@@ -78,11 +101,12 @@ def _project_at(root: Path) -> Project:
 
 
 def nearest_project(start: Path | None = None) -> Project | None:
-    """Find the nearest project at or above a folder, by default the current one. Return None if there is none."""
+    """Find the nearest project at or above a folder, by default the current one, and return its main stack."""
     here = Path(os.path.realpath(start or Path.cwd()))
     for folder in filter(Path.is_dir, (here, *here.parents)):
-        if "provision" in subtable(_project_at(folder).read()[1], "tool"):
-            return project_in(folder)
+        if "provision" in subtable(data := _project_at(folder).read()[1], "tool"):
+            project = project_in(folder)
+            return project.with_stack(project.stack_names(data)[0])
     return None
 
 

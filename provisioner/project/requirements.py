@@ -4,14 +4,15 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from provisioner.errors import BadInput
 from provisioner.findings import Finding
 from provisioner.pixi.text import read_text
-from provisioner.project.generated import FOLDER, read_record
+from provisioner.project.generated import read_record
 from provisioner.project.locked import Locked
+from provisioner.project.manifest import Manifest
 from provisioner.project.project import Project
 from provisioner.state import content_digest
 
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from provisioner.scan.pip_file import Entry
     from provisioner.scan.requirements import Requirements
 
-REPOSITORY_FILE = f"{FOLDER}/repository.json"
 _MAX_BYTES = 10_000_000
 
 
@@ -78,10 +78,14 @@ class RepositoryRecord:
         return "{\n" + ",\n".join([*lines, listed]) + "\n}\n"
 
 
+def repository_file(project: Project) -> str:
+    return f"{project.stack_folder}/repository.json"
+
+
 def read_repository_record(project: Project) -> RepositoryRecord:
     """Read the record. Return an empty one where it is missing or damaged."""
     try:
-        stored = json.loads(read_text(project.root / REPOSITORY_FILE, _MAX_BYTES))
+        stored = json.loads(read_text(project.root / repository_file(project), _MAX_BYTES))
         requirements = [FittedRequirement(**row) for row in stored.pop("taken")]
         record = RepositoryRecord(requirements=requirements, **stored)
         texts = [*record.inputs.values(), *record.found, *record.fetched.values(), *record.channels, *record.repaired]
@@ -89,6 +93,20 @@ def read_repository_record(project: Project) -> RepositoryRecord:
         return record if all(isinstance(text, str) for text in texts) else RepositoryRecord()
     except (OSError, ValueError, LookupError, TypeError, AttributeError, BadInput):
         return RepositoryRecord()
+
+
+def record_to_start_from(manifest: Manifest, settings: "Settings") -> RepositoryRecord:
+    """Read a stack's record, with what the main stack's says of the settings that came from there."""
+    own = read_repository_record(manifest.project)
+    if not manifest.other_stacks or (manifest.is_main and manifest.settings):
+        return own
+    main = read_repository_record(manifest.project.with_stack(manifest.other_stacks[0]))
+    listed = {extension.name for extension in settings.extensions}
+    fetched = {key: name for key, name in main.fetched.items() if name in listed or not manifest.settings}
+    # A repair of the main stack's that this one never had is not one that the user removed.
+    repaired = own.repaired if manifest.settings else main.repaired
+    found = list(dict.fromkeys([*own.found, *main.found]))
+    return replace(own, found=found, fetched=fetched | dict(own.fetched), repaired=repaired)
 
 
 def prebuilt_packages(requirements: Iterable[FittedRequirement], settings: "Settings") -> list[FittedRequirement]:

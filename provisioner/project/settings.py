@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import getitem
 from typing import Any, get_args
 
 import tomlkit
@@ -14,14 +15,16 @@ from tomlkit.items import Array
 
 from provisioner import toml
 from provisioner.errors import BadInput
+from provisioner.pixi.text import DEFAULT_STACK
 from provisioner.project.project import subtable
+from provisioner.project.stacks import OWN_KEYS, overlay
 from provisioner.redact import redact
 from provisioner.repairs import Action, RecordedRepair
 from provisioner.resolve import request as asked
 from provisioner.resolve.request import Request
 from provisioner.rules.known_packages import KnownPackages, check_row, known_packages
 from provisioner.rules.requirement_syntax import parse_requirement
-from provisioner.rules.versions import Version, dotted
+from provisioner.rules.versions import Version, dotted, driver_text
 from provisioner.sources.extension import Archive, Extension, Folder, Git
 
 MAX_EXTENSIONS = 200
@@ -37,10 +40,10 @@ _EXTENSION_TYPES: dict[str, type] = {
 _BELONGS_TO = {"rev": "git", "subdirectory": "git", "sha256": "archive", "wheel": "archive"}
 FORMAT = 3
 """The newest. A project is written in the oldest format that has all its keys, so that earlier releases read it."""
-EXPORTS = ("conda", "docker", "github")
+EXPORTS = ("conda", "docker", "devcontainer", "apptainer", "github")
 _TYPES: dict[str, type] = {
     "format": int,
-    **dict.fromkeys(("cuda", "torch", "python", "gcc", "toolkit", "torch-from"), str),
+    **dict.fromkeys(("cuda", "torch", "python", "gcc", "toolkit", "torch-from", "driver"), str),
     **dict.fromkeys(("platforms", "gpus", "with", "channels", "exports", "sources", "extensions"), list),
     **dict.fromkeys(("scan", "ccache", "port", "requirements"), bool),
     "glibc": str,
@@ -121,6 +124,7 @@ def read_settings(table: Mapping[str, Any]) -> Settings:
             torch=version("torch", asked.parse_torch),
             python=version("python", asked.parse_python),
             gcc=version("gcc", asked.parse_gcc),
+            driver=version("driver", asked.parse_driver),
             toolkit=_one_of(table["toolkit"], asked.SOURCES) if "toolkit" in table else "",
             torch_from=asked.parse_torch_from(table["torch-from"]) if "torch-from" in table else "",
             platforms=asked.parse_each(table.get("platforms", ()), asked.parse_platform),
@@ -172,6 +176,7 @@ def settings_table(settings: Settings) -> dict[str, Any]:
         "extensions": list(map(extension_table, settings.extensions)),
     }
     format_3 = {
+        "driver": driver_text(request.driver),
         "glibc": dotted(settings.glibc),
         "cuda-packages": list(settings.cuda_packages),
         "compile": list(settings.compile),
@@ -181,9 +186,8 @@ def settings_table(settings: Settings) -> dict[str, Any]:
         "repairs": [{key: value for key, value in asdict(repair).items() if value} for repair in settings.repairs],
         "packages": dict(settings.packages),
     }
-    is_format_3 = any(format_3.values()) or any(
-        {"platforms", "wheel"} & set(extension_table(each)) for each in settings.extensions
-    )
+    words = {*settings.exports, *(key for each in settings.extensions for key in extension_table(each))}
+    is_format_3 = any(format_3.values()) or bool(words & {"platforms", "wheel", "devcontainer", "apptainer"})
     table = {
         "format": 3 if is_format_3 else 2 if any(format_2.values()) else 1,
         "cuda": dotted(request.cuda),
@@ -379,19 +383,36 @@ def _one_of(text: str, choices: tuple[str, ...]) -> str:
     return text.lower()
 
 
-def with_settings(text: str, settings: Settings) -> str:
-    wanted = settings_table(settings)
-    stored = subtable(toml.loads(text), "tool").get("provision")
+def with_settings(text: str, settings: Settings, stack_name: str = DEFAULT_STACK, *, is_main: bool = True) -> str:
+    """Store a stack's settings. The main stack's go into [tool.provision], as far as the others can share them."""
+    wanted, stored = settings_table(settings), subtable(toml.loads(text), "tool").get("provision")
+    is_named = stack_name != DEFAULT_STACK
+    top = {key: value for key, value in (wanted if is_main else stored or {}).items() if key != "stacks"}
+    top = {key: value for key, value in top.items() if not (is_main and is_named and key in OWN_KEYS)}
+    top |= {"format": 3} if is_named or (stored and stored.get("stacks")) else {}
     if stored is None:
-        lines = "".join(f"{key} = {_item(value).as_string()}\n" for key, value in wanted.items())
-        return f"{text.rstrip()}\n\n[tool.provision]\n{lines}"
-    document: Any = tomlkit.parse(text)
-    table = document["tool"]["provision"]
-    for key in KEYS:
+        text = f"{text.rstrip()}\n\n[tool.provision]\n{_lines(top)}"
+    else:
+        text = _edit_table(text, ("tool", "provision"), stored, top)
+    own = subtable(stored or {}, "stacks").get(stack_name)
+    if is_named and own is None:
+        return f"{text.rstrip()}\n\n[tool.provision.stacks.{stack_name}]\n{_lines(overlay(wanted, top))}"
+    keys = ("tool", "provision", "stacks", stack_name)
+    return _edit_table(text, keys, own or {}, overlay(wanted, top)) if is_named else text
+
+
+def _lines(table: Mapping[str, Any]) -> str:
+    values = {key: _inline(value) if isinstance(value, dict) else _item(value) for key, value in table.items()}
+    return "".join(f"{key} = {value.as_string()}\n" for key, value in values.items())
+
+
+def _edit_table(text: str, keys: Sequence[str], stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
+    document = tomlkit.parse(text)
+    for key in (key for key in KEYS if stored.get(key) != wanted.get(key)):
+        # Looked up each time: where a table's parts lie apart, tomlkit gives a view that an edit outdates.
+        table: Any = reduce(getitem, keys, document)
         if key not in wanted:
-            table.pop(key, None)
-        elif stored.get(key) == wanted[key]:
-            continue
+            del table[key]
         elif isinstance(table.get(key), Array):
             _edit_list(table[key], stored[key], wanted[key])
         else:

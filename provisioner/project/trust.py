@@ -6,7 +6,7 @@ from pathlib import Path
 
 from provisioner.errors import BadInput
 from provisioner.folders import environments_are_detached
-from provisioner.portable.plan import read_cache, toolkit_choice_file
+from provisioner.portable.plan import TOOLKIT_CHOICE, read_cache
 from provisioner.project.project import Project
 
 
@@ -60,10 +60,9 @@ def secure_state(project: Project) -> None:
         if path.is_symlink() and not (is_inside(project.state, path) or (own and path.is_dir())):
             path.unlink()
     # `create --toolkit` saves its choice before any install. A clone can bring a program only inside itself.
-    choice = Path(toolkit_choice_file(str(project.root)))
-    nvcc = read_cache(str(choice))
-    if not own and choice.is_file() and not _is_elsewhere(project, nvcc):
-        choice.unlink()
+    for choice in () if own else project.state.rglob(TOOLKIT_CHOICE):
+        if choice.is_file() and not _is_elsewhere(project, read_cache(str(choice))):
+            choice.unlink()
 
 
 def installed_for(project: Project, prefix: Path) -> bool:

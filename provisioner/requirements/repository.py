@@ -20,6 +20,7 @@ from provisioner.project.requirements import (
     digest_of,
     input_digests,
     read_repository_record,
+    record_to_start_from,
 )
 from provisioner.project.settings import Settings
 from provisioner.redact import redact
@@ -128,8 +129,8 @@ def read_repository(
     `requirements` and `build` are the command's flags. With `look`, the code is read too, for its entry points and
     for what they import.
     """
-    project, is_new = manifest.project, manifest.settings is None
-    before = read_repository_record(project)
+    project, is_new = manifest.project, not manifest.stack_names
+    before = record_to_start_from(manifest, stored)
     before = replace(before, repaired=[key for key in before.repaired if key not in undone])
     in_use = (
         stored.entry_points

@@ -16,7 +16,8 @@ from provisioner.resolve.specs import parse_spec
 from provisioner.resolve.toolkits import CondaForge
 from provisioner.resolve.torch_sources import CondaTorch, TorchSource, Wheels
 from provisioner.resolve.trial import Failures, judge_candidate, list_candidates
-from provisioner.rules.stack import Stack
+from provisioner.rules.cuda import oldest_driver
+from provisioner.rules.stack import Gpu, Stack
 from provisioner.rules.torch import oldest_created
 from provisioner.rules.versions import Version, dotted
 
@@ -155,10 +156,12 @@ def explain_no_stack(finder: Finder, constraints: Constraints, command: Command)
         # Another CUDA would be a toolkit to install first, where conda-forge's needs nothing.
         nearest = _find_nearest_on_forge(finder, constraints)
     fixes = [command(nearest), *fixes] if nearest and nearest != finder.request else fixes
+    other_source = _suggest_other_source(finder, constraints, command)
+    fixes = [*other_source, *_suggest_two_stacks(finder, constraints, command), *fixes]
     return NoStack(
         summary,
         evidence="\n".join([explain_conflict(finder, conflict, failures), *_describe_unread_indexes(finder)]),
-        fix="\nor: ".join([*_suggest_other_source(finder, constraints, command), *fixes]) or "provision list",
+        fix="\nor: ".join(fixes) or "provision list",
         detail=failures.account,
     )
 
@@ -192,6 +195,43 @@ def _suggest_other_source(finder: Finder, constraints: Constraints, command: Com
         return []
     other = finder.with_torch_from("wheels" if finder.request.torch_from == "conda" else "conda")
     return [command(other.request)] if solves(other, constraints) else []
+
+
+def _suggest_two_stacks(finder: Finder, constraints: Constraints, command: Command) -> list[str]:
+    """Return the commands for a newer and an older stack, where the GPUs and the driver rule out a single one."""
+    request = finder.request
+    drivers = [each for each in constraints.items if each.origin in ("driver", "machine") and each.span.high]
+    gpus = sorted(request.gpus, key=lambda gpu: gpu.capability)
+    rest = constraints.where(lambda each: each.kind != "gpu" and each not in drivers)
+    free = rest.where(lambda each: each.origin != "request" or each.kind not in PARTS)
+
+    def find(some: Sequence[Gpu], start: Constraints, *more: Constraint) -> Resolution | Blocked | None:
+        return try_find(finder, start.plus(*(each for each in constraints.items if each.gpu in some), *more))
+
+    def command_for(some: Sequence[Gpu], asked: Request, limits: Sequence[Constraint], *flags: str) -> str:
+        """Keep the versions that were asked for where they suit these GPUs."""
+        found = find(some, rest, *limits)
+        asked = (
+            replace(asked, gpus=tuple(some))
+            if found
+            else replace(asked, gpus=tuple(some), cuda=(), torch=(), python=(), gcc=())
+        )
+        found = found or find(some, free, *limits)
+        if drivers and not (limits or request.driver) and isinstance(found, Resolution):
+            # Otherwise this machine's driver would rule it out again.
+            cuda = next(iter(found.choices.values())).stack.cuda
+            asked = replace(asked, driver=oldest_driver(cuda, windows=False)[:1])
+        return command(asked, *flags, *(["--yes"] if isinstance(found, Blocked) else [])) if found else ""
+
+    if len(gpus) + bool(request.driver) < 2 or find(gpus, free, *drivers):
+        return []
+    # With a driver, the older stack takes all that it can run. Without, the newer one does.
+    splits = range(len(gpus) - 1, -1 if request.driver else 0, -1) if drivers else range(1, len(gpus))
+    for count in splits:
+        newer = command_for(gpus[count:], replace(request, driver=()), ())
+        if older := newer and command_for(gpus[:count], request, drivers, "--stack", "older"):
+            return [f"{newer}\n{older}"]
+    return []
 
 
 def _describe_unread_indexes(finder: Finder) -> list[str]:
@@ -258,7 +298,7 @@ def _find_nearest(finder: Finder, constraints: Constraints) -> Request | None:
     if (
         not kept.platforms
         or (constraints.gpus and not kept.gpus)
-        or any(constraint.origin == "manifest" for constraint in dropped)
+        or any(constraint.origin in ("manifest", "driver") for constraint in dropped)
     ):
         return None
     moved = [constraint for constraint in dropped if constraint.kind in PARTS]

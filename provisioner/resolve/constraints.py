@@ -7,7 +7,7 @@ from typing import Literal
 from provisioner.resolve.request import Request
 from provisioner.resolve.specs import Spec, merge_specs, parse_spec
 from provisioner.rules.stack import COMPANIONS, Gpu, Need
-from provisioner.rules.versions import Span, Version, dotted
+from provisioner.rules.versions import Span, Version, dotted, driver_text
 
 Part = Literal["cuda", "torch", "python", "gcc"]
 PARTS: dict[Part, str] = {"cuda": "CUDA", "torch": "torch", "python": "Python", "gcc": "gcc"}
@@ -20,7 +20,7 @@ class Constraint:
     kind: Part | Literal["platform", "gpu", "package"]
     label: str
     """How a sentence names it."""
-    origin: Literal["request", "manifest", "machine", "scan"] = "request"
+    origin: Literal["request", "manifest", "machine", "driver", "scan"] = "request"
     span: Span = Span()
     among: tuple[Version, ...] = ()
     """Where it is not empty, the only versions allowed."""
@@ -105,7 +105,10 @@ def constraints_of(
     """Return a request's constraints, those least open to change first. One of `installed` has to be the toolkit."""
     items = [Constraint(kind="platform", label=name, platform=name) for name in request.platforms]
     items += [Constraint(kind="gpu", label=str(gpu), gpu=gpu) for gpu in request.gpus]
-    if driver_cuda and not request.cuda:
+    if request.driver:
+        label = f"driver {driver_text(request.driver)}, which runs CUDA {driver_cuda[0]} at most"
+        items.append(Constraint(kind="cuda", label=label, origin="driver", span=Span(high=driver_cuda[:1])))
+    elif driver_cuda and not request.cuda:
         label = f"this machine's driver, which runs CUDA {driver_cuda[0]} at most"
         items.append(Constraint(kind="cuda", label=label, origin="machine", span=Span(high=driver_cuda[:1])))
     if installed:

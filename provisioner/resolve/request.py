@@ -10,8 +10,9 @@ from provisioner.errors import BadInput
 from provisioner.process import quote
 from provisioner.redact import refuse_credentials
 from provisioner.rules.architectures import parse_gpu
+from provisioner.rules.cuda import newest_cuda_for, oldest_driver
 from provisioner.rules.stack import PLATFORMS, Gpu
-from provisioner.rules.versions import Version, dotted, undotted, version
+from provisioner.rules.versions import Version, dotted, driver_text, undotted, version
 
 SOURCES = ("conda-forge", "nvidia", "system")
 TORCH_SOURCES = ("conda", "wheels")
@@ -35,6 +36,8 @@ class Request:
     torch: Version = ()
     python: Version = ()
     gcc: Version = ()
+    driver: Version = ()
+    """The oldest NVIDIA driver that the stack has to run on. It takes the place of this machine's."""
     toolkit: str = ""
     """One of SOURCES."""
     torch_from: str = ""
@@ -50,6 +53,7 @@ class Request:
         """Return the command that asks for this."""
         versions = {"--cuda": self.cuda, "--torch": self.torch, "--python": self.python, "--gcc": self.gcc}
         flags = [(flag, dotted(value)) for flag, value in versions.items() if value]
+        flags += [("--driver", driver_text(self.driver))] if self.driver else []
         flags += [("--toolkit", self.toolkit)] if self.toolkit else []
         flags += [("--torch-from", self.torch_from)] if self.torch_from else []
         flags += [("--platform", platform) for platform in self.platforms]
@@ -100,6 +104,17 @@ def parse_python(text: str) -> Version:
 
 def parse_gcc(text: str) -> Version:
     return _parse_version(text, _bare_version(text, "gcc", "g++"), "gcc", "11 or 12.4")
+
+
+def parse_driver(text: str) -> Version:
+    numbers = _parse_version(text, _bare_version(text, "driver", "r"), "driver", "535 or 535.104.05")
+    if not newest_cuda_for(numbers, windows=False):
+        oldest = driver_text(oldest_driver((11,), windows=False))
+        raise BadInput(
+            f"there is no stack for the driver {driver_text(numbers)}",
+            evidence=f'CUDA 11 needs {oldest} or newer; give nvidia-smi\'s "Driver Version", not its "CUDA Version"',
+        )
+    return numbers
 
 
 def parse_platform(text: str) -> str:

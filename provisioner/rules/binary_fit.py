@@ -129,6 +129,14 @@ def _link_misfit(binary: BinaryFacts, host: Host) -> Misfit | None:
     return None
 
 
+def uses_stable_abi(binaries: Sequence[BinaryFacts], *, is_abi3: bool) -> bool:
+    """Tell whether binaries need only torch's C functions, which later releases keep."""
+    symbols = [symbol for binary in binaries for symbol in binary.torch_symbols]
+    return bool(symbols or (is_abi3 and binaries)) and all(
+        each.startswith(("aoti_torch_", "torch_")) for each in symbols
+    )
+
+
 def device_code(binaries: Iterable[BinaryFacts]) -> tuple[str, ...]:
     return in_order(entry for binary in binaries for entry in binary.architectures)
 

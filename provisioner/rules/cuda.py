@@ -32,6 +32,14 @@ def oldest_driver(cuda: Version, *, windows: bool) -> Version:
     return version(row.get("win" if windows else "linux", ""))
 
 
+def newest_cuda_for(driver: Version, *, windows: bool) -> Version:
+    """Return the CUDA version that nvidia-smi shows with a driver. A branch, such as 535, counts as its newest."""
+    system, latest = "win" if windows else "linux", (*driver, 9999)
+    majors = [version(row["cuda"]) for row in table("cuda")["family"] if version(row[system]) <= latest]
+    paired = (version(row["cuda"]) for row in table("cuda")["release"] if () < version(row.get(system, "")) <= latest)
+    return max([(*max(majors), 0), *(cuda for cuda in paired if cuda[:1] == max(majors))]) if majors else ()
+
+
 def newest_cudnn(stack: Stack) -> Version:
     """Return the last cuDNN that runs on every target GPU, or () where any will."""
     limits = [

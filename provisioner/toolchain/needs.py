@@ -97,6 +97,12 @@ def named_libraries(text: str) -> list[str]:
     return names
 
 
+def absent_headers(packages: Collection[str], folders: Sequence[str]) -> list[str]:
+    """Name the headers of these -dev packages that none of the folders has."""
+    headers = (header for header, package in _LIBRARIES.values() if package in packages)
+    return [header for header in headers if not any(Path(folder, header).is_file() for folder in folders)]
+
+
 def dev_packages(site: Path, python: tuple[int, ...], libraries: Collection[str], *, windows: bool) -> list[str]:
     """List the conda packages with the headers that torch in `site` lacks, for its own and these `libraries`."""
     used = [name.lower() for name in (*_ALWAYS, *libraries)]

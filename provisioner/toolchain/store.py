@@ -4,14 +4,14 @@ import json
 import os
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from provisioner.findings import errors
 from provisioner.folders import user_cache
 from provisioner.machine.python import Python
 from provisioner.portable.activation import system
-from provisioner.portable.plan import WINDOWS, Plan, Target, write_if_changed
+from provisioner.portable.plan import TOOLKIT_CHOICE, WINDOWS, Plan, Target, short_hash, write_if_changed
 from provisioner.project.project import Project
 from provisioner.rules.architectures import default_gpus
 from provisioner.rules.judge import judge
@@ -41,6 +41,10 @@ class Toolchain:
     """The folders in pixi's package cache that were fetched for it."""
     programs: list[str]
     """Its compilers, by their paths in the environment."""
+    nvcc: str = ""
+    """Set where all of it is the machine's own, and so nothing was installed."""
+    compilers: list[str] = field(default_factory=list)
+    """Such a toolchain's gcc and g++."""
 
     @property
     def prefix(self) -> Path:
@@ -105,8 +109,9 @@ def pair(python: Python, toolchain: Toolchain, plan: Plan, borrowed: str) -> Pai
     # On Windows, a conda environment's DLLs are found through PATH.
     of_conda = system.path_folders(python.prefix) if python.kind == "conda" else []
     own, spare = [str(python.executable.parent), python.scripts, *of_conda], _spare_pip(state)
+    nvcc = toolchain.nvcc or chosen_toolkit(toolchain)
     return Pairing(
-        target=Target(plan, str(toolchain.prefix), chosen_toolkit(toolchain), str(torch_site(python)), str(state)),
+        target=Target(plan, str(toolchain.prefix), nvcc, str(torch_site(python)), str(state), toolchain.compilers),
         python=str(python.executable),
         # An embedded Python's own pip.exe names the folder in which its makers packed it.
         programs=list(dict.fromkeys([spare, *own] if python.is_embedded else [*own, spare])),
@@ -144,9 +149,11 @@ def choose_toolkit(toolchain: Toolchain, nvcc: str) -> None:
     write_note(_choice_file(toolchain), nvcc)
 
 
-def chosen_toolkit(toolchain: Toolchain) -> str:
+def chosen_toolkit(toolchain: Toolchain | None) -> str:
+    """Return the nvcc that was named for a cached toolchain, or with None for the machine's own."""
     return os.environ.get("PROVISION_TOOLKIT") or read_note(_choice_file(toolchain)) or ""
 
 
-def _choice_file(toolchain: Toolchain) -> str:
-    return str(toolchain.folder / "toolkit-choice.json")
+def _choice_file(toolchain: Toolchain | None) -> str:
+    own = user_cache() / "pythons" / f"{short_hash(TOOLKIT_CHOICE)}.json"
+    return str(toolchain.folder / TOOLKIT_CHOICE if toolchain and not toolchain.nvcc else own)

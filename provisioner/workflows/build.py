@@ -20,7 +20,7 @@ from provisioner.portable.common import architecture_variables
 from provisioner.portable.plan import host_platform
 from provisioner.project.locked import Locked, host_plan
 from provisioner.project.manifest import Manifest
-from provisioner.project.project import Project, nearest_project
+from provisioner.project.project import Project, find_project, nearest_project
 from provisioner.rules.versions import version
 from provisioner.scan.package import Package
 from provisioner.scan.requirements import indexes_in_files
@@ -31,6 +31,7 @@ from provisioner.workflows.context import Context
 from provisioner.workflows.extensions import BuildPlan, project_options, recorded_plan
 from provisioner.workflows.indexes import python_indexes
 from provisioner.workflows.requirement_files import Listed, Sorted, read_files, sort_listed
+from provisioner.workflows.stacks import choose_stack
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,7 @@ class BuildRequest:
     settings: Sequence[str]
     command: Callable[..., str]
     """Returns the user's own command with more flags, for advice."""
+    stack: str | None = None
     find_links: Sequence[str] = ()
     requirement_files: Sequence[Path] = ()
     editable: bool | None = None
@@ -88,7 +90,8 @@ def plan_build(request: BuildRequest, context: Context) -> BuildPlan:
         raise BadInput(f"the setting {bad[0]!r} is not KEY=VALUE")
     if request.out and not (existing := next(filter(Path.exists, (request.out, *request.out.parents)))).is_dir():
         raise BadInput(f"--out needs a folder, and {existing} is a file")
-    project = None if request.python is not None else _project_for(sources)
+    if project := project_of(request):
+        project = choose_stack(project, request.stack, context.reporter)
     listed = read_files(request.requirement_files) if request.requirement_files else None
     plan = (
         _in_project(request, project, sources, context) if project else _for_python(request, sources, listed, context)
@@ -136,10 +139,13 @@ def preview_targets(plan: BuildPlan) -> Iterator[Preview]:
         yield Preview(name=name_of(chosen), source=describe(source), files=count_compiled_files(folder))
 
 
-def _project_for(sources: Sequence[Source]) -> Project | None:
-    """Find the project around the current folder, or else the one around the sources."""
-    folders = [Path(source.path) for source in sources if isinstance(source, Folder)]
-    return next(filter(None, map(nearest_project, (None, *folders))), None)
+def project_of(request: BuildRequest) -> Project | None:
+    """Find the project around the current folder, or else the one around the sources. --python means none."""
+    if request.python is not None:
+        return None
+    folders = [Path(source.path) for source in map(parse_target, request.targets) if isinstance(source, Folder)]
+    project = next(filter(None, map(nearest_project, (None, *folders))), None)
+    return project or (None if request.stack is None else find_project())
 
 
 def _in_project(request: BuildRequest, project: Project, sources: list[Source], context: Context) -> BuildPlan:

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from provisioner.checks.preflight import check_all_but_msvc
 from provisioner.errors import BadInput, ProvisionError
 from provisioner.extensions.fetch import sources_of
 from provisioner.extensions.named import count_compiled_files
 from provisioner.extensions.targets import describe, name_of
-from provisioner.findings import Finding, join_lines
+from provisioner.findings import Finding, errors, join_lines
 from provisioner.install.sizes import locked_sizes, planned_sizes
 from provisioner.port.plan import plan_port
 from provisioner.portable.plan import host_platform, toolkit_choice_file
@@ -40,6 +41,7 @@ from provisioner.workflows.install import Ready, conclude, save_toolkit_choice, 
 from provisioner.workflows.msvc import ensure_msvc
 from provisioner.workflows.planning import Draft, Plan, has_stack, open_catalog, plan_project, toolset_findings
 from provisioner.workflows.prebuilt import PrebuiltUnfit
+from provisioner.workflows.stacks import choose_stack, existing_stack
 from provisioner.workflows.toolchain import named_toolkit
 from provisioner.workflows.writing import lock_project
 
@@ -68,6 +70,8 @@ class Change:
     entry_points: Sequence[str] = ()
     force: bool = False
     """Whether CUDA packages are compiled even where a prebuilt one fits."""
+    names_stack: bool = False
+    """Whether the command is about one stack, so that no other is installed in its place."""
 
 
 def merge_request(stored: Request, fields: Mapping[str, Any], *, afresh: bool) -> Request:
@@ -113,9 +117,15 @@ class CommandLine:
 
     def with_request(self, suggested: Request, *more: str) -> str:
         """Write the same command for another request, and with more flags."""
+        if "--stack" in more:
+            # A further stack has nothing stored.
+            return suggested.command(
+                "create", *more, *(flag for flag in self._switches() if flag not in more), *self.arguments
+            )
         # A flag that is left out changes nothing, unless create is given another version.
         starts_afresh = self.verb == "create" and any(getattr(suggested, name) for name in (*_VERSIONS, "toolkit"))
         dropped = [] if starts_afresh else _dropped_versions(self.stored, suggested)
+        dropped += ["driver"] if self.stored.driver and not suggested.driver else []
         freed = [word for name in dropped for word in (f"--{name}", "any")]
         if self.verb == "update":
             unchanged = [name for name, value in vars(suggested).items() if value == getattr(self.stored, name)]
@@ -152,8 +162,8 @@ class CommandLine:
 
 @dataclass(frozen=True, kw_only=True)
 class Changed:
-    reached: Literal["dry-run", "locked", "locked-for-others", "installed"]
-    """The last step that was done. It is locked-for-others where the project has no stack for this machine."""
+    reached: Literal["dry-run", "locked", "locked-for-others", "unsuited", "installed"]
+    """The last step that was done. It is unsuited where one of several stacks cannot run here."""
     waiting: bool = False
     """Whether some requirements await an update that may install."""
     ready: Ready = field(default_factory=Ready)
@@ -180,8 +190,10 @@ def create(project: Project, change: Change, context: Context, arguments: Sequen
 def update(project: Project, change: Change, context: Context) -> Changed:
     with working_in(project, dry_run=context.dry_run):
         manifest = Manifest.read(project)
-        if not manifest.settings:
+        if not manifest.stack_names:
             raise BadInput("the project's create never finished", cause="no-project", fix="provision create")
+        if not change.fields:
+            existing_stack(project, project.stack_name)
         bare = (
             not (change.fields or change.build or change.find_links or change.force or change.entry_points)
             and change.requirements is None
@@ -204,7 +216,7 @@ def lock_again(project: Project, change: Change, context: Context) -> "LockAgain
     def again(edit: Callable[[Settings], Settings], undone: Sequence[str]) -> Ready:
         locked = Locked.read(project)
         draft = replace(Draft.edit(locked), settings=edit(locked.settings), repairing=True, undone=tuple(undone))
-        request, same = locked.settings.request, Change(build=change.build)
+        request, same = locked.settings.request, Change(build=change.build, names_stack=True)
         command = CommandLine(verb="update", change=same, context=context, stored=request, asked=request)
         return _carry_out(draft, command).ready
 
@@ -218,7 +230,7 @@ def _carry_out_and_repair(draft: Draft, command: CommandLine) -> Changed:
         return replace(changed, ready=conclude(changed.ready, context.reporter))
     from provisioner.workflows.repairing import repair
 
-    again = lock_again(draft.manifest.project, command.change, context)
+    again = lock_again(changed.ready.probed.prober.locked.project, command.change, context)
     return replace(changed, ready=repair(changed.ready, again, context, approve=lambda repairs: True))
 
 
@@ -242,7 +254,7 @@ def _carry_out(draft: Draft, command: CommandLine) -> Changed:
         empty_submodules = offer_submodules(project.root, reporter, yes=context.yes, may_fetch=may_fetch)
 
     looks = not draft.edited and bool(
-        change.requirements or change.entry_points or (not draft.manifest.settings and command.asked.scan)
+        change.requirements or change.entry_points or (not draft.manifest.stack_names and command.asked.scan)
     )
     repository = read_repository(
         draft.manifest,
@@ -274,7 +286,7 @@ def _carry_out(draft: Draft, command: CommandLine) -> Changed:
         save_toolkit_choice(project, nvcc)
     elif {"toolkit", "cuda"} & set(change.fields) and plan.stack.request != command.stored:
         with suppress(FileNotFoundError):
-            os.remove(toolkit_choice_file(str(project.root)))
+            os.remove(toolkit_choice_file(str(project.root), project.stack_name))
     if not (draft.edited and plan.stack.kept):
         reporter.stack(plan.stack, _as_locked(plan.resolution, locked), locked_sizes(locked, catalog.index))
     _report_repository(plan, command)
@@ -284,9 +296,19 @@ def _carry_out(draft: Draft, command: CommandLine) -> Changed:
     reporter.locked(project.root)
 
     waiting = bool(plan.fitted and plan.fitted.locking.record.waiting)
+    if change.install and locked.manifest.other_stacks and not (change.names_stack or command.verb == "create"):
+        chosen = choose_stack(project, None, reporter)
+        locked, no_toolset = (locked, no_toolset) if chosen == project else (Locked.read(chosen), [])
     if not change.install or host_platform() not in locked.plans:
         reporter.findings(toolset_warnings)
         return Changed(reached="locked-for-others" if change.install else "locked", waiting=waiting)
+    if (
+        locked.manifest.other_stacks
+        and not draft.repairing
+        and (faults := errors(check_all_but_msvc(locked.on_host())))
+    ):
+        log.info("%s", faults[0].summary)
+        return Changed(reached="unsuited", waiting=waiting)
     try:
         with _advise_install_on_failure():
             if no_toolset:
@@ -302,7 +324,12 @@ def _carry_out(draft: Draft, command: CommandLine) -> Changed:
         log.info("%s will be compiled instead", ", ".join(unfit.compilable))
         settings = replace(locked.settings, compile=(*locked.settings.compile, *unfit.compilable))
         again = replace(Draft.edit(locked), settings=settings, added=tuple(unfit.compilable))
-        return _carry_out(again, replace(command, asked=settings.request))
+        same = (
+            replace(change, names_stack=True)
+            if locked.project == project
+            else Change(build=change.build, names_stack=True)
+        )
+        return _carry_out(again, replace(command, change=same, asked=settings.request))
     missing = tuple(dict.fromkeys((*ready.missing, *plan.stack.outcome.lacking)))
     return Changed(reached="installed", waiting=waiting, ready=replace(ready, missing=missing))
 
@@ -325,7 +352,7 @@ def parse_entry_points(texts: Sequence[str], project: Project) -> tuple[str, ...
 def _own_manifest_error(draft: Draft, command: CommandLine, error: ProvisionError) -> ProvisionError:
     """Name a repository's own pixi.toml where a stack exists without it, and say how to set it aside."""
     manifest, root = draft.manifest, draft.manifest.project.root
-    if manifest.settings or not manifest.workspace or manifest.project.pixi_keys or isinstance(error, BadInput):
+    if manifest.stack_names or not manifest.workspace or manifest.project.pixi_keys or isinstance(error, BadInput):
         return error
     blank = replace(draft, manifest=replace(manifest, text="", data={}))
     if not has_stack(blank, command.context):
@@ -390,7 +417,7 @@ def _report_repository(plan: Plan, command: CommandLine) -> None:
     elif draft.added or (draft.previous and draft.previous.settings.extensions != settings.extensions):
         reporter.repository((), settings.extensions, list(_list_packages(plan)))
     reporter.findings(requirement_findings(fitted, command.with_flags("--yes")))
-    stored = draft.manifest.settings or Settings(request=Request())
+    stored = draft.manifest.settings_to_start_from()
     if settings.entry_points != stored.entry_points or settings.repairs != stored.repairs:
         side = {
             target: sorted({each.module for each in needs}) for target, needs in fitted.repository.side_scripts.items()

@@ -23,12 +23,12 @@ _FOLDERS = {
     "sources": ("fetched sources", "<20>", "pins/<24>", "wheels/<32>", _DRAFT),
     "copies": ("copies of sources, left by killed builds", "<12>"),
     "built": ("records of what was built", "<16>/<32>.json"),
-    "logs": ("build logs", "<8>/build-*.log", "<8>/probe.log"),
+    "logs": ("build logs", "<8>/build-*.log", "<8>/probe.log", "<8>/compile-commands"),
     "build-tools": ("build tools", "<16> : *.dist-info", "pip-for-3.* : pip", _DRAFT),
     "bytecode": ("bytecode", "*/**/*.cpython-*.pyc"),
     "mirrored": ("packages from projects' own mirrors", "<20>"),
     "uv": ("metadata of PyPI packages", "CACHEDIR.TAG", ".gitignore", ".lock", "*-v[0-9]*"),
-    "pixi": ("pixi", "environment : conda-meta/pixi-[0-9]*.json"),
+    "pixi": ("pixi", "environment : conda-meta/pixi-[0-9]*.json", "environment : .provision"),
 }
 
 

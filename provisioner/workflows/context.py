@@ -45,6 +45,9 @@ class Reporter(Prompter, Protocol):
     def warn(self, found: Iterable[Finding]) -> None:
         """Findings met on the way."""
 
+    def using_stack(self, name: str, why: str, *, is_alone: bool = False) -> None:
+        """The stack that what follows is about. `is_alone` is for a project with only the default one."""
+
     def stack(self, planned: "ChosenStack", resolution: "Resolution", sizes: dict[str, "StackSize"]) -> None: ...
 
     def repository(
@@ -117,7 +120,7 @@ def working_in(project: Project, *, dry_run: bool = False) -> Iterator[None]:
         return
     with exclusive_for_all(project.root):
         secure_state(project)
-        if transaction.unfinished or unfinished_marker(project).exists():
+        if transaction.unfinished or any(project.state.glob(f"**/{unfinished_marker(project).name}")):
             end_orphans(project.root)
         if transaction.unfinished:
             log.info("undoing the changes of an interrupted run")

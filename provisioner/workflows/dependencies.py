@@ -46,6 +46,9 @@ from provisioner.workflows.planning import Draft, open_catalog
 log = logging.getLogger(__name__)
 
 _CONSENT_FIX = "run it again with --yes"
+# By its command, the conda package of each of the toolkit's debugging tools.
+_TOOLS = {"cuda-gdb": "cuda-gdb", "compute-sanitizer": "cuda-sanitizer-api", "ncu": "nsight-compute"}
+_TOOLS |= {package: package for package in _TOOLS.values()}
 
 
 def add(project: Project, specs: Sequence[str], kind: Kind | None, change: Change, context: Context) -> Changed:
@@ -95,7 +98,7 @@ def remove(project: Project, names: Sequence[str], kind: Kind | None, change: Ch
     with working_in(project, dry_run=context.dry_run):
         locked = Locked.read(project)
         manifest, settings = locked.manifest, locked.settings
-        for name in parse_each(names, parse_package):
+        for name in (_TOOLS.get(text.lower(), text) for text in parse_each(names, parse_package)):
             without = without_dependency(manifest, (kind,) if kind else ("conda", "pypi"), name)
             kept = tuple(
                 text for text in settings.request.packages if kind == "pypi" or parse_spec(text).name != name.lower()
@@ -126,6 +129,9 @@ class _Adding:
         if "://" in text or text.startswith((".", "git@")) or os.path.isabs(text):
             self._add_path_or_url(text)
             return
+        if kind != "pypi" and (tool := _TOOLS.get(text.lower())):
+            self._add_tool(tool)
+            return
         on_pypi = parse_requirement(text) if kind != "conda" else None
         if kind == "pypi" and not on_pypi:
             raise BadInput(f"{text!r} is not a PyPI requirement", evidence='write it like tqdm or "tqdm>=4.66"')
@@ -153,6 +159,19 @@ class _Adding:
             if spec.channel and parse_channel(spec.channel) not in (*request.channels, CONDA_FORGE):
                 channels = (*request.channels, parse_channel(spec.channel))
                 self.settings = replace(self.settings, request=replace(request, channels=channels))
+
+    def _add_tool(self, name: str) -> None:
+        """Add one of NVIDIA's tools with no limit, since each stack's CUDA version decides its own."""
+        for solver in self._solvers(name):
+            if not solver.builds(name) or not solver.solve([Spec(name)]):
+                cuda, where = dotted(solver.stack.cuda[:2]), ", ".join(solver.channels)
+                raise NoStack(
+                    f"there is no {name} for CUDA {cuda} on {solver.stack.platform}",
+                    cause="package-not-found",
+                    evidence=f"the channels are {where}",
+                )
+        log.info("adding %s, for the stack's CUDA", name)
+        self.manifest = with_dependency(self.manifest, "conda", name, "*")
 
     def _add_known(self, requirement: Requirement, kind: Kind | None) -> bool:
         """Add a CUDA package, or the package that a module's name stands for. Return False for any other name."""

@@ -1,8 +1,9 @@
 """provision check and provision doctor. They run none of a project's code, and write nothing."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,9 +12,9 @@ from provisioner.findings import Finding, errors, errors_first
 from provisioner.machine.gpus import probe_driver
 from provisioner.machine.python import Python, find_python, inactive_venv
 from provisioner.machine.survey import Machine, survey
-from provisioner.portable.plan import host_platform, load_target
+from provisioner.portable.plan import STACK, host_platform, load_target
 from provisioner.process import quote
-from provisioner.project.project import Project, find_project, nearest_project
+from provisioner.project.project import FOLDER, Project, find_project, nearest_project
 
 if TYPE_CHECKING:
     from provisioner.project.locked import Locked
@@ -34,7 +35,8 @@ def check() -> list[Finding]:
 
     try:
         project = find_project()
-        return interruption(project) or check_project(Locked.read(project))
+        stacks = map(project.with_stack, project.stack_names())
+        return interruption(project) or check_project([Locked.read(stack) for stack in stacks])
     except (BadInput, CheckFailed) as error:
         if error.findings[0].cause == "no-project":
             raise
@@ -42,10 +44,14 @@ def check() -> list[Finding]:
         return error.findings
 
 
-def doctor(python: str | None, *, timeout: float) -> Diagnosis:
+def doctor(
+    python: str | None, *, timeout: float, choose: Callable[[Project], Project] = lambda project: project
+) -> Diagnosis:
     """Examine the Python that is named, or else the project around this folder, or else the active Python."""
     project = _project_here() if python is None else None
     if project:
+        with suppress(CheckFailed):
+            project = choose(project)
         return _examine_project(project, timeout)
     machine = survey(find_python(python), os.environ, timeout=timeout)
 
@@ -102,24 +108,23 @@ def _trusted_environment(project: Project) -> tuple[Path, Mapping[str, str]] | N
 
     own, active = installed.own_prefix(project), os.environ.get("PROVISION_PREFIX")
     # Whoever has activated an environment has chosen to run it.
-    if active and (Path(active).is_relative_to(project.root) or Path(active).resolve() == own):
+    is_same_stack = os.environ.get(STACK, project.stack_name) == project.stack_name
+    if active and is_same_stack and (Path(active).is_relative_to(project.root) or Path(active).resolve() == own):
         return Path(active), os.environ
     if conda := installed.active_conda_prefix(project):
         return conda, _activate_safely(conda, installed.conda_activation(conda))
-    return (own, _activate_safely(own, project.root / ".provision")) if own else None
+    return (own, _activate_safely(own, project.root / FOLDER)) if own else None
 
 
 def _check_lock_and_machine(locked: "Locked", *, trusted: bool) -> list[Finding]:
     """Return what `install` would say before it downloads anything."""
     from provisioner.checks.preflight import machine_findings
     from provisioner.project.checking import drift, lock_findings
-    from provisioner.project.locked import host_plan
 
-    plan, host = host_plan(locked), host_platform()
+    needs = locked.on_host()
     found = [*lock_findings(locked), *drift(locked)]
     if not errors(found):
-        root = locked.project.root if trusted else None
-        found += machine_findings(locked.stack(host), plan, locked.settings.request, locked.lock.packages[host], root)
+        found += machine_findings(needs if trusted else replace(needs, toolkit_choice=""))
     return found
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from provisioner import process
 from provisioner.errors import AlreadyReported, NetworkOrDisk, ProvisionError
+from provisioner.extensions import compile_commands
 from provisioner.extensions.cache.freshness import current
 from provisioner.extensions.request import Built, Destination, Options, destination, log_path
 from provisioner.extensions.targets import empty_submodule_paths, empty_submodules, is_named, name_of, repository_of
@@ -73,8 +74,9 @@ def recorded_plan(locked: Locked, prefix: Path, activate: Callable[[], "Environm
 def project_options(project: Project, *, offline: bool) -> Options:
     return Options(
         root=project.root,
-        logs=project.state,
+        logs=project.stack_state,
         offline=offline,
+        shares_sources=len(project.stack_names()) > 1,
         command=_suggestion,
         indexes=partial(read_indexes, project),
     )
@@ -113,12 +115,15 @@ def build_extensions(plan: BuildPlan, reporter: Reporter) -> list[Built]:
     if len(known) == len(plan.extensions):
         for extension, built in zip(plan.extensions, filter(None, known), strict=True):
             reporter.built(extension, built, built.log)
+        compile_commands.publish(plan.options)
         return list(filter(None, known))
     if plan.options.recorded:
         offer_submodules(plan.options.root, reporter, yes=False)
     builds = _Builds(plan, reporter, _in_build_order(plan) if plan.options.recorded else list(plan.extensions))
     while builds.pending:
         builds.get(builds.pending.pop(0))
+    if not plan.to:
+        compile_commands.publish(plan.options)
     if failures := builds.failures:
         summary = f"{len(failures)} of {len(builds.begun)} extensions failed: {', '.join(failures)}"
         total = Finding(cause="build-failed", summary=summary, evidence="the next run builds only what is not current")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -25,7 +26,8 @@ from provisioner.install.with_pixi import ignore_state, place_environment
 from provisioner.machine.environment import Environment, existing_environment
 from provisioner.machine.python import find_python
 from provisioner.pixi.runner import get_pixi
-from provisioner.portable.plan import WINDOWS, host_platform, toolkit_choice_file
+from provisioner.pixi.text import DEFAULT_STACK
+from provisioner.portable.plan import WINDOWS, toolkit_choice_file, write_if_changed
 from provisioner.project.checking import drift, lock_findings
 from provisioner.project.locked import Locked, host_plan
 from provisioner.project.project import Project, find_project
@@ -35,19 +37,21 @@ from provisioner.state import exclusive, write_note
 from provisioner.verify.stages import stage_names, verify_environment
 from provisioner.workflows.context import Context, Reporter, working_in
 from provisioner.workflows.msvc import ensure_msvc
+from provisioner.workflows.stacks import choose_stack
 from provisioner.workflows.toolchain import named_toolkit
 
 if TYPE_CHECKING:
     from provisioner.extensions.request import Built
+    from provisioner.pack.archive import Pack
     from provisioner.workflows.probing import Probed, ProjectProber
 
 UNCHANGED = "nothing has changed since it passed"
 
 
-def verify(python: str | None, reporter: Reporter, *, full: bool) -> None:
+def verify(python: str | None, stack: str | None, reporter: Reporter, *, full: bool) -> None:
     """Verify the project's environment, or a Python as it is. A failed stage raises CheckFailed."""
     environment = (
-        installed.environment(find_project())
+        installed.environment(choose_stack(find_project(), stack, reporter))
         if python is None
         else existing_environment(find_python(python), os.environ)
     )
@@ -95,8 +99,20 @@ Finish = Callable[[Path, Callable[[], Environment]], Ready]
 
 
 def install(
-    project: Project, context: Context, *, conda: str | None, repair: bool, build: bool, toolkit: str | None
+    project: Project,
+    context: Context,
+    *,
+    conda: str | None,
+    repair: bool,
+    build: bool,
+    toolkit: str | None,
+    pack: "Pack | None" = None,
 ) -> Ready:
+    if pack:
+        from provisioner.pack.unpacking import check_pack
+
+        # Before the project's lock is taken, which would make a file.
+        check_pack(pack, Locked.read(project))
     with working_in(project):
         locked = Locked.read(project)
         plan = host_plan(locked)
@@ -106,7 +122,7 @@ def install(
             raise BadInput("--toolkit does not apply: this project's lock holds its own nvcc")
         if toolkit:
             save_toolkit_choice(project, named_toolkit(toolkit, version(plan.cuda)).nvcc)
-        return conclude(set_up(locked, context, conda=conda, repair=repair, build=build), context.reporter)
+        return conclude(set_up(locked, context, conda=conda, repair=repair, build=build, pack=pack), context.reporter)
 
 
 def conclude(ready: Ready, reporter: Reporter, fix: str = "provision fix") -> Ready:
@@ -129,36 +145,46 @@ def set_up(
     build: bool = True,
     check_imports: bool = False,
     verify_later: bool = False,
+    for_others: bool = False,
+    pack: "Pack | None" = None,
 ) -> Ready:
     """Install and verify a lock, and build the recorded extensions. The caller holds the project's lock.
 
     `conda` is the name or path of a conda environment to use in place of pixi's. `check_imports` checks them even in
-    a project that has neither requirements nor extensions.
+    a project that has neither requirements nor extensions. With `for_others` it only has to compile here: it need not
+    suit this machine's GPUs, and is neither verified nor probed.
     """
-    plan, host = host_plan(locked), host_platform()
-    packages = locked.lock.packages.get(host, {})
-    warnings = check_machine(locked.stack(host), plan, locked.settings.request, packages, locked.project.root)
-    context.reporter.warn([*warnings, *drift(locked)])
-    ensure_msvc(locked.stack(host), context)
+    needs = locked.on_host()
+    context.reporter.warn([*check_machine(needs, only_compiles=for_others), *drift(locked)])
+    ensure_msvc(needs.stack, context)
     finish = partial(_finish, locked, context, build=build, check_imports=check_imports)
+    if for_others:
+        finish = partial(_finish_for_others, locked, context, build=build)
     if conda is None:
-        return _with_pixi(locked, context, finish, repair=repair, verify_later=verify_later)
+        return _with_pixi(locked, context, finish, repair=repair, verify_later=verify_later or for_others, pack=pack)
     return _with_conda(locked, conda.strip(), context, finish, repair=repair)
 
 
 def save_toolkit_choice(project: Project, nvcc: str) -> None:
     """Keep this machine's choice, which the manifest does not hold."""
     ignore_state(project)
-    write_note(toolkit_choice_file(str(project.root)), os.path.abspath(nvcc))
+    write_note(toolkit_choice_file(str(project.root), project.stack_name), os.path.abspath(nvcc))
 
 
-def _with_pixi(locked: Locked, context: Context, finish: Finish, *, repair: bool, verify_later: bool) -> Ready:
-    reporter = context.reporter
-    pixi = get_pixi(locked.project.manifest, offline=context.offline)
+def _with_pixi(
+    locked: Locked, context: Context, finish: Finish, *, repair: bool, verify_later: bool, pack: "Pack | None"
+) -> Ready:
+    reporter, manifest = context.reporter, locked.project.manifest
+    if pack:
+        from provisioner.pack import unpacking
+    pixi = unpacking.pixi_from(pack, manifest) if pack else get_pixi(manifest, offline=context.offline)
     prefix = place_environment(locked.project, pixi)
     _warn_of_long_paths(locked, prefix, reporter)
-    run = partial(with_pixi.install, locked, pixi, prefix, reporter.downloading, repair=repair)
-    _make_exact(locked, prefix, unfinished_marker(locked.project), run)
+    with unpacking.serving(pack, locked, pixi) if pack else nullcontext(pixi) as installer:
+        run = partial(with_pixi.install, locked, installer, prefix, reporter.downloading, repair=repair)
+        _make_exact(locked, prefix, unfinished_marker(locked.project), run)
+    if pack:
+        unpacking.unpack_for_builds(pack, locked, prefix.resolve())
     reporter.installed(prefix.resolve())
     activate = cache(lambda: environment_of(locked, pixi))
 
@@ -218,6 +244,9 @@ def _finish(
 ) -> Ready:
     """Build a repository's extensions and check its imports. Other projects load none of that code."""
     settings, reporter = locked.settings, context.reporter
+    if locked.manifest.stack_names != [DEFAULT_STACK]:
+        # For the activation scripts.
+        write_if_changed(str(locked.project.state / "stack.txt"), f"{locked.project.stack_name}\n")
     in_use = settings.requirements or settings.extensions or settings.own_requirements or settings.entry_points
     if not (in_use or check_imports):
         return Ready()
@@ -243,6 +272,12 @@ def _finish(
     reporter.findings(import_findings(missing, settings.known))
     # Deeper folders often hold demos and tools that have requirements of their own.
     return replace(ready, missing=tuple(module for module, place in missing.items() if "/" not in place))
+
+
+def _finish_for_others(
+    locked: Locked, context: Context, prefix: Path, activate: Callable[[], Environment], *, build: bool
+) -> Ready:
+    return _build_recorded(locked, context, prefix, activate, build=True)[0] if build else Ready()
 
 
 def _build_recorded(

@@ -19,12 +19,20 @@ from provisioner.project.editing import Kind
 from provisioner.project.generated import read_record
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest, names_pytorch_index, torch_limits
-from provisioner.project.settings import Settings
+from provisioner.project.requirements import read_repository_record
+from provisioner.project.settings import Settings, read_settings, settings_table
+from provisioner.project.stacks import carry_over
 from provisioner.requirements.conda import spec_of
 from provisioner.requirements.fetched import package_needs
 from provisioner.requirements.pypi import IndexFitter
 from provisioner.requirements.pythons import count_kept_pins
-from provisioner.requirements.repository import FittedRepository, Repository, fit_repository
+from provisioner.requirements.repository import (
+    FittedRepository,
+    Repository,
+    fit_repository,
+    read_repository,
+    requirement_findings,
+)
 from provisioner.resolve.catalog import Catalog, ChannelCatalog, channel_name
 from provisioner.resolve.conflicts import Command
 from provisioner.resolve.consent import Ask
@@ -34,7 +42,7 @@ from provisioner.resolve.request import Request, parse_channel
 from provisioner.resolve.resolver import ChosenStack, resolve
 from provisioner.resolve.search import Channels, Finder, Resolution
 from provisioner.resolve.specs import parse_spec
-from provisioner.rules.cuda import nearest_release, oldest_driver
+from provisioner.rules.cuda import nearest_release, newest_cuda_for, oldest_driver
 from provisioner.rules.judge import judge
 from provisioner.rules.stack import PLATFORMS, Need, Stack
 from provisioner.rules.tables import span
@@ -79,7 +87,7 @@ class Draft:
                 previous = Locked.read(manifest.project)
             else:
                 read_lock(manifest.project.lock, manifest.project.stack_name)
-        return cls(manifest=manifest, settings=manifest.settings or Settings(request=Request()), previous=previous)
+        return cls(manifest=manifest, settings=manifest.settings_to_start_from(), previous=previous)
 
     @classmethod
     def edit(cls, locked: Locked) -> "Draft":
@@ -153,7 +161,8 @@ def plan_project(
             return command(request, "--yes") if blocked else ""
         return command(request)
 
-    context.reporter.warn(_warn_of_old_driver(draft.settings.request, stack, command_if_it_solves))
+    if _is_for_this_machine(draft, stack.request):
+        context.reporter.warn(_warn_of_old_driver(draft.settings.request, stack, command_if_it_solves))
     settings, fitted = replace(draft.settings, request=stack.request), None
     if repository:
         fit = partial(
@@ -185,6 +194,44 @@ def plan_project(
     return Plan(draft=draft, catalog=catalog, stack=stack, settings=settings, fitted=fitted)
 
 
+def plan_other_stacks(
+    first: Plan, before: Sequence[Manifest], context: Context, *, may_install: bool
+) -> Iterator[Plan]:
+    """Plan each further stack again, for what the first one's change means for it. Its versions stay if they can.
+
+    `before` are their manifests as the command found them. Each plan has to be locked before the next is asked for.
+    """
+    changed = first.draft.previous.manifest if first.draft.previous else first.draft.manifest
+    for old in before:
+        assert old.settings
+        context.reporter.using_stack(old.project.stack_name, "")
+        log.info("bringing the stack %s up to date", old.project.stack_name)
+        table = settings_table(old.settings)
+        if changed.is_main:
+            own = read_repository_record(old.project).fetched.values()
+            table = carry_over(
+                settings_table(changed.settings_to_start_from()), settings_table(first.settings), table, own
+            )
+        draft = replace(Draft.read(Manifest.read(old.project)), settings=read_settings(table))
+        edited = first.draft.edited and bool(draft.previous)
+        draft = replace(draft, edited=edited, repairing=edited)
+        repository = read_repository(draft.manifest, draft.settings)
+        draft = replace(draft, settings=repository.settings) if repository else draft
+        consent_fix = "run it again with --yes"
+        catalog = open_catalog(draft, context, repository.places if repository else [], consent_fix=consent_fix)
+        plan = plan_project(
+            draft,
+            repository,
+            catalog,
+            context,
+            lambda request, *more: request.command("update", *more),
+            may_install=may_install,
+        )
+        yield plan
+        if plan.fitted:
+            context.reporter.findings(requirement_findings(plan.fitted, "provision update --yes"))
+
+
 def has_stack(draft: Draft, context: Context) -> bool:
     """Tell whether the request alone has a stack that needs no more consent."""
     catalog = open_catalog(draft, context, [], consent_fix="")
@@ -204,9 +251,13 @@ def _choose_stack(
     request = replace(request, platforms=request.platforms or _default_platforms(manifest))
     if manifest.feature and not request.torch_from:
         request = replace(request, torch_from="conda")
-    driver_cuda = _driver_cuda() if host_platform() in request.platforms else ()
+    driver_cuda = _driver_cuda() if _is_for_this_machine(draft, request) else ()
+    if request.driver:
+        driver_cuda = min(
+            newest_cuda_for(request.driver, windows=name == "win-64") or (11, 0) for name in request.platforms
+        )
     # A project keeps its list, whoever updates it.
-    if not (request.gpus or manifest.settings) and (present := probe_driver().gpus):
+    if not (request.gpus or request.driver or manifest.settings) and (present := probe_driver().gpus):
         request, gpus_from = replace(request, gpus=tuple(dict.fromkeys(present))), "this machine's"
 
     from_specs = [parse_channel(spec.channel) for spec in map(parse_spec, request.packages) if spec.channel]
@@ -264,6 +315,16 @@ def _choose_stack(
     choices = outcome.resolution.choices
     kept = all(name in keep and not _differs(choice.stack, keep[name]) for name, choice in choices.items())
     return ChosenStack(kept=kept, request=request, outcome=outcome, gpus_from=gpus_from, driver_cuda=driver_cuda)
+
+
+def _is_for_this_machine(draft: Draft, request: Request) -> bool:
+    """Tell whether this machine's driver counts. It does not for one of several stacks that it cannot run anyway."""
+    host, previous = host_platform(), draft.previous
+    if request.driver or host not in request.platforms:
+        return False
+    return not (
+        previous and draft.manifest.other_stacks and host in previous.plans and driver_errors(previous.stack(host))
+    )
 
 
 def _meets(stack: Stack, need: Need) -> bool:
@@ -344,7 +405,11 @@ def _runnable_command(draft: Draft, command: Command, suggested: Request, *more:
     """Write the command for another request, or where the driver cannot run its CUDA, what has to come first."""
     platforms = suggested.platforms or draft.manifest.platforms or (host_platform(),)
     text = command(suggested, *more)
-    if host_platform() not in platforms or not _driver_errors(Stack(platform=host_platform(), cuda=suggested.cuda)):
+    if (
+        suggested.driver
+        or host_platform() not in platforms
+        or not _driver_errors(Stack(platform=host_platform(), cuda=suggested.cuda))
+    ):
         return text
     # With no CUDA asked for, a newer driver is all that the request lacks.
     then = f"then: {text}" if draft.settings.request.cuda else "and run this again"

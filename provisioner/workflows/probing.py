@@ -220,7 +220,7 @@ class ProjectProber(Prober):
         built: Sequence["Built"] = (),
         may_compile: bool,
     ) -> "ProjectProber":
-        root, log = locked.project.root, locked.project.state / "probe.log"
+        root, log = locked.project.root, locked.project.stack_state / "probe.log"
         return cls(
             root=root, log=log, activate=activate, may_compile=may_compile, locked=locked, prefix=prefix, built=built
         )

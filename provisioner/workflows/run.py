@@ -16,22 +16,32 @@ class Launch(NamedTuple):
     variables: dict[str, str]
 
 
-def run(command: Sequence[str], *, offline: bool = False) -> Launch:
+def run(project: "Project", command: Sequence[str], *, offline: bool = False) -> Launch:
     """Prepare to start a program with exactly these arguments, or one of the manifest's tasks."""
     from provisioner.install.installed import activate, active_conda_prefix, installed_prefix
     from provisioner.pixi.runner import get_pixi
-    from provisioner.project.project import find_project
+    from provisioner.pixi.text import DEFAULT_STACK
 
-    project = find_project()
     if command[0] in _tasks(project):
         prefix = active_conda_prefix(project)
         if not prefix:
             installed_prefix(project)
             pixi = get_pixi(project.manifest, offline=offline)
-            return Launch(pixi.command("run", "--locked", *command), pixi.variables())
+            # Left to itself, pixi also finds a task that only one of the user's other environments has.
+            environment = [] if project.stack_names() == [DEFAULT_STACK] else ["--environment", project.stack_name]
+            return Launch(pixi.command("run", "--locked", *environment, *command), pixi.variables())
         if not shutil.which(command[0], path=str(prefix / "bin")):
             raise BadInput(f"{command[0]!r} is a task, which needs pixi's environment", fix="provision install")
     return launch(command, activate(project, offline=offline)[1], nor=", nor a task")
+
+
+def run_in_only_stack(command: Sequence[str]) -> Launch | None:
+    """Prepare to start a program in the project here, unless there is a stack to choose."""
+    from provisioner.pixi.text import DEFAULT_STACK
+    from provisioner.project.project import find_project
+
+    project = find_project()
+    return run(project, command) if project.stack_names() == [DEFAULT_STACK] else None
 
 
 def run_as_before(python: str, command: Sequence[str]) -> Launch | None:

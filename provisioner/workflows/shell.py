@@ -15,7 +15,7 @@ from provisioner.install.installed import activate
 from provisioner.install.with_pixi import ignore_state
 from provisioner.machine.environment import Environment
 from provisioner.portable.plan import WINDOWS
-from provisioner.project.project import find_project
+from provisioner.project.project import FOLDER, Project
 from provisioner.rendering import template_path
 from provisioner.toolchain.variables import PAIRING
 from provisioner.workflows.run import Launch
@@ -25,11 +25,10 @@ log = logging.getLogger(__name__)
 _WINDOWS_SHELLS = ("pwsh", "powershell", "cmd")
 
 
-def shell(*, offline: bool = False) -> Launch:
-    project = find_project()
+def shell(project: Project, *, offline: bool = False) -> Launch:
     variables = activate(project, offline=offline)[1]
     ignore_state(project)
-    words, extra = shell_command(users_shell(), project.root / ".provision", project.state / "shell", os.environ)
+    words, extra = shell_command(users_shell(), project.root / FOLDER, project.state / "shell", os.environ)
     log.info("in the environment of %s; `exit` leaves it", project.root.name)
     return Launch(words, variables | extra)
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from provisioner.errors import BadInput, MachineLacks, ProvisionError
-from provisioner.findings import errors
+from provisioner.errors import BadInput, MachineLacks, NetworkOrDisk, ProvisionError
+from provisioner.findings import Finding, errors
 from provisioner.machine.environment import Environment, as_it_is_started
 from provisioner.machine.gpus import probe_driver
 from provisioner.machine.python import Python, find_python, inactive_venv, read_python
@@ -25,6 +25,7 @@ from provisioner.rules.judge import judge
 from provisioner.rules.stack import PLATFORMS, Gpu, Stack
 from provisioner.rules.versions import Version, dotted, version
 from provisioner.toolchain.needs import dev_packages, driver_warnings, named_libraries, refusals
+from provisioner.toolchain.own import own_toolchain
 from provisioner.toolchain.store import (
     Toolchain,
     choose_toolkit,
@@ -94,8 +95,8 @@ class ExistingPython:
 
     def with_cached_toolchain(self) -> Environment | None:
         """Return it with a toolchain, if that takes no download and no installer."""
-        cached = self._is_a_projects or _cached(self.own, self._packages(()), *_toolkit_source(self.toolkit, self.own))
-        return self.with_toolchain() if cached else None
+        at_hand = self._is_a_projects or isinstance(self._at_hand(self._packages(()), ()), Toolchain)
+        return self.with_toolchain() if at_hand else None
 
     def with_toolchain(self, libraries: Collection[str] = (), headers: Collection[str] = ()) -> Environment:
         """Return it with a toolchain. A dry run installs nothing, so its variables may hold only the architectures.
@@ -105,15 +106,17 @@ class ExistingPython:
         if self._is_a_projects:
             return self.as_it_is()
         found, own, context = self.found, self.own, self.context
-        source, named = _toolkit_source(self.toolkit, own)
+        named = _toolkit_source(self.toolkit, own)[1]
         packages, tells = [*self._packages(libraries), *sorted(headers)], self.changes_python or context.dry_run
-        toolchain, stack = _cached(own, packages, source, named), own
-        if toolchain:
-            stack = toolchain.with_torch(own)
-            log.log(logging.INFO if tells else logging.DEBUG, "%s, cached", _describe(stack))
+        at_hand = self._at_hand(packages, headers)
+        toolchain: Toolchain | None
+        if isinstance(at_hand, Toolchain):
+            toolchain, stack = at_hand, at_hand.with_torch(own)
+            origin = f"this machine's own, with {at_hand.nvcc}" if at_hand.nvcc else "cached"
+            log.log(logging.INFO if tells else logging.DEBUG, "%s, %s", _describe(stack), origin)
             _require_msvc(stack, context)
         else:
-            toolchain, stack = _resolve_and_install(own, packages, source, named, context, self.command)
+            toolchain, stack = self._download(packages, at_hand)
         if tells:
             context.reporter.warn(judge(stack))
         borrowed = borrow_headers(found, context)
@@ -125,7 +128,7 @@ class ExistingPython:
         if named:
             choose_toolkit(toolchain, named)
         pairing = pair(found, toolchain, plan, borrowed)
-        if not (self.gpus or self.toolkit or libraries or headers):
+        if not (self.gpus or self.toolkit or libraries or headers or toolchain.nvcc):
             remember(self.typed, pairing, watched_files(found, toolchain, borrowed))
         return Environment(
             python=found.executable,
@@ -134,6 +137,37 @@ class ExistingPython:
             expected=stack,
             system_toolkit=toolchain.source == "system",
         )
+
+    def _at_hand(self, packages: Sequence[str], headers: Collection[str]) -> Toolchain | Finding | None:
+        """Return a toolchain that takes no download, or else why the machine's own will not do, if it was tried.
+
+        The machine's own comes first if it is asked for. It comes last offline, or once a folder has been named.
+        """
+        source, named = _toolkit_source(self.toolkit, self.own)
+        cached, remembered = _cached(self.own, packages, source, named), chosen_toolkit(None)
+        is_wanted = source == "system" or (not (source or cached) and bool(self.context.offline or remembered))
+        # Other libraries' headers come from conda-forge. Offline, the machine may well have them.
+        if not is_wanted or (headers and not self.context.offline):
+            return cached
+        found = [] if named else installed_toolkits()
+        with suppress(ProvisionError):
+            found = [named_toolkit(named or remembered, ()), *found] if named or (remembered and not source) else found
+        own = own_toolchain(self.found, self.own, found, packages, system.leave(os.environ))
+        return own if isinstance(own, Toolchain) else cached or own
+
+    def _download(self, packages: Sequence[str], why: Finding | None) -> tuple[Toolchain | None, Stack]:
+        source, named = _toolkit_source(self.toolkit, self.own)
+        if why:
+            log.info("this machine's own toolchain will not do: %s", why.summary)
+        try:
+            return _resolve_and_install(self.own, packages, source, named, self.context, self.command)
+        except NetworkOrDisk:
+            if not (why and source and self.context.offline):
+                raise
+            fix = "\nor: ".join(
+                filter(None, [why.fix or "install it, or load its module", "run once without --offline"])
+            )
+            raise MachineLacks.of([replace(why, severity="error", fix=fix)]) from None
 
     @property
     def _is_a_projects(self) -> bool:

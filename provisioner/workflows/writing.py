@@ -3,7 +3,9 @@
 import json
 import logging
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +16,19 @@ from provisioner.extensions.request import package_variables
 from provisioner.findings import errors
 from provisioner.pixi.lock import lock_text, read_lock
 from provisioner.pixi.runner import Pixi, get_pixi
-from provisioner.pixi.text import LOCK
+from provisioner.pixi.text import DEFAULT_STACK, LOCK
 from provisioner.port import copy
 from provisioner.port.copy import apply_patch
 from provisioner.port.plan import plan_port
 from provisioner.project import generated
-from provisioner.project.editing import Additions, with_dependency, with_stack
-from provisioner.project.generated import FOLDER, activation_files, plan_for
+from provisioner.project.editing import Additions, with_dependency, with_stack, without_stacks
+from provisioner.project.generated import activation_files, plan_for
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest, location_of
+from provisioner.project.project import FOLDER, Project
 from provisioner.project.pypi import name_map_files, pypi_options
-from provisioner.project.requirements import REPOSITORY_FILE, read_repository_record
-from provisioner.project.settings import Settings, extension_table
+from provisioner.project.requirements import read_repository_record, repository_file
+from provisioner.project.settings import Settings, extension_table, with_settings
 from provisioner.project.transaction import Transaction
 from provisioner.rendering import template_path
 from provisioner.requirements.pypi import LockSources
@@ -39,55 +42,71 @@ from provisioner.sources.client import IndexClient, find_archive
 from provisioner.sources.extension import Archive, Extension, Folder
 from provisioner.workflows.context import Context
 from provisioner.workflows.extensions import needs_pip
-from provisioner.workflows.planning import Plan
+from provisioner.workflows.planning import Plan, plan_other_stacks
 
 log = logging.getLogger(__name__)
 _SCRIPT = f"{FOLDER}/build_extensions.py"
 
 
 def lock_project(plan: Plan, context: Context, *, may_install: bool = True) -> Locked:
-    """Write and lock a plan. A failure leaves the folder as it was. The caller holds the project's lock.
+    """Write and lock a plan, and the other stacks with it. A failure leaves the folder as it was.
 
-    `may_install` lets pixi install the environment where it needs that to read a package's requirements.
+    The caller holds the project's lock. `may_install` lets pixi install the environment where it needs that to read a
+    package's requirements.
     """
+    project = plan.draft.manifest.project
+    pixi, record = get_pixi(project.manifest, offline=context.offline), generated.read_record(project)
+    others = [Manifest.read(project.with_stack(name)) for name in plan.draft.manifest.other_stacks]
+    stacks: dict[str, Locked] = {}
+    files: dict[str, str] = {}
+    with Transaction(project) as transaction:
+        for each in chain([plan], plan_other_stacks(plan, others, context, may_install=may_install)):
+            locked, texts = _lock_stack(each, _Attempts(each, pixi, transaction, record, may_install))
+            stacks[locked.project.stack_name] = locked
+            files |= generated.write_files(transaction, texts, record)
+        manifest = _with_lower_limits(plan, locked.manifest, list(stacks.values()))
+        names, text = manifest.stack_names, manifest.text
+        # What a stack's own table has to hold depends on what the main stack has come to.
+        for name in names[1:]:
+            text = with_settings(text, stacks[name].settings, name, is_main=False)
+        generated.write_manifest(transaction, text)
+        ordered = [replace(stacks[name], manifest=Manifest.read(project.with_stack(name))) for name in names]
+        named = {name: each.plans for name, each in zip(names, ordered, strict=True) if name != DEFAULT_STACK}
+        texts = activation_files(ordered[0].plans, named) | name_map_files(manifest) | export_files(ordered, record)
+        files |= generated.write_files(transaction, texts, record)
+        generated.remove_files(transaction, set(record.files) - set(files), record)
+        digests = {
+            each.project.stack_name: generated.Digests(
+                request=generated.request_digest(each.settings),
+                feature=generated.feature_digest(each.manifest),
+                lock=generated.lock_digest(each.lock),
+            )
+            for each in ordered
+        }
+        generated.write_record(transaction, generated.Record(stacks=digests, files=files))
+    context.reporter.using_stack(project.stack_name, "", is_alone=names == [DEFAULT_STACK])
+    return ordered[names.index(project.stack_name)]
+
+
+def _lock_stack(plan: Plan, attempt: "_Attempts") -> tuple[Locked, dict[str, str]]:
+    """Lock one stack. Return it with the files that are its alone."""
     settings, project = plan.settings, plan.draft.manifest.project
     locking = plan.fitted.locking if plan.fitted else None
-    pixi = get_pixi(project.manifest, offline=context.offline)
-    record = generated.read_record(project)
-    with Transaction(project) as transaction:
-        attempt = _Attempts(plan, pixi, transaction, record, may_install)
-        log.info("locking with pixi")
-        locked = locking.lock(attempt) if locking else attempt(Additions())
-        attempt.sources.warn_of_local_files()
-        if plan.draft.unlimited:
-            locked = replace(locked, manifest=_with_lower_limits(plan, locked))
-            generated.write_manifest(transaction, locked.manifest.text)
-        texts = activation_files(locked.plans) | name_map_files(locked.manifest) | export_files(locked, record)
-        requirements = locking.record if locking else read_repository_record(project)
-        texts |= extension_files(locked, plan.catalog.index, needs_pip=needs_pip(settings, requirements))
-        if locking and (
-            settings.requirements or settings.own_requirements or locking.record.found or locking.record.repaired
-        ):
-            texts[REPOSITORY_FILE] = locking.record.text()
-        files = generated.write_files(transaction, texts, record)
-        generated.remove_files(transaction, set(record.files) - set(files), record)
-        generated.write_record(
-            transaction,
-            generated.Record(
-                request=generated.request_digest(settings),
-                feature=generated.feature_digest(locked.manifest),
-                lock=generated.lock_digest(locked.lock),
-                files=files,
-            ),
-        )
-    return locked
+    log.info("locking with pixi")
+    locked = locking.lock(attempt) if locking else attempt(Additions())
+    attempt.sources.warn_of_local_files()
+    requirements = locking.record if locking else read_repository_record(project)
+    texts = extension_files(locked, plan.catalog.index, needs_pip=needs_pip(settings, requirements))
+    if locking and (settings.requirements or settings.own_requirements or requirements.found or requirements.repaired):
+        texts[repository_file(project)] = requirements.text()
+    return locked, texts
 
 
-def _with_lower_limits(plan: Plan, locked: Locked) -> Manifest:
+def _with_lower_limits(plan: Plan, manifest: Manifest, stacks: Sequence[Locked]) -> Manifest:
     """Return the manifest with the locked versions as the lower limits of the new dependencies."""
-    manifest = locked.manifest
     for kind, name in plan.draft.unlimited:
-        listed = (locked.lock.packages if kind == "conda" else locked.lock.wheels).values()
+        locks = [(each.lock.packages if kind == "conda" else each.lock.wheels) for each in stacks]
+        listed = [packages for lock in locks for packages in lock.values()]
         versions = [packages[name].version.partition("+")[0] for packages in listed if name in packages]
         if len(versions) == len(listed):
             manifest = with_dependency(manifest, kind, name, f">={min(versions, key=version)}")
@@ -111,7 +130,9 @@ class _Attempts:
     def __call__(self, additions: Additions) -> Locked:
         transaction, catalog = self._transaction, self._plan.catalog
         settings, resolution = self._plan.settings, self._plan.resolution
-        whole = replace(self.sources.add_to(additions), tasks=extension_tasks(settings))
+        whole = replace(
+            self.sources.add_to(additions), tasks=extension_tasks(settings, self._plan.draft.manifest.project)
+        )
         # Left to itself, pixi may go back to very old releases, and try to build them.
         is_steered = bool(whole.resolved) and not self._plan.draft.previous
         manifest = self._write_manifest(whole.pinned() if is_steered else whole)
@@ -145,7 +166,9 @@ class _Attempts:
     def _manifest_text(self, additions: Additions) -> str:
         settings = self._plan.settings
         extra = [parse_spec(package) for package in settings.request.packages]
-        return with_stack(self._plan.draft.manifest, settings, self._plan.resolution, extra, additions)
+        manifest = self._plan.draft.manifest
+        gone = set(self._record.stacks) - {DEFAULT_STACK, manifest.project.stack_name, *manifest.stack_names}
+        return with_stack(without_stacks(manifest, gone), settings, self._plan.resolution, extra, additions)
 
     def _write_manifest(self, additions: Additions) -> Manifest:
         transaction, draft = self._transaction, self._plan.draft
@@ -159,9 +182,9 @@ class _Attempts:
             else:
                 transaction.write(LOCK, self._old_lock)
             return Manifest.read(project)
-        if old.feature and generated.feature_digest(old) != self._record.feature and text != old.text:
+        if old.feature and generated.feature_digest(old) != self._record.of(project).feature and text != old.text:
             copy = generated.keep_copy(transaction, project.manifest.name)
-            log.warning("[feature.provision] had been edited; that version is kept as %s", copy)
+            log.warning("[feature.%s] had been edited; that version is kept as %s", old.feature_name, copy)
         generated.write_manifest(transaction, text, was=old.text)
         self._first, self._old_lock = False, transaction.read(LOCK)
         return Manifest.read(project)
@@ -178,13 +201,16 @@ def _lock_offline(
             )
             for platform, choice in resolution.choices.items()
         }
-        transaction.write(LOCK, lock_text(manifest.channels, records).encode())
+        transaction.write(
+            LOCK, lock_text(manifest.channels, records, {DEFAULT_STACK, manifest.project.stack_name}).encode()
+        )
     if not pixi.lock_is_current(transaction.project.stack_name, next(iter(resolution.choices))).ok:
         raise NetworkOrDisk(f"pixi needs the network to bring {LOCK} up to date", fix="run it without --offline")
 
 
-def extension_tasks(settings: Settings) -> dict[str, str]:
-    return {"build-extensions": f"python {_SCRIPT}"} if settings.extensions else {}
+def extension_tasks(settings: Settings, project: Project) -> dict[str, str]:
+    stack = "" if project.stack_name == DEFAULT_STACK else f" {project.stack_name}"
+    return {"build-extensions": f"python {_SCRIPT}{stack}"} if settings.extensions else {}
 
 
 def extension_files(locked: Locked, index: IndexClient, *, needs_pip: bool) -> dict[str, str]:
@@ -200,10 +226,10 @@ def extension_files(locked: Locked, index: IndexClient, *, needs_pip: bool) -> d
         # pip cannot keep a name to one of several indexes, so with a private one it is not asked.
         "requirements": "locked" if not needs_pip else "private" if any(pypi_options(locked)) else "pip",
         "extensions": [_entry(extension, locked, index) for extension in locked.settings.extensions],
-    }
+    } | ({"shares_sources": True} if locked.manifest.other_stacks else {})
     return {
         _SCRIPT: template_path("extensions/build_extensions.py").read_text(encoding="utf-8"),
-        f"{FOLDER}/extensions.json": json.dumps(plan, indent=2) + "\n",
+        f"{locked.project.stack_folder}/extensions.json": json.dumps(plan, indent=2) + "\n",
     }
 
 

@@ -1,6 +1,10 @@
 # Written by provision. In fish: source .provision/activate.fish
 set -l here (dirname -- (status filename))
-set -l prefix (realpath -- "$here/../.pixi/envs/default" 2>/dev/null)
+# Of several stacks, the one that PROVISION_STACK names, or else the one that was installed last.
+set -l stack $PROVISION_STACK
+test -n "$stack"; or set stack (command cat "$here/../.pixi/provision/stack.txt" 2>/dev/null)
+test -n "$stack"; and test -d "$here/stacks/$stack"; or set stack default
+set -l prefix (realpath -- "$here/../.pixi/envs/$stack" 2>/dev/null)
 if test -d "$PIXI_PROJECT_ROOT"; and command grep -qsF "\"$PIXI_PROJECT_ROOT/p" "$CONDA_PREFIX/conda-meta/pixi"
     and test (realpath -- "$PIXI_PROJECT_ROOT") = (realpath -- "$here/..")
     set prefix $CONDA_PREFIX

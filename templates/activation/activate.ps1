@@ -4,13 +4,17 @@
     # Under 'Stop', PowerShell 5.1 can take a program's warning for a failure.
     $ErrorActionPreference = 'Continue'
     $project = Split-Path -Parent $Here
-    $detached = "$project\.pixi\provision\prefix.txt"
+    # Of several stacks, the one that PROVISION_STACK names, or else the one that was installed last.
+    $stack, $state = $env:PROVISION_STACK, "$project\.pixi\provision"
+    if (-not $stack -and (Test-Path -LiteralPath "$state\stack.txt")) { $stack = Get-Content -LiteralPath "$state\stack.txt" }
+    if ($stack -and (Test-Path -LiteralPath "$Here\stacks\$stack")) { $state += "\stacks\$stack" } else { $stack = 'default' }
+    $detached = "$state\prefix.txt"
     $places = @(
         # A profile may have activated conda's base since pixi ran, so pixi's mark is looked for first.
         if ($env:PIXI_PROJECT_ROOT -eq $project -and (Test-Path -LiteralPath "$env:CONDA_PREFIX\conda-meta\pixi")) {
             $env:CONDA_PREFIX
         }
-        "$project\.pixi\envs\default"
+        "$project\.pixi\envs\$stack"
         if (Test-Path -LiteralPath $detached) { Get-Content -LiteralPath $detached -Encoding UTF8 -TotalCount 1 }
         if (Test-Path -LiteralPath "$env:CONDA_PREFIX\provision\activation") { $env:CONDA_PREFIX }
         if ($env:PIXI_PROJECT_ROOT -eq $project) { $env:CONDA_PREFIX }

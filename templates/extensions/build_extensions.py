@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import zipfile
 from importlib import metadata
@@ -18,6 +19,11 @@ ROOT, PIP = HERE.parent, [sys.executable, "-I", "-m", "pip"]
 # Windows limits a path to 260 characters unless it starts like this.
 LONG, GIT = "\\\\?\\" if os.name == "nt" else "", ["git", "-c", "core.longpaths=true"]
 ALONE = ["--no-deps", "--no-build-isolation"]
+# Where stacks share the sources, each one's compiled modules stay in its environment, and this line finds them.
+FINDER = (
+    "import sys, types, importlib.util as u; sys.meta_path.insert(0, types.SimpleNamespace(find_spec=lambda name, "
+    "path=None, target=None, u=u, at={}: u.spec_from_file_location(name, at[name]) if name in at else None))\n"
+)
 
 
 def run(*command, **options):
@@ -92,15 +98,22 @@ def build(extension, work):
     run(*PIP, "install", "--no-deps", "--no-index", "--force-reinstall", wheel)
     # From the top folder, Python finds a package's sources before the installed copy.
     with zipfile.ZipFile(wheel) as archive:
-        for name in archive.namelist() if "path" in extension else []:
-            if name.endswith((".so", ".pyd")) and (ROOT / name.partition("/")[0] / "__init__.py").is_file():
-                archive.extract(name, ROOT)
+        binaries = [name for name in archive.namelist() if "path" in extension and name.endswith((".so", ".pyd"))]
+        hidden = [name for name in binaries if (ROOT / name.partition("/")[0] / "__init__.py").is_file()]
+        if not PLAN.get("shares_sources"):
+            archive.extractall(ROOT, hidden)
+        elif hidden:
+            site = Path(sysconfig.get_path("platlib"))
+            places = {name.partition(".")[0].replace("/", "."): str(site / name) for name in hidden}
+            (site / f"_locate_{wheel.name.partition('-')[0]}.pth").write_text(FINDER.format(ascii(places)), "ascii")
 
 
-PLAN = json.loads((HERE / "extensions.json").read_text(encoding="utf-8"))
+STACK = "".join(sys.argv[1:2])
+PLAN = json.loads(HERE.joinpath(*(["stacks", STACK] if STACK else []), "extensions.json").read_text(encoding="utf-8"))
 PLATFORM = "win-64" if os.name == "nt" else "linux-" + os.uname().machine.replace("x86_64", "64")
 toml = __import__("tomllib" if sys.version_info >= (3, 11) else "pip._vendor.tomli", fromlist=["loads"])
-listed = toml.loads((ROOT / PLAN["manifest"]).read_text(encoding="utf-8"))["tool"]["provision"].get("extensions")
+table = toml.loads((ROOT / PLAN["manifest"]).read_text(encoding="utf-8"))["tool"]["provision"]
+listed = {**table, **table.get("stacks", {}).get(STACK, {})}.get("extensions")
 if listed != [{key: entry[key] for key in entry.keys() - {"up", "port", "file"}} for entry in PLAN["extensions"]]:
     sys.exit(f"the extensions in {PLAN['manifest']} have been edited; first run: provision update")
 failed = []

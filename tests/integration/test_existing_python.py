@@ -161,3 +161,29 @@ def test_a_torch_that_cannot_serve_is_refused_with_the_command_for_one_that_can(
 
 def test_what_is_not_a_python_is_refused(reader, tmp_path):
     assert "not a Python" in reader.provision("run", "--python", "ls", sys.executable, cwd=tmp_path, expect=2).stderr
+
+
+@pytest.fixture
+def modules(tmp_path):
+    """The variables after `module load cuda ninja`, with the machine's real gcc and no pixi."""
+    toolkit = make_toolkit(tmp_path / "apps/cuda/12.8", "12.8.93")
+    write_tree(tmp_path / "apps/ninja", {"ninja": "#!/bin/sh\necho 1.12\n"}).joinpath("ninja").chmod(0o755)
+    (tmp_path / "bin").mkdir()
+    for name in ("gcc", "g++", "as", "ld", "sh"):
+        (tmp_path / "bin" / name).symlink_to(shutil.which(name, path="/usr/bin:/bin"))
+    return {"PATH": f"{toolkit}/bin:{tmp_path}/apps/ninja:{tmp_path}/bin", "CPATH": f"{toolkit}/include"}
+
+
+@pytest.mark.parametrize("flags", [("--toolkit=system", "--offline"), ("--toolkit=system",), ("--offline",)])
+def test_the_machines_own_toolchain_takes_no_download_and_no_pixi(user, venv, modules, tmp_path, flags):
+    variables, _ = seen(user, venv, "--gpu=9.0", *flags, **modules)
+    assert "V12.8.93" in says(variables, "nvcc") and variables["CXX"] == f"{tmp_path}/bin/g++"
+    assert find(variables, "CPATH", "cusparse.h").read_text() == "from the wheel"
+    assert (toolchains(user), user.mirror.requests, list(user.home.rglob("pixi"))) == ([], [], [])
+
+
+@pytest.mark.parametrize(("gone", "cause"), [("apps/ninja/ninja", "ninja-missing"), ("bin/g++", "gxx-missing")])
+def test_offline_it_says_what_the_machines_own_toolchain_lacks(user, venv, modules, tmp_path, gone, cause):
+    (tmp_path / gone).unlink()
+    flags = ("--python", venv, "--gpu=9.0", "--toolkit=system", "--offline")
+    assert f"[{cause}]" in user.provision("run", *flags, "true", cwd=user.home, env=modules, expect=4).stderr

@@ -111,7 +111,7 @@ def test_an_export_that_cannot_work_is_refused(user, folder):
     user.provision(*CREATE, "--platform", "win-64", cwd=folder, expect=0)
     before = committed_files(folder)
     assert "--platform linux-64" in user.provision("export", "docker", cwd=folder, expect=2).stderr
-    assert "conda, docker, github" in user.provision("export", "podman", cwd=folder, expect=2).stderr
+    assert "conda, docker, devcontainer" in user.provision("export", "podman", cwd=folder, expect=2).stderr
     assert committed_files(folder) == before
 
 
@@ -130,7 +130,7 @@ def test_nor_where_the_dockerignore_is_the_users(user, clone, tmp_path):
     (clone / ".dockerignore").write_text("mine\n")
     user.provision("export", "docker", cwd=clone, expect=0)
     stages = (clone / "Dockerfile").read_text().replace("\\\n", "").split("\nFROM ")
-    assert "COPY . " not in stages[-1] and "COPY --from=sources /opt/sources ./" in stages[-1]
+    assert " . ./" not in stages[-1] and " --from=sources /opt/sources ./" in stages[-1]
     (command,) = re.findall(r"(?m)^RUN (.*)", stages[-2])
     copied = write_tree(tmp_path / "copied", dict.fromkeys((*PRIVATE, *PUBLIC), ""))
     user.run("sh", "-c", command.replace("/opt/sources", str(copied)), cwd=tmp_path)
@@ -146,11 +146,34 @@ def test_the_image_and_the_workflow_build_the_recorded_extensions(user, clone):
     assert "build-extensions" in user.pixi("task", "list", "--machine-readable", cwd=clone)
     assert "pixi run --locked build-extensions" in (clone / "Dockerfile").read_text()
     steps = load(clone / WORKFLOW)["jobs"]["build"]["steps"]
-    assert steps[-1]["run"] == "pixi run --locked build-extensions"
+    commands = [step.get("run", "").replace("${{ matrix.stack }}", "default") for step in steps]
+    assert {"pixi run --locked --environment default build-extensions", "provision check"} < set(commands)
     assert [step["with"]["pixi-version"] for step in steps if "setup-pixi" in step.get("uses", "")] == ["v0.77.0"]
     if shutil.which("actionlint"):
         assert user.run("actionlint", WORKFLOW, cwd=clone) == ""
 
-    edit(clone / "pixi.toml", '">=0.68"', '">=0.68,<0.70"')
+    edit(clone / "pixi.toml", '">=0.68"', '">=0.68,<0.69"')
     user.provision("export", "github", cwd=clone, expect=0)
     assert "pixi-version: v0.68.0" in (clone / WORKFLOW).read_text()
+
+
+def test_the_three_images_share_their_steps_and_pin_pixi(user, clone, tmp_path):
+    write_tree(clone, {".devcontainer/devcontainer.json": "mine\n"})
+    for kind in ("docker", "devcontainer", "apptainer"):
+        user.provision("export", kind, cwd=clone, expect=0)
+    user.provision("check", cwd=clone, expect=0)
+    assert "format = 3" in (clone / "pixi.toml").read_text()
+    names = ("Dockerfile", ".devcontainer/provision/Dockerfile", "apptainer.def")
+    docker, container, apptainer = ((clone / name).read_text() for name in names)
+    assert all(" pixi==0.69.0 " in text for text in (docker, container, apptainer))
+    assert re.findall(r"(?m)^USER (.*)", docker + container) == ["dev", "dev"]
+    settings = json.loads((clone / ".devcontainer/provision/devcontainer.json").read_text())
+    cuda = settings["containerEnv"]["CONDA_OVERRIDE_CUDA"]
+    user.run("sh", "-c", settings["postCreateCommand"], cwd=clone, CONDA_OVERRIDE_CUDA=cuda)
+    assert (clone / settings["customizations"]["vscode"]["settings"]["python.defaultInterpreterPath"][13:]).exists()
+
+    sources = write_tree(tmp_path / "sources", dict.fromkeys((*PRIVATE, *PUBLIC), ""))
+    (setup,) = re.findall(r"(?s)%setup\n(.*?)\n%", apptainer)
+    user.run("sh", "-ec", setup, cwd=sources, APPTAINER_ROOTFS=str(tmp_path / "image"))
+    copied = tmp_path / "image/opt/project"
+    assert {path.relative_to(copied).as_posix() for path in copied.rglob("*") if path.is_file()} == set(PUBLIC)

@@ -37,20 +37,23 @@ def test_the_dockerfiles_commands_give_an_environment_with_the_extensions(real_p
     (opt / "conda/conda-meta").mkdir(parents=True)
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/micromamba").symlink_to(conda.tool("micromamba"))
+    # The commands run as whoever runs the tests.
+    for name, script in {"useradd": "true", "install": 'shift 5; mkdir "$@"'}.items():
+        write_tree(tmp_path / "bin", {name: f"#!/bin/sh\n{script}\n"}).joinpath(name).chmod(0o755)
     variables = {name: value for name, value in os.environ.items() if not name.startswith(("CONDA_", "CUDA_"))}
     variables |= {"PATH": f"{tmp_path}/bin:/usr/bin:/bin", "MAMBA_ROOT_PREFIX": f"{opt}/conda"}
     variables["CONDA_PKGS_DIRS"] = f"{opt}/conda/pkgs"
 
     # This machine's package cache and certificates are used.
-    text = (context / "Dockerfile").read_text().replace("\\\n", "").replace(" PIXI_CACHE_DIR=/opt/cache", "")
-    text = text.replace("SSL_CERT_FILE=", "UNUSED=")
+    text = (context / "Dockerfile").read_text().replace("\\\n", "").replace(" --chown=dev:dev", "")
+    text = text.replace("SSL_CERT_FILE=", "UNUSED=").replace("PIXI_CACHE_DIR=", "UNUSED=")
     script = ["set -e"]
     for line in text.replace("/opt/", f"{opt}/").splitlines():
         word, _, rest = line.partition(" ")
         if word == "COPY" and not rest.startswith("--from"):
             *sources, target = shlex.split(rest)
             script.append(shlex.join(["cp", "-r", *(f"{context}/{source}" for source in sources), target]))
-        forms = {"RUN": f"sh -c {shlex.quote(rest)}", "WORKDIR": f"mkdir {rest}; cd {rest}"}
+        forms = {"RUN": f"sh -c {shlex.quote(rest)}", "WORKDIR": f"cd {rest}"}
         forms |= {"ARG": f"export {rest}", "ENV": f"export {rest}"}
         script.append(forms.get(word, ""))
     script.append("activated python -c 'import torch, tiny; print(tiny.__doc__)'; activated printenv CUDAARCHS")

@@ -29,3 +29,22 @@ def plain_package(name, *requires):
         "backend.py": _BACKEND.format(name=name, metadata=metadata),
         f"{name}/__init__.py": "value = 7\n",
     }
+
+
+_MODULE = """#include <Python.h>
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C", "kernel for " GPUS, -1, 0};
+PyMODINIT_FUNC PyInit__C(void) { return PyModule_Create(&definition); }
+"""
+
+
+def compiled_package(name, *, tools=(), init="from . import _C\n"):
+    """A package whose module's __doc__ names the GPUs that it was built for. The machine's gcc compiles it."""
+    script = f"""import os
+from setuptools import Extension, setup
+os.environ.update(CC="/usr/bin/gcc", LDSHARED="/usr/bin/gcc -shared")
+{"".join(f"import {tool}; " for tool in tools)}gpus = [("GPUS", '"%s"' % os.environ["TORCH_CUDA_ARCH_LIST"])]
+modules = [Extension("{name}._C", ["m.c"], define_macros=gpus)]
+setup(name="{name}", version="1.0", packages=["{name}"], ext_modules=modules)
+"""
+    system = f"[build-system]\nrequires = {['setuptools>=70.1', *tools]!r}\nbuild-backend = 'setuptools.build_meta'\n"
+    return {"setup.py": script, "pyproject.toml": system, "m.c": _MODULE, f"{name}/__init__.py": init}

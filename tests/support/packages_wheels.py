@@ -5,6 +5,7 @@ import io
 import tarfile
 import zipfile
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from urllib.parse import quote
 
@@ -137,3 +138,16 @@ def _write(path, wheel):
         for name, text in files.items():
             archive.writestr(zipfile.ZipInfo(name), text)
     return metadata
+
+
+def publish_setuptools(index):
+    """Offer the tests' own setuptools and wheel, with which the generated environments can build."""
+    for name in ("setuptools", "wheel", "packaging"):
+        package = metadata.distribution(name)
+        path = Path(index, name, f"{name}-{package.version}-py3-none-any.whl")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with zipfile.ZipFile(path, "w") as wheel:
+            for file in package.files:
+                if not {"..", "__pycache__", "tests", "INSTALLER"} & set(file.parts) and file.locate().is_file():
+                    wheel.write(file.locate(), str(file))
+        (path.parent / "index.html").write_text(f'<a href="{path.name}">{path.name}</a>')

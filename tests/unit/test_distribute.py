@@ -18,12 +18,12 @@ METADATA = (
 )
 
 
-def labelled(tmp_path, version="1.0", tag="cp312-cp312-win_amd64", binary=b"MZ", architectures=()):
+def labelled(tmp_path, version="1.0", tag="cp312-cp312-win_amd64", binary=b"MZ", architectures=(), text=METADATA):
     built = tmp_path / f"my_kernels-{version}-{tag}.whl"
     with WheelFile(built, "w") as wheel:
         wheel.writestr("my_kernels/_C.so", binary)
         wheel.writestr(f"my_kernels-{version}.data/scripts/tool", "")
-        wheel.writestr(f"my_kernels-{version}.dist-info/METADATA", METADATA.format(version))
+        wheel.writestr(f"my_kernels-{version}.dist-info/METADATA", text.format(version))
         wheel.writestr(f"my_kernels-{version}.dist-info/WHEEL", f"Wheel-Version: 1.0\nTag: {tag}\n\n")
     (tmp_path / "out").mkdir(exist_ok=True)
     return label_wheel(built, STACK, tmp_path / "out", architectures)
@@ -64,6 +64,28 @@ def test_the_glibc_floor_is_read_from_a_real_library(tmp_path):
     assert result.glibc == (2, 25)
     with WheelFile(result.path) as wheel:
         assert wheel.read(f"{wheel.dist_info_path}/WHEEL").endswith(b"Tag: cp312-cp312-manylinux_2_25_x86_64\n")
+
+
+@pytest.mark.skipif(not shutil.which("gcc") or sys.platform != "linux", reason="needs gcc")
+@pytest.mark.parametrize(
+    ("also", "stated", "label", "needs"),
+    [
+        ("torch_call_dispatcher", "(>=1.7)", "cu130", "Torch>=1.7"),
+        ("torch_call_dispatcher", "", "cu130torch2.11andhigher", "torch>=2.11"),
+        ("_ZN3c1010TensorImpl4sizeEv", "(>=1.7)", "cu130torch2.11", "torch==2.11.0.*"),
+    ],
+)
+def test_only_a_binary_that_keeps_to_the_stable_abi_keeps_its_range(tmp_path, also, stated, label, needs):
+    calls = f"aoti_torch_get_dim(); {also}();"
+    (tmp_path / "a.c").write_text(f"void aoti_torch_get_dim(), {also}(); void f() {{ {calls} }}")
+    for words in ("-xc /dev/null -o libtorch_cpu.so", "a.c -o a.so -L. -Wl,--no-as-needed -ltorch_cpu"):
+        subprocess.run(["gcc", "-shared", "-fPIC", *words.split()], cwd=tmp_path, check=True)
+    binary, text = (tmp_path / "a.so").read_bytes(), METADATA.replace("(>=1.7)", stated)
+    result = labelled(tmp_path, tag="cp39-abi3-linux_x86_64", binary=binary, text=text)
+    assert (result.version, result.torch) == (f"1.0+{label}", needs)
+    with WheelFile(result.path) as wheel:
+        metadata = message_from_bytes(wheel.read(f"{wheel.dist_info_path}/METADATA"))
+    assert metadata.get_all("Requires-Dist") == [needs, "torchvision"]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,6 @@
+import shlex
+from pathlib import PureWindowsPath
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,6 +8,7 @@ from hypothesis import strategies as st
 from provisioner import toml
 from provisioner.errors import BadInput
 from provisioner.project.settings import KEYS, read_settings, settings_table, with_settings
+from provisioner.project.stacks import OWN_KEYS, carry_over, parse_stack_name, table_for
 
 
 def some(*values):
@@ -18,6 +22,7 @@ TABLES = st.fixed_dictionaries(
         "torch": st.sampled_from(["2.5", "v2.10.0"]),
         "python": st.sampled_from(["3.10", "py312"]),
         "toolkit": st.sampled_from(["System", "conda-forge"]),
+        "driver": st.sampled_from(["535", "R470", "535.104.05", "576.02"]),
         "platforms": some("linux-64", "Windows"),
         "gpus": some("8.6", "sm_90", "RTX 4090"),
         "with": some("glm", "numpy<2"),
@@ -123,3 +128,41 @@ def test_a_mistake_in_an_extension_is_named(entry, words):
         read_settings({"extensions": [entry]})
     assert words in repr(raised.value.findings)
     assert "hunter2" not in repr(raised.value.findings)
+
+
+def stored_for(text, name):
+    table = settings_table(read_settings(table_for(toml.loads(text)["tool"]["provision"], name)))
+    return {key: value for key, value in table.items() if key != "format"}
+
+
+@given(TABLES, TABLES, TABLES)
+def test_each_stack_reads_back_its_own_settings(main, first, second):
+    # Exports belong to the project.
+    tables = [main, *({**table, "exports": main.get("exports", [])} for table in (first, second))]
+    text = with_settings("", read_settings(main))
+    for table in tables[1:]:
+        text = with_settings(text, read_settings(table), "cluster", is_main=False)
+        for name, wanted in (("default", main), ("cluster", table)):
+            assert stored_for(text, name) == stored_for(with_settings("", read_settings(wanted)), "default")
+
+
+@given(TABLES, TABLES, TABLES)
+def test_a_change_reaches_a_like_stack_and_moves_no_version(before, after, other):
+    before, after, other = (settings_table(read_settings(table)) for table in (before, after, other))
+
+    def part(table, *, own):
+        return {key: table[key] for key in table.keys() - {"format", "exports"} if (key in OWN_KEYS) == own}
+
+    assert part(carry_over(before, after, other, ()), own=True) == part(other, own=True)
+    assert part(carry_over(before, after, before, ()), own=False) == part(after, own=False)
+    assert carry_over(before, before, other, ()).keys() == other.keys()
+
+
+@given(st.text(max_size=40) | st.sampled_from([" Cluster\r", "NUL", "../x", "a b", "-a"]))
+def test_a_stacks_name_is_safe_in_a_path_a_script_and_toml_or_is_refused(text):
+    try:
+        name = parse_stack_name(text)
+    except BadInput:
+        return
+    assert shlex.quote(name) == name == PureWindowsPath(name).name and not PureWindowsPath(name).is_reserved()
+    assert toml.loads(f"[{name}]") == {name: {}}

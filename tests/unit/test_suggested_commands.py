@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from provisioner.cli.app import make_app
 from provisioner.cli.commands.project import change_of, context_of
 from provisioner.cli.options import StackOptions, with_options
+from provisioner.project.stacks import for_stack
 from provisioner.resolve.request import Request
 from provisioner.workflows.change import CommandLine, merge_request
 
@@ -17,7 +18,7 @@ FLAGS = [
     *("--cuda=12.8", "--torch=2.9", "--python=3.11", "--gcc=12", "--torch-from=wheels", "--toolkit=nvidia"),
     *("--platform=win-64", "--gpu=RTX 4090", "--with=numpy<2", "--channel=own", "--no-scan", "--no-ccache"),
     *("--no-requirements", "--port", "--build", "--dry-run", "--no-verify", "--yes", "--offline", "--install-msvc"),
-    *("--force", "--find-links=wheels", "--entry=train.py"),
+    *("--force", "--find-links=wheels", "--entry=train.py", "--driver=535.104.05", "--stack=cluster"),
 ]
 app = typer.Typer()
 
@@ -53,7 +54,8 @@ def test_no_flag_is_left_untried():
 def test_a_suggested_command_asks_for_all_that_was_asked(verb, arguments, torch):
     first = command_line(verb, arguments)
     suggested = replace(first.asked, torch=torch)
-    again = command_line(verb, shlex.split(first.with_request(suggested))[2:])
+    printed = for_stack(first.with_request(suggested), "cluster" * first.change.names_stack)
+    again = command_line(verb, shlex.split(printed)[2:])
     assert again.asked == suggested
     assert replace(again.change, fields={}) == replace(first.change, fields={})
     assert replace(again.context, reporter=None) == replace(first.context, reporter=None)

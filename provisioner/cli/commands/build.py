@@ -116,22 +116,18 @@ def wheel_command(
 ) -> None:
     """Build wheels to hand to others.
 
-    Each names the torch, CUDA and glibc that it needs.
+    Each names the torch, CUDA and glibc that it needs. In a project, it builds them for every stack.
 
     Examples:
       provision wheel --out dist
       provision wheel --out dist --python .venv --gpu 8.9 ./ops
     """
     output.start(options.as_json, options.verbose)
-    from provisioner.workflows.build import plan_build
-    from provisioner.workflows.extensions import build_extensions
+    from provisioner.workflows.wheel import build_wheels
 
     request = replace(_make_request(targets, options), out=out.expanduser().absolute())
-    context = options.make_context(yes=options.yes)
-    plan = plan_build(request, context)
-    output.result["wheels"] = []
-    output.result.setdefault("findings", [])
-    build_extensions(plan, context.reporter)
+    output.result.update(wheels=[], findings=[])
+    build_wheels(request, options.make_context(yes=options.yes))
 
 
 def _make_request(targets: list[str] | None, options: BuildOptions) -> "BuildRequest":
@@ -140,6 +136,7 @@ def _make_request(targets: list[str] | None, options: BuildOptions) -> "BuildReq
     return BuildRequest(
         targets=targets or (),
         python=options.python,
+        stack=options.stack,
         gpus=options.gpu,
         toolkit=options.toolkit,
         port=options.port,

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from provisioner.cli import output
-from provisioner.cli.options import Json, Offline, Verbose
+from provisioner.cli.options import Json, Offline, Stack, Verbose, refuse_stack_with_python
 from provisioner.errors import BadInput
 from provisioner.findings import errors
 
 if TYPE_CHECKING:
+    from provisioner.project.project import Project
     from provisioner.workflows.doctor import Diagnosis
 
 
@@ -43,6 +44,7 @@ def verify_command(
     python: Annotated[
         str | None, typer.Option("--python", metavar="EXE", help="Test this Python as it is, with no project.")
     ] = None,
+    stack: Stack = None,
     as_json: Json = False,
     verbose: Verbose = False,
     offline: Offline = False,
@@ -58,13 +60,15 @@ def verify_command(
     from provisioner.workflows.install import verify
 
     # Verifying uses no network, so --offline has nothing to change.
-    verify(python, Terminal(), full=full)
+    refuse_stack_with_python(stack, python)
+    verify(python, stack, Terminal(), full=full)
 
 
 def doctor_command(
     python: Annotated[
         str | None, typer.Option(metavar="EXE", help="The Python to judge, or its environment's folder.")
     ] = None,
+    stack: Stack = None,
     markdown: Annotated[
         bool, typer.Option("--markdown", help="A report to paste into a bug, without user names or secrets.")
     ] = False,
@@ -86,7 +90,14 @@ def doctor_command(
     output.start(as_json, verbose)
     from provisioner.workflows.doctor import doctor
 
-    diagnosis = doctor(python, timeout=timeout)
+    def choose(project: "Project") -> "Project":
+        from provisioner.cli.terminal import Terminal
+        from provisioner.workflows.stacks import choose_stack
+
+        return choose_stack(project, stack, Terminal())
+
+    refuse_stack_with_python(stack, python)
+    diagnosis = doctor(python, timeout=timeout, choose=choose)
     (_show_markdown_report if markdown else _show_diagnosis)(diagnosis)
     if errors(diagnosis.findings):
         raise typer.Exit(1)

@@ -1,21 +1,27 @@
-"""The commands that write or remove what a lock describes: install, export and clean."""
+"""The commands that write or remove what a lock describes: install, pack, export and clean."""
 
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from provisioner.cli import output
-from provisioner.cli.options import CommonOptions, Json, NoVerify, Offline, Verbose, with_options
+from provisioner.cli.options import CommonOptions, Json, NoVerify, Offline, Stack, Verbose, with_options
 from provisioner.errors import BadInput
 
-_EXPORTS = ["conda", "docker", "github", "kernel"]
+_EXPORTS = ["conda", "docker", "devcontainer", "apptainer", "github", "kernel"]
 
 
 @with_options
 def install_command(
+    stack: Stack = None,
     conda: Annotated[
         str | None,
         typer.Option(metavar="NAME_OR_PATH", help="Install into this environment with conda, mamba or micromamba."),
+    ] = None,
+    pack_file: Annotated[
+        Path | None, typer.Option("--from", metavar="FILE", help="A pack to install from, with no network.")
     ] = None,
     repair: Annotated[bool, typer.Option("--repair", help="Check every file, and restore what is damaged.")] = False,
     toolkit: Annotated[
@@ -37,28 +43,73 @@ def install_command(
     Examples:
       provision install
       provision install --conda my-env
+      provision install --from cluster.pack
     """
     from provisioner.cli.terminal import ready_line
     from provisioner.project.project import find_project
     from provisioner.workflows.install import install
+    from provisioner.workflows.stacks import choose_stack
 
     output.start(as_json, options.verbose)
     output.result["extensions"] = []
     context = options.make_context(verify=not no_verify)
-    ready = install(find_project(), context, conda=conda, repair=repair, build=build, toolkit=toolkit)
+    project, pack = find_project(), None
+    if pack_file:
+        from provisioner.pack.archive import Pack
+
+        if conda is not None:
+            raise BadInput("--from installs with pixi, so it does not go with --conda")
+        pack, context = Pack.read(pack_file.expanduser()), replace(context, offline=True)
+        stack = pack.contents.stack if stack is None else stack
+    project = choose_stack(project, stack, context.reporter)
+    ready = install(project, context, conda=conda, repair=repair, build=build, toolkit=toolkit, pack=pack)
     output.say(ready_line(ready))
+
+
+def pack_command(
+    out: Annotated[Path, typer.Option("--out", metavar="FILE", help="The file to write.")],
+    stack: Stack = None,
+    platform: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The platform that it is for. Default: this one.")
+    ] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Write one file with all that a machine with no network needs.
+
+    It holds a stack's packages, pixi, build tools, fetched sources and built extensions. In a clone at the same commit,
+    `provision install --from FILE` installs it.
+
+    Examples:
+      provision pack --out project.pack
+      provision pack --stack cluster --platform linux-64 --out cluster.pack
+    """
+    from provisioner.process import quote
+    from provisioner.project.project import find_project
+    from provisioner.resolve.request import parse_platform
+    from provisioner.workflows.pack import pack
+    from provisioner.workflows.stacks import choose_stack
+
+    output.start(as_json, verbose)
+    context, path = CommonOptions().make_context(), out.expanduser().absolute()
+    project = choose_stack(find_project(), stack, context.reporter)
+    contents = pack(project, path, "" if platform is None else parse_platform(platform), context)
+    size, files = path.stat().st_size, [{"kind": each.kind, "name": each.name} for each in contents.items]
+    output.result.update(path=str(path), bytes=size, platform=contents.platform, files=files)
+    output.say(f"wrote {path}: {len(files)} files, {output.size(size)}, for {contents.platform}")
+    output.say(f"next, in a clone at this commit: {quote(['provision', 'install', '--from', path.name])}")
 
 
 def export_command(
     kind: Annotated[
-        str, typer.Argument(metavar="KIND", help="conda, docker, github or kernel.", autocompletion=lambda: _EXPORTS)
+        str, typer.Argument(metavar="KIND", help=f"One of {', '.join(_EXPORTS)}.", autocompletion=lambda: _EXPORTS)
     ],
     python: Annotated[str | None, typer.Option(metavar="EXE", help="For kernel: a Python that has torch.")] = None,
     offline: Offline = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Write conda's files, a Dockerfile or a GitHub workflow.
+    """Write conda's files, an image's definition or a GitHub workflow.
 
     They are made from the lock, and kept current from then on. A Jupyter kernel gives any Python its toolchain.
 

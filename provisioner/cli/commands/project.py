@@ -25,6 +25,7 @@ from provisioner.errors import BadInput
 
 if TYPE_CHECKING:
     from provisioner.project.editing import Kind
+    from provisioner.project.project import Project
     from provisioner.workflows.change import Change, Changed
     from provisioner.workflows.context import Context
 
@@ -44,14 +45,16 @@ def create_command(
 
     Examples:
       provision create --build --port
+      provision create --stack cluster --gpu V100 --driver 470
       provision create my-project --cuda 12.9 --gpu "RTX 4090"
     """
     from provisioner.project.project import project_in
     from provisioner.workflows.change import create
 
     output.start(options.as_json, options.verbose)
-    project = project_in((folder or Path()).expanduser())
-    show_end(create(project, change_of(options), context_of(options), [str(folder)] if folder else []))
+    context = context_of(options)
+    project = _named_stack(project_in((folder or Path()).expanduser()), options.stack, context)
+    show_end(create(project, change_of(options), context, [str(folder)] if folder else []))
 
 
 @with_options
@@ -69,7 +72,17 @@ def update_command(*, options: StackOptions) -> None:
     from provisioner.workflows.change import update
 
     output.start(options.as_json, options.verbose)
-    show_end(update(find_project(), change_of(options), context_of(options)))
+    context = context_of(options)
+    show_end(update(_named_stack(find_project(), options.stack, context), change_of(options), context))
+
+
+def _named_stack(project: "Project", name: str | None, context: "Context") -> "Project":
+    from provisioner.pixi.text import DEFAULT_STACK
+    from provisioner.project.stacks import parse_stack_name
+
+    project = project if name is None else project.with_stack(parse_stack_name(name))
+    context.reporter.using_stack(project.stack_name, "", is_alone=project.stack_name == DEFAULT_STACK)
+    return project
 
 
 @with_options
@@ -154,7 +167,7 @@ def fix_command(
     entry: Annotated[
         list[str] | None, Option("--entry", metavar="FILE", help="A script or module that must import. Repeatable.")
     ] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Run the imports and show the repairs, but make none.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the repairs, but make none.")] = False,
     find_links: FindLinks = None,
     no_verify: NoVerify = False,
     as_json: Json = False,
@@ -174,6 +187,7 @@ def fix_command(
     from provisioner.cli.terminal import ready_line
     from provisioner.project.project import nearest_project
     from provisioner.workflows.fix import fix
+    from provisioner.workflows.stacks import choose_stack
 
     output.start(as_json, options.verbose)
     context = options.make_context(yes=options.yes, dry_run=dry_run, verify=not no_verify)
@@ -183,7 +197,7 @@ def fix_command(
         return
     if options.gpu or options.toolkit or find_links:
         raise BadInput("--gpu, --toolkit and --find-links go with --python; `provision update` changes a project's")
-    ready = fix(project, entry or (), context)
+    ready = fix(choose_stack(project, options.stack, context.reporter), entry or (), context)
     output.say("dry run: nothing was changed" if dry_run else ready_line(ready))
 
 
@@ -277,6 +291,7 @@ def change_of(options: StackOptions) -> "Change":
         entry_points=options.entry,
         find_links=options.find_links or (),
         force=options.force,
+        names_stack=options.stack is not None,
     )
 
 
@@ -287,15 +302,17 @@ def context_of(options: ChangeOptions) -> "Context":
 def show_end(changed: "Changed") -> None:
     from provisioner.cli.terminal import ready_line
     from provisioner.portable.plan import host_platform
+    from provisioner.project.stacks import for_stack
 
     step = "provision update" if changed.waiting else "provision install"
     lines = {
         "dry-run": "dry run: nothing was written",
         "locked": f"not installed; next: {step}",
         "locked-for-others": f"not installed, since this machine is {host_platform()}; next: {step}",
+        "unsuited": f"not installed, since it does not suit this machine; on one that it suits: {step}",
         "installed": ready_line(changed.ready, "commit the project's files; "),
     }
-    output.say(lines[changed.reached])
+    output.say(for_stack(lines[changed.reached], output.settings.stack))
 
 
 def parse_changes(options: StackOptions) -> dict[str, Any]:
@@ -307,6 +324,7 @@ def parse_changes(options: StackOptions) -> dict[str, Any]:
         "torch": asked.parse_torch,
         "python": asked.parse_python,
         "gcc": asked.parse_gcc,
+        "driver": asked.parse_driver,
     }
     changes: dict[str, Any] = {
         name: parse(text)

@@ -12,6 +12,7 @@ from provisioner.process import quote
 
 if TYPE_CHECKING:
     from provisioner.machine.environment import Environment
+    from provisioner.project.project import Project
 
 
 @with_options
@@ -35,7 +36,7 @@ def run_command(
 
     output.start(verbose=options.verbose)
     chosen = _choose_environment("run", words, options)
-    program = launch(words, dict(chosen.variables)) if chosen else run(words, offline=options.offline)
+    program = launch(words, dict(chosen.variables)) if chosen else run(_stack(options), words, offline=options.offline)
     raise typer.Exit(replace_process(program))
 
 
@@ -54,7 +55,14 @@ def shell_command(*, options: PythonOptions) -> None:
 
     output.start(verbose=options.verbose)
     chosen = _choose_environment("shell", (), options)
-    raise typer.Exit(replace_process(shell_for(chosen) if chosen else shell(offline=options.offline)))
+    raise typer.Exit(replace_process(shell_for(chosen) if chosen else shell(_stack(options), offline=options.offline)))
+
+
+def _stack(options: PythonOptions) -> "Project":
+    from provisioner.project.project import find_project
+    from provisioner.workflows.stacks import choose_stack
+
+    return choose_stack(find_project(), options.stack, options.make_context().reporter)
 
 
 def _choose_environment(verb: str, words: Sequence[str], options: PythonOptions) -> "Environment | None":
@@ -62,7 +70,7 @@ def _choose_environment(verb: str, words: Sequence[str], options: PythonOptions)
     from provisioner.project.project import nearest_project
 
     python, gpus, toolkit = options.python, options.gpu, options.toolkit
-    if python is None and nearest_project():
+    if python is None and (options.stack is not None or nearest_project()):
         if gpus or toolkit:
             raise BadInput(
                 "--gpu and --toolkit go with --python; a project keeps its own",

@@ -16,6 +16,7 @@ from provisioner.extensions.request import Built, Editable, Options, destination
 from provisioner.extensions.session import Session
 from provisioner.extensions.targets import describe
 from provisioner.folders import user_cache
+from provisioner.machine.binaries import is_binary
 from provisioner.portable.plan import read_cache, write_cache
 from provisioner.sources.extension import Extension, Folder
 from provisioner.state import digest
@@ -26,6 +27,7 @@ class Note:
     key: str
     record: WheelRecord
     asked_editable: bool
+    editable: bool
     paths: Sequence[str]
     """Where the record's binaries are."""
     installed: dict[str, str]
@@ -38,10 +40,6 @@ class Note:
     stack: dict[str, str]
     """Sizes and times of the stack's own files. These and `before_activation` stand in for the key in `current`."""
     before_activation: str
-
-    @property
-    def editable(self) -> bool:
-        return self.asked_editable and self.record.layout is not None
 
     def why_outdated(self, snapshot: Snapshot) -> str:
         """Return what has changed in the inputs or the installed package, or why that cannot be told."""
@@ -139,13 +137,15 @@ def write_note(
     environment, torch = session.environment, session.python.torch
     name = canonicalize_name(record.name)
     infos = [info for info in session.site.glob("*.dist-info") if canonicalize_name(info.name.split("-")[0]) == name]
-    placed = record.layout.placed.values() if record.layout and built.editable else ()
+    made = record.layout.placed.values() if record.layout and built.editable else ()
+    placed = [name for name in made if not (options.shares_sources and is_binary(name))]
     watched = [*(str(info / "RECORD") for info in infos), *(str(binary.path) for binary in built.binaries), *placed]
     stack = [environment.python, *key.compilers(session), *([torch.folder / "version.py"] if torch else [])]
     note = Note(
         key=store_key,
         record=record,
         asked_editable=asked_editable,
+        editable=built.editable,
         paths=[str(binary.path) for binary in built.binaries],
         installed={file: snapshot.content(file) for file in watched},
         roots=dict(snapshot.roots),

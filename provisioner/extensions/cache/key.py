@@ -144,7 +144,7 @@ def stack_facts(session: Session) -> dict[str, object]:
         "compilers": [_version(program, variables) for program in compilers(session)],
         "msvc": [variables.get(name, "") for name in ("VCTOOLSVERSION", "WINDOWSSDKVERSION")],
         # conda's compiler brings its own C library to build against.
-        "libc": None if environment.toolchain else platform.libc_ver(),
+        "libc": None if stack_packages(environment.toolchain, "sysroot_") else platform.libc_ver(),
     }
 
 

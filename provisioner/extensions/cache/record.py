@@ -54,6 +54,10 @@ class WheelRecord:
     """A digest of their values."""
     layout: Layout | None
     """None where it cannot be installed as editable."""
+    tools: Sequence[str] = ()
+    """The build tools that were fetched for it, each at its version."""
+    compiles: Mapping[str, Sequence[Sequence[str]]] = field(default_factory=dict)
+    """For each source file, the flags that an editor needs. Each is an option with its value."""
 
     def as_data(self) -> dict[str, Any]:
         binaries = [{**asdict(binary), "path": binary.path.as_posix()} for binary in self.binaries]

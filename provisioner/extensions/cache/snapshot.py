@@ -31,7 +31,7 @@ module  whether Python finds a module
 gpus    the GPUs of this machine
 """
 ABSENT = ""
-_NEVER_INPUTS = re.compile(r"\.git|\.pixi|__pycache__|.*\.egg-info")
+_NEVER_INPUTS = re.compile(r"\.git|\.pixi|__pycache__|compile_commands\.json|.*\.egg-info")
 _SHARED_LIBRARY = re.compile(r".*\.so(\.[0-9]+)*")
 _SMALL = 1_000_000
 _SETTLED_NS = 2_000_000_000

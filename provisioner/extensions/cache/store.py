@@ -67,6 +67,12 @@ def find(key: str, fits: Callable[[WheelRecord], bool], into: Path) -> WheelReco
     return None
 
 
+def stored_wheel(key: str, record: WheelRecord) -> Path | None:
+    """Return the very wheel that a record describes, if the store has it whole."""
+    wheels = (entry / record.wheel for entry, other in _entries(key) if other.sha256 == record.sha256)
+    return next((wheel for wheel in wheels if wheel.is_file() and file_digest(wheel) == record.sha256), None)
+
+
 def put(key: str, record: WheelRecord, wheel: Path, replaces: Callable[[WheelRecord], bool]) -> None:
     """Store a wheel, in place of the entries that it `replaces`. A store that cannot be written is no error."""
     limit, data = size_limit(), record.as_data()

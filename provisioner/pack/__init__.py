@@ -1,0 +1,1 @@
+"""One file with all that a stack needs on a machine with no network."""

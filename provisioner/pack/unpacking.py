@@ -1,0 +1,161 @@
+"""Check that a pack is for a lock, and hand its contents to pixi and to the builds."""
+
+import os
+import secrets
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from html import escape
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import IO, Any, cast
+from urllib.parse import quote, unquote, urlsplit
+
+import tomlkit
+from packaging.utils import canonicalize_name
+
+from provisioner import process
+from provisioner.errors import CheckFailed
+from provisioner.extensions import fetch
+from provisioner.extensions.cache import store
+from provisioner.extensions.cache.record import WheelRecord
+from provisioner.extensions.pip import spare_wheels
+from provisioner.folders import pixi_home, read_pixi_settings
+from provisioner.pack.archive import Pack
+from provisioner.pack.filling import files_to_pack
+from provisioner.pixi.fetch import place_pixi
+from provisioner.pixi.runner import Pixi, fetched_pixi, find_pixi, get_pixi
+from provisioner.pixi.sources import manifest_addresses
+from provisioner.portable.plan import host_platform
+from provisioner.project.generated import lock_digest
+from provisioner.project.locked import Locked
+from provisioner.sources.extension import Folder
+from provisioner.sources.index import default_index
+from provisioner.state import appearing_whole, exclusive
+
+_HOST = "127.0.0.1"
+
+
+def check_pack(pack: Pack, locked: Locked) -> None:
+    """Raise unless the pack is whole and was made for this lock. Nothing is written."""
+    if why := _mismatch(pack, locked):
+        again = process.quote(["provision", "pack", "--platform", host_platform(), "--out", pack.path.name])
+        raise CheckFailed(
+            f"{pack.path.name} does not fit here",
+            cause="pack-mismatch",
+            evidence=why,
+            fix=f"{again}    # at this commit, on a machine with a network",
+        )
+    pack.verify()
+
+
+def _mismatch(pack: Pack, locked: Locked) -> str:
+    host, packed = host_platform(), {item.name: item for item in pack.items("locked")}
+    if pack.contents.platform != host:
+        return f"it was made for {pack.contents.platform}, and this is {host}"
+    if pack.contents.lock != lock_digest(locked.lock, host):
+        return "it was made from another lock"
+    for download in files_to_pack(locked, host):
+        item = packed.get(download.file_name)
+        if not item or not download.has_hash(item.sha256, item.md5):
+            return f"it does not have the lock's {download.file_name}"
+    sources = {item.name for item in pack.items("sources")}
+    fetched = (each for each in locked.settings.extensions_for(host) if not isinstance(each.source, Folder))
+    lacking = (each for each in fetched if fetch.cached_folder(cast(Any, each.source)).name not in sources)
+    return next((f"it does not have the recorded sources of {each.name}" for each in lacking), "")
+
+
+def pixi_from(pack: Pack, manifest: Path) -> Pixi:
+    """Return the user's pixi if it is new enough, and otherwise the pack's."""
+    program = fetched_pixi(manifest.parent)
+
+    def extract(prefix: Path) -> None:
+        for item in pack.items("pixi"):
+            pack.extract_file(item, prefix).chmod(0o755)
+
+    with exclusive(program.parent):
+        if not find_pixi(manifest):
+            place_pixi(program, extract)
+    return get_pixi(manifest, offline=True)
+
+
+@contextmanager
+def serving(pack: Pack, locked: Locked, pixi: Pixi) -> Iterator[Pixi]:
+    """Yield a pixi for which the pack is the mirror of every channel and index. It reaches nothing else."""
+    host = host_platform()
+    sources = {download.url.rpartition("/")[0] for download in files_to_pack(locked, host)}
+    sources |= {default_index(), *manifest_addresses(locked.project.manifest)}
+    with _server(pack) as address, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        settings = read_pixi_settings(pixi_home() / "config.toml")
+        mirrors = {f"{url.rstrip('/')}/": [address] for url in sorted(sources) if "://" in url and "@" not in url}
+        Path(scratch, "config.toml").write_text(tomlkit.dumps(settings | {"mirrors": mirrors}), encoding="utf-8")
+        proxy = f"http://{urlsplit(address).netloc}"
+        variables = {"PIXI_HOME": scratch, "no_proxy": _HOST, "http_proxy": proxy, "https_proxy": proxy}
+        variables |= {name.upper(): value for name, value in variables.items()}
+        first = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
+        for number, item in enumerate(pack.items("git"), first):
+            pack.extract_folder(item, folder := Path(scratch, item.name))
+            variables[f"GIT_CONFIG_KEY_{number}"] = f"url.{folder.as_uri()}.insteadOf"
+            variables |= {f"GIT_CONFIG_VALUE_{number}": item.details["url"], "GIT_CONFIG_COUNT": str(number + 1)}
+        yield replace(pixi, offline=False, pack_variables=variables)
+
+
+@contextmanager
+def _server(pack: Pack) -> Iterator[str]:
+    """Serve each file by its name, and a page of links for each package. pixi takes no mirror from a folder."""
+    secret, files = secrets.token_hex(8), {item.name: item for item in pack.items("spare", "locked")}
+
+    class Files(BaseHTTPRequestHandler):
+        def do_HEAD(self) -> None:
+            asked, *parts = unquote(urlsplit(self.path).path).strip("/").split("/")
+            name = "".join(parts[-1:])
+            item = files.get(name) if asked == secret else None
+            wheels = [each for each in files if each.endswith(".whl") and asked == secret]
+            listed = [each for each in wheels if name in ("", canonicalize_name(each.partition("-")[0]))]
+            page = "".join(f'<a href="{address}{quote(each)}">{escape(each)}</a>\n' for each in listed).encode()
+            self.send_response(200 if item or listed else 404)
+            self.send_header("Content-Type", "application/octet-stream" if item else "text/html")
+            self.send_header("Content-Length", str(pack.size_of(item) if item else len(page)))
+            self.send_header("Cache-Control", "max-age=365000000, immutable" if item else "no-store")
+            self.end_headers()
+            with suppress(ConnectionError):
+                if self.command == "GET" and item:
+                    pack.copy(item, cast(IO[bytes], self.wfile))
+                elif self.command == "GET":
+                    self.wfile.write(page)
+
+        do_GET = do_HEAD
+
+        def log_message(self, format: str, *arguments: Any) -> None:
+            pass
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 256  # pixi asks for fifty files at once.
+
+    with Server((_HOST, 0), Files) as server:
+        address = f"http://{_HOST}:{server.server_port}/{secret}/"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield address
+        finally:
+            server.shutdown()
+
+
+def unpack_for_builds(pack: Pack, locked: Locked, prefix: Path) -> None:
+    """Put the sources, the built wheels and the spare ones where builds look, now and once the pack is gone."""
+    fetched = (each.source for each in locked.settings.extensions if not isinstance(each.source, Folder))
+    folders = {folder.name: folder for folder in map(fetch.cached_folder, fetched)}
+    for item in pack.items("sources"):
+        if item.name in folders and not folders[item.name].is_dir():
+            with appearing_whole(folders[item.name]) as draft:
+                pack.extract_folder(item, draft)
+    for item in pack.items("built"):
+        with tempfile.TemporaryDirectory() as scratch:
+            record = WheelRecord.of(item.details["record"])
+            store.put(item.details["key"], record, pack.extract_file(item, Path(scratch)), lambda earlier: False)
+    shutil.rmtree(spare_wheels(prefix), ignore_errors=True)
+    for item in pack.items("spare"):
+        pack.extract_file(item, spare_wheels(prefix))

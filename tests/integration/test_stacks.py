@@ -1,0 +1,179 @@
+"""Several stacks in one project, with real pixi and gcc. The GPUs and the CUDA packages are stand-ins."""
+
+import json
+import shlex
+import shutil
+
+import pytest
+
+from provisioner import toml
+from provisioner.pixi.lock import read_lock
+from tests.integration.test_repository import stored
+from tests.support.backend import compiled_package
+from tests.support.building import git
+from tests.support.mirror import Mirror, User, committed_files
+from tests.support.packages import Record, publish
+from tests.support.packages_wheels import publish_setuptools
+from tests.support.team import append, edit
+from tests.support.trees import write_tree
+
+NEW = ("--cuda=13.0", "--torch-from=conda", "--gpu=RTX 5090")
+OLD = ("--stack=cluster", "--driver=535", "--cuda=12.6", "--gpu=V100")
+SHOW = ("python", "-c", "import ops; print(ops._C.__doc__)")
+
+
+@pytest.fixture(scope="module")
+def channels(channels, tmp_path_factory):
+    folder = shutil.copytree(channels, tmp_path_factory.mktemp("stacks") / "channels")
+    publish_setuptools(folder / "simple")
+    tools = [("2024.3", "12.6"), ("2025.3", "13.0"), ("2026.1", "13.2")]
+    records = [Record("nsight-compute", version, depends=(f"cuda-version {cuda}.*",)) for version, cuda in tools]
+    publish(folder / "conda-forge/linux-64", records)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory, channels, pixi_program):
+    folder, mirror = tmp_path_factory.mktemp("two"), Mirror(channels)
+    author = User(folder / "home", mirror, pixi_program)
+    for flags in (NEW, OLD):
+        author.provision("create", *flags, "--no-install", "project", cwd=folder, expect=0)
+    mirror.stop()
+    return folder / "project"
+
+
+@pytest.fixture
+def lab(made, tmp_path):
+    return shutil.copytree(made, tmp_path / "lab", ignore=shutil.ignore_patterns(".pixi"))
+
+
+@pytest.fixture
+def machines(user):
+    return {
+        "default": user.with_gpu("NVIDIA GeForce RTX 5090", "12.0"),
+        "cluster": user.with_gpu("Tesla V100", "7.0", "535.104", "12.2"),
+    }
+
+
+def locked(root, stack, name):
+    package = read_lock(root / "pixi.lock", stack).packages["linux-64"].get(name)
+    return package and package.version
+
+
+def test_each_machine_takes_the_stack_that_suits_it_and_says_so(user, lab, machines):
+    assert stored(lab)["format"] == 3 and stored(lab)["stacks"]["cluster"]["driver"] == "535"
+    user.provision("check", cwd=lab, expect=0)
+    before = committed_files(lab)
+    for name, gpus in (("cluster", "7.0"), ("default", "12.0")):
+        missing = user.provision("run", "true", cwd=lab, env=machines[name], expect=4)
+        assert f"provision install --stack {name}" in missing.stderr
+        ran = user.provision("install", "--no-verify", "--json", cwd=lab, env=machines[name], expect=0)
+        assert ran.json["stack"] == name and f"using the stack {name}, which suits" in ran.stderr
+        shown = ("printenv", "TORCH_CUDA_ARCH_LIST")
+        assert user.provision("run", *shown, cwd=lab, env=machines[name], expect=0).stdout == f"{gpus}\n"
+        assert user.pixi("run", "-e", name, *shown, cwd=lab) == f"{gpus}\n"
+        assert user.run("bash", "-c", ". .provision/activate.sh; " + " ".join(shown), cwd=lab) == f"{gpus}\n"
+    assert user.provision("run", "--stack=Cluster", *shown, cwd=lab, env=machines["default"]).stdout == "7.0\n"
+    assert user.provision("run", "--stack=clustre", "true", cwd=lab, expect=2).stderr.count("default, cluster") == 1
+    assert committed_files(lab) == before
+
+
+def test_a_change_reaches_every_stack_and_moves_none(user, lab, machines):
+    torches = [locked(lab, name, "pytorch") for name in machines]
+    ran = user.provision("add", "tqdm", "ncu", "--no-verify", "--json", cwd=lab, env=machines["cluster"], expect=0)
+    assert ran.json["stack"] == "cluster" and not (lab / ".pixi/envs/default").exists()
+    assert [locked(lab, name, "nsight-compute") for name in machines] == ["2025.3", "2024.3"]
+    assert [locked(lab, name, "pytorch") for name in machines] == torches
+    user.provision("check", cwd=lab, expect=0)
+
+    user.provision("remove", "ncu", "--no-install", cwd=lab, expect=0)
+    user.provision("update", "--stack=cluster", "--torch=2.5", "--with=glm", "--no-install", cwd=lab, expect=0)
+    assert [locked(lab, name, "pytorch") for name in machines] == [torches[0], "2.5.1"]
+    user.provision(
+        "update",
+        "--with=cmake",
+        "--no-ccache",
+        "--platform=linux-aarch64",
+        "--cuda=12.9",
+        "--no-install",
+        cwd=lab,
+        expect=0,
+    )
+    assert [locked(lab, name, "glm") for name in machines] == [None, "1.0"]
+    assert stored(lab)["stacks"]["cluster"]["with"] == ["glm", "cmake"] and not locked(lab, "cluster", "ccache")
+    assert list(read_lock(lab / "pixi.lock", "cluster").packages) == ["linux-64"]
+    user.provision("check", cwd=lab, expect=0)
+    assert not list(lab.glob("*.bak"))
+
+
+def test_a_failure_in_one_stack_leaves_all_as_they_were(user, lab):
+    edit(lab / "pixi.toml", 'cuda = "12.6"', 'cuda = "13.0"')
+    [stale] = user.provision("check", "--json", cwd=lab, expect=1).json["findings"]
+    assert stale["summary"].startswith("stack cluster: ")
+    before = committed_files(lab)
+    ran = user.provision("update", "--with=glm", "--no-install", "--json", cwd=lab, expect=3)
+    assert "V100" in ran.json["findings"][0]["summary"] and "--stack cluster" in ran.json["findings"][0]["fix"]
+    assert committed_files(lab) == before
+
+
+def test_a_stack_goes_when_its_table_does(user, lab):
+    text = (lab / "pixi.toml").read_text()
+    (lab / "pixi.toml").write_text(
+        text[: text.index("[tool.provision.stacks")] + text[text.index("[feature.provision-") :]
+    )
+    user.provision("check", cwd=lab, expect=1)
+    user.provision("update", "--no-install", cwd=lab, expect=0)
+    assert "cluster" not in (lab / "pixi.toml").read_text() and not (lab / ".provision/stacks").exists()
+    assert stored(lab)["format"] == 1
+    user.provision("check", cwd=lab, expect=0)
+
+
+@pytest.mark.parametrize("asked", [("--gpu=RTX 5090", "--gpu=V100", "--driver=470"), ("--gpu=12.0", "--gpu=3.7")])
+def test_where_no_one_stack_serves_the_message_gives_two(user, folder, asked):
+    [error] = user.provision("create", *asked, "--no-install", "--json", cwd=folder, expect=3).json["findings"]
+    commands = error["fix"].partition("\nor: ")[0].splitlines()
+    assert len(commands) == 2 and "--stack older" in commands[1]
+    for command in commands:
+        user.provision(*shlex.split(command)[1:], cwd=folder, expect=0)
+    assert locked(folder, "older", "cuda-nvcc") == "11.8.89" and locked(folder, "default", "cuda-nvcc") > "12.8"
+    user.provision("check", cwd=folder, expect=0)
+
+
+def test_a_project_may_have_only_named_stacks_and_environments_of_its_own(user, folder, machines):
+    user.provision("create", *OLD, "--no-verify", cwd=folder, env=machines["default"], expect=0)
+    edit(folder / "pixi.toml", "[environments]\n", "[environments]\nmine = []\n")
+    assert "named mine" in user.provision("create", "--stack=mine", *NEW, cwd=folder, expect=2).stderr
+    ran = user.provision("create", "--stack=laptop", *NEW, cwd=folder, env=machines["cluster"], expect=0)
+    assert "does not suit this machine; on one that it suits: provision install --stack laptop" in ran.stdout
+    assert list(stored(folder)["stacks"]) == ["cluster", "laptop"] and "cuda" not in stored(folder)
+    edit(folder / "pixi.toml", "mine = []", 'mine = ["provision-laptop"]')
+    user.provision("add", "tqdm", "--no-install", cwd=folder, expect=0)
+    for environment, gpus in (("default", "7.0\n"), ("mine", "12.0\n")):
+        assert user.pixi("run", "-e", environment, "printenv", "TORCH_CUDA_ARCH_LIST", cwd=folder) == gpus
+    user.provision("create", "--cuda=12.9", "--gpu=8.6", "--no-install", cwd=folder, expect=0)
+    assert toml.loads((folder / "pixi.toml").read_text())["environments"]["default"] == ["provision"]
+    user.provision("check", cwd=folder, expect=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by_path", [False, True])
+def test_binaries_stay_apart_and_wheel_builds_for_every_stack(user, lab, machines, by_path):
+    init = "import ctypes, glob\nctypes.CDLL(glob.glob(__path__[0] + '/_C*.so')[0])\n" * by_path + "from . import _C\n"
+    write_tree(lab, compiled_package("ops", init=init))
+    git(lab, "init", "-q")
+    user.provision("add", "--extension", ".", "--no-install", cwd=lab, expect=0)
+    ran = user.provision("wheel", "--out=../dist", "--json", cwd=lab, env=machines["cluster"], expect=0)
+    assert [(each["stack"], each["version"], each["binaries"][0]["loading"]) for each in ran.json["wheels"]] == [
+        ("default", "1.0+cu130torch2.10", "loaded"),
+        ("cluster", "1.0+cu126torch2.7", "loaded"),
+    ]
+    for machine in machines.values():
+        user.provision("install", "--no-verify", cwd=lab, env=machine, expect=0)
+    assert not list(lab.glob("ops/*.so"))
+    append(lab / "ops/__init__.py", "print('edited')\n")
+    for name, gpus in (("default", "12.0"), ("cluster", "7.0")):
+        shown = user.provision("run", *SHOW, cwd=lab, env=machines[name], expect=0).stdout
+        assert shown == "edited\n" * (not by_path) + f"kernel for {gpus}\n"
+    [entry] = json.loads((lab / "compile_commands.json").read_text())
+    assert entry["file"] == str(lab / "m.c") and '-DGPUS="7.0"' in entry["arguments"]
+    assert "compile_commands" not in git(lab, "status", "--porcelain")
