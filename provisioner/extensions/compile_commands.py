@@ -87,14 +87,17 @@ def _system_flags(variables: Mapping[str, str]) -> list[str]:
     from provisioner.machine.compilers import probe_cxx
 
     folders = [os.path.normpath(folder) for folder in probe_cxx(variables).includes]
-    # clang has its own stddef.h and intrinsics, which go between the C++ library and the C library as gcc's do.
-    builtin = [at for at, folder in enumerate(folders) if re.search(r"/gcc/[^/]+/[^/]+/include(-fixed)?$", folder)]
+    # clang's own headers go before the C library's, and its wrappers for CUDA before the C++ library's.
+    builtin = [folder for folder in folders if re.search(r"/gcc/[^/]+/[^/]+/include(-fixed)?$", folder)]
     if not builtin:
         return []
-    before, after = folders[: builtin[0]], folders[builtin[0] :]
-    # A header that only gcc has, such as omp.h, is looked for last.
-    after = sorted(after, key=lambda folder: folders.index(folder) in builtin)
-    return ["-nostdlibinc", *(f"-isystem{folder}" for folder in before), *(f"-idirafter{folder}" for folder in after)]
+    before, after = folders[: folders.index(builtin[0])], folders[folders.index(builtin[0]) :]
+    return [
+        "-nostdlibinc",
+        *(f"-stdlib++-isystem{folder}" if "/c++" in folder else f"-isystem{folder}" for folder in before),
+        # A header that only gcc has, such as omp.h, is looked for last.
+        *(f"-idirafter{folder}" for folder in sorted(after, key=builtin.__contains__)),
+    ]
 
 
 def publish(options: Options) -> None:

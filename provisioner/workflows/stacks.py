@@ -17,12 +17,15 @@ if TYPE_CHECKING:
 
 
 def choose_stack(project: Project, asked: str | None, reporter: "Reporter") -> Project:
-    """Return the stack that is asked for or activated, or else the one that suits this machine, and say which."""
+    """Return the stack that is asked for or activated, or else the one that suits this machine, and say which.
+
+    One that is asked for goes without saying.
+    """
     names = project.stack_names()
     conda = os.environ.get("CONDA_PREFIX")
     active = os.environ.get(STACK, "").strip().lower() or (conda_stack(Path(conda)) if conda else "")
     if asked is not None:
-        name, why = existing_stack(project, asked).stack_name, "as asked"
+        name, why = existing_stack(project, asked).stack_name, ""
     elif len(names) == 1:
         name, why = names[0], "the only one"
     elif active in names:

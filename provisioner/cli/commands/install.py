@@ -60,7 +60,9 @@ def install_command(
         if conda is not None:
             raise BadInput("--from installs with pixi, so it does not go with --conda")
         pack, context = Pack.read(pack_file.expanduser()), replace(context, offline=True)
-        stack = pack.contents.stack if stack is None else stack
+        if stack is None:
+            stack = pack.contents.stack
+            context.reporter.using_stack(stack, "which the pack is for", is_alone=len(project.stack_names()) == 1)
     project = choose_stack(project, stack, context.reporter)
     ready = install(project, context, conda=conda, repair=repair, build=build, toolkit=toolkit, pack=pack)
     output.say(ready_line(ready))
