@@ -208,3 +208,14 @@ def test_ninjas_list_of_headers_is_a_command_with_no_words(tmp_path):
     places = Places(folder=tmp_path, top=tmp_path, copy=None, pinned=False, roots={}, temporary=[], views=[])
     snapshot = Snapshot(folder=tmp_path, roots={}, python=Path(sys.executable), variables={}, known={})
     assert any("a.h" in question for question in find_inputs(observed, places, snapshot, {}).compiled)
+
+
+@pytest.mark.parametrize("size", [100, 2_000_000])
+def test_a_program_that_conda_has_relocated_is_the_same_input_at_any_path(tmp_path, size):
+    def answer(prefix, code):
+        (prefix / "bin").mkdir(parents=True)
+        (prefix / "bin/ccache").write_bytes(code * size + f"{prefix}/etc".encode().ljust(1000, b"\0") + b"end")
+        snapshot = Snapshot(folder=None, roots={"{prefix}": str(prefix)}, python=Path(sys.executable), variables={})
+        return snapshot.content("{prefix}/bin/ccache")
+
+    assert answer(tmp_path / "a", b"1") == answer(tmp_path / "longer", b"1") != answer(tmp_path / "b", b"2")

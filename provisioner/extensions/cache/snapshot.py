@@ -151,8 +151,10 @@ class Snapshot:
         if root and _SHARED_LIBRARY.fullmatch(name):
             # None of its code goes into what links to it, and torch's are gigabytes.
             return digest([os.path.basename(os.path.realpath(path)), size])
-        if root and size < _SMALL:
-            return content_digest(Path(path).read_bytes().replace(os.fsencode(root), b""), 32)
+        if root and (size < _SMALL or name.split("/")[1:2] == ["bin"]):
+            parts = Path(path).read_bytes().split(os.fsencode(root))
+            # In a program, conda fills the room that the path leaves with zeros.
+            return content_digest(re.sub(rb"\0+", b"\0", b"".join(parts)) if parts[1:] else parts[0], 32)
         return file_digest(path)[:32]
 
     def _output(self, command: list[str | Path], folder: Path) -> str:
