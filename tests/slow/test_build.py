@@ -3,9 +3,11 @@
 import os
 import re
 import shutil
+import subprocess
 
 import pytest
 
+from tests.support.building import git
 from tests.support.cli import provision
 from tests.support.trees import write_tree
 
@@ -80,6 +82,21 @@ def test_an_extension_builds_imports_and_is_rebuilt_from_the_cache(bench):
     assert bench.provision("build", bench.source, "--no-editable", "--json").json["status"] == "current"
     bench.provision("build", bench.source, "--no-editable", "--force")
     assert bench.cache() == (2, 4)
+
+
+@pytest.mark.skipif(not shutil.which("clangd"), reason="needs clangd")
+def test_clangd_resolves_torch_and_cuda_in_a_kernels_file(bench):
+    bench.write()
+    git(bench.source, "init", "-q")
+    bench.provision("build", bench.source)
+    assert "compile_commands" not in git(bench.source, "status", "--porcelain")
+    uses_both = "void f(torch::Tensor t) { one<<<1, 1, 0, at::cuda::getCurrentCUDAStream()>>>(t.%s<float>()); }"
+    for method, errors in (("data_ptr", 0), ("misspelt", 1)):
+        headers = "#include <torch/extension.h>\n#include <ATen/cuda/CUDAContext.h>\n"
+        (bench.source / "kernel.cu").write_text(headers + KERNEL + uses_both % method)
+        command = ["clangd", "--check=kernel.cu", "--check-locations=0"]
+        checked = subprocess.run(command, cwd=bench.source, capture_output=True, text=True)
+        assert bool(checked.returncode) == bool(errors) == ("'misspelt'" in checked.stderr), checked.stderr
 
 
 def test_a_fixed_architecture_is_noticed_and_the_cache_can_be_off(bench):

@@ -7,9 +7,10 @@ import pytest
 
 from provisioner.portable.batch import SCRIPT, batch_files
 from provisioner.portable.cmd import LINE_LIMIT, PATH_LIMIT
+from provisioner.project.generated import activation_files
 from tests.support import visual_studio as vs
 from tests.support.visual_studio import V14_29, V14_39, V14_40, V14_44, put, toolset_folder, vcvars_calls
-from tests.support.wine import CUDA_11_8, LAYOUTS, Project, make_toolkit, win
+from tests.support.wine import CUDA_11_8, LAYOUTS, Project, make_environment, make_toolkit, win
 
 pytestmark = pytest.mark.wine
 
@@ -243,6 +244,28 @@ def test_as_pixi_runs_it_nothing_harmful_depends_on_removal(tmp_path):
     ran = project.cmd(ACTIVATE, "dump state", PATH=f"{win(project.prefix)};{SYSTEM}", **pixi, **harmful)
     assert_ready(ran["state"], project)
     assert not any(r"C:\old" in value for value in (harmful | ran["state"]).values())
+
+
+def test_each_of_several_stacks_is_activated_by_name_by_its_feature_or_as_installed_last(project, tmp_path):
+    named = {"cluster": {"win-64": CUDA_11_8._replace(architectures=["7.0"])}}
+    for path, text in activation_files({"win-64": CUDA_11_8}, named).items():
+        put(project.folder / path, text)
+    cluster, own = project.prefix.with_name("cluster"), project.prefix.with_name("mine")
+    for prefix in (cluster, own):
+        make_environment(prefix, "nvidia")
+
+    def chosen(run, line, **variables):
+        state = run(line, "dump state", **variables)["state"]
+        assert "_PROVISION_FEATURE" not in state and "PROVISION_PROBLEM" not in state
+        return state["CONDA_PREFIX"], state["TORCH_CUDA_ARCH_LIST"]
+
+    put(project.folder / ".pixi/provision/stack.txt", "cluster\n")
+    for way in ((project.cmd, ACTIVATE), (project.powershell, r". .\.provision\activate.ps1")):
+        assert chosen(*way) == (win(cluster), "7.0")
+        assert chosen(*way, PROVISION_STACK="default") == (win(project.prefix), "8.6")
+    put(own / "conda-meta/pixi", "")
+    pixi = {"PIXI_PROJECT_ROOT": win(project.folder), "CONDA_PREFIX": win(own)}
+    assert chosen(project.cmd, r"call .provision\stacks\cluster\activate.bat", **pixi) == (win(own), "7.0")
 
 
 def test_detached_environment_and_its_packages_scripts(tmp_path):
