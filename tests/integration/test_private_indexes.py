@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import zipfile
 
 import pytest
 
@@ -116,6 +117,22 @@ def test_a_teammate_installs_with_their_own_login(user, folder, private):
     user.provision(*INSTALL, cwd=folder, expect=5)
     user.provision(*INSTALL, cwd=folder, env=login, expect=0)
     assert list((folder / PREFIX).glob("lib/python*/site-packages/acme-1.0.dist-info"))
+
+
+def test_a_pack_needs_the_login_only_where_it_is_made(user, folder, private, tmp_path):
+    private.login = "me:hunter2"
+    login = {"PIP_EXTRA_INDEX_URL": private.index.replace("//", "//me:hunter2@")}
+    write_tree(folder, {"requirements.txt": "acme"})
+    user.provision(*CREATE, cwd=folder, env=login, expect=0)
+    user.provision("pack", "--out", file := tmp_path / "a.pack", cwd=folder, expect=5)
+    assert not list(tmp_path.glob("*.pack*"))
+    user.provision("pack", "--out", file, cwd=folder, env=login, expect=0)
+    with zipfile.ZipFile(file) as archive:
+        assert not any(b"hunter2" in archive.read(name) for name in archive.namelist())
+    shutil.rmtree(user.home / "cache")
+    private.requests.clear()
+    user.provision(*INSTALL, "--from", file, cwd=folder, expect=0)
+    assert list((folder / PREFIX).glob("lib/python*/site-packages/acme-1.0.dist-info")) and not private.requests
 
 
 def test_files_that_the_manifest_names_are_installed_and_their_hashes_checked(user, folder, private):
