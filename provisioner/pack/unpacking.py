@@ -1,18 +1,16 @@
 """Check that a pack is for a lock, and hand its contents to pixi and to the builds."""
 
 import os
-import secrets
 import shutil
 import tempfile
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from html import escape
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import IO, Any, cast
-from urllib.parse import quote, unquote, urlsplit
+from typing import Any, cast
+from urllib.parse import quote, urlsplit
 
 import tomlkit
 from packaging.utils import canonicalize_name
@@ -34,9 +32,8 @@ from provisioner.project.generated import lock_digest
 from provisioner.project.locked import Locked
 from provisioner.sources.extension import Folder
 from provisioner.sources.index import default_index
+from provisioner.sources.loopback import HOST, Content, serve
 from provisioner.state import appearing_whole, exclusive
-
-_HOST = "127.0.0.1"
 
 
 def check_pack(pack: Pack, locked: Locked) -> None:
@@ -88,12 +85,12 @@ def serving(pack: Pack, locked: Locked, pixi: Pixi) -> Iterator[Pixi]:
     host = host_platform()
     sources = {download.url.rpartition("/")[0] for download in files_to_pack(locked, host)}
     sources |= {default_index(), *manifest_addresses(locked.project.manifest)}
-    with _server(pack) as address, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with serve(partial(_answer, pack)) as address, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         settings = read_pixi_settings(pixi_home() / "config.toml")
         mirrors = {f"{url.rstrip('/')}/": [address] for url in sorted(sources) if "://" in url and "@" not in url}
         Path(scratch, "config.toml").write_text(tomlkit.dumps(settings | {"mirrors": mirrors}), encoding="utf-8")
         proxy = f"http://{urlsplit(address).netloc}"
-        variables = {"PIXI_HOME": scratch, "no_proxy": _HOST, "http_proxy": proxy, "https_proxy": proxy}
+        variables = {"PIXI_HOME": scratch, "no_proxy": HOST, "http_proxy": proxy, "https_proxy": proxy}
         variables |= {name.upper(): value for name, value in variables.items()}
         first = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
         for number, item in enumerate(pack.items("git"), first):
@@ -103,45 +100,13 @@ def serving(pack: Pack, locked: Locked, pixi: Pixi) -> Iterator[Pixi]:
         yield replace(pixi, offline=False, pack_variables=variables)
 
 
-@contextmanager
-def _server(pack: Pack) -> Iterator[str]:
-    """Serve each file by its name, and a page of links for each package. pixi takes no mirror from a folder."""
-    secret, files = secrets.token_hex(8), {item.name: item for item in pack.items("spare", "locked")}
-
-    class Files(BaseHTTPRequestHandler):
-        def do_HEAD(self) -> None:
-            asked, *parts = unquote(urlsplit(self.path).path).strip("/").split("/")
-            name = "".join(parts[-1:])
-            item = files.get(name) if asked == secret else None
-            wheels = [each for each in files if each.endswith(".whl") and asked == secret]
-            listed = [each for each in wheels if name in ("", canonicalize_name(each.partition("-")[0]))]
-            page = "".join(f'<a href="{address}{quote(each)}">{escape(each)}</a>\n' for each in listed).encode()
-            self.send_response(200 if item or listed else 404)
-            self.send_header("Content-Type", "application/octet-stream" if item else "text/html")
-            self.send_header("Content-Length", str(pack.size_of(item) if item else len(page)))
-            self.send_header("Cache-Control", "max-age=365000000, immutable" if item else "no-store")
-            self.end_headers()
-            with suppress(ConnectionError):
-                if self.command == "GET" and item:
-                    pack.copy(item, cast(IO[bytes], self.wfile))
-                elif self.command == "GET":
-                    self.wfile.write(page)
-
-        do_GET = do_HEAD
-
-        def log_message(self, format: str, *arguments: Any) -> None:
-            pass
-
-    class Server(ThreadingHTTPServer):
-        request_queue_size = 256  # pixi asks for fifty files at once.
-
-    with Server((_HOST, 0), Files) as server:
-        address = f"http://{_HOST}:{server.server_port}/{secret}/"
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield address
-        finally:
-            server.shutdown()
+def _answer(pack: Pack, name: str) -> Content | list[str]:
+    """Return a file by its name, or the links to a package's wheels. pixi takes no mirror from a folder."""
+    files = {item.name: item for item in pack.items("spare", "locked")}
+    if item := files.get(name):
+        return Content(pack.size_of(item), partial(pack.copy, item))
+    wheels = (each for each in files if each.endswith(".whl") and name in ("", canonicalize_name(each.split("-")[0])))
+    return [f'<a href="{quote(each)}">{escape(each)}</a>' for each in wheels]
 
 
 def unpack_for_builds(pack: Pack, locked: Locked, prefix: Path) -> None:

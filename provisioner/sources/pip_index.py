@@ -1,12 +1,8 @@
 """The client's answers as an index for pip, which by itself asks every index and takes the highest version."""
 
-import secrets
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from html import escape
-from http.server import BaseHTTPRequestHandler, HTTPServer
-from typing import Any
 from urllib.parse import quote
 
 from provisioner.errors import ProvisionError, Unreachable
@@ -14,9 +10,8 @@ from provisioner.rules.known_packages import is_misleading
 from provisioner.sources.client import IndexClient
 from provisioner.sources.index import File, is_public
 from provisioner.sources.logins import BEARER, login_for, netrc_variables, split_login
+from provisioner.sources.loopback import HOST, serve
 from provisioner.sources.settings import pip_options
-
-_HOST = "127.0.0.1"
 
 
 @contextmanager
@@ -26,37 +21,22 @@ def index_for_pip(client: IndexClient, environ: Mapping[str, str]) -> Iterator[d
     Only pages are served. pip downloads the files from where they are, and checks their hashes. If a source failed,
     its error is raised at the end, whatever pip made of that.
     """
-    secret, failures = secrets.token_hex(8), list[ProvisionError]()
+    failures: list[ProvisionError] = []
 
-    class Pages(BaseHTTPRequestHandler):
-        def do_GET(self) -> None:
-            asked, _, name = self.path.strip("/").partition("/")
-            links = []
-            if asked == secret and not failures:
-                try:
-                    links = [_link(file, client) for file in _offered(client, name)]
-                except ProvisionError as error:
-                    failures.append(error)
-            self.send_response(200 if links else 404)
-            self.send_header("Content-Type", "text/html; charset=utf-8")
-            self.send_header("Cache-Control", "no-store")
-            self.end_headers()
-            self.wfile.write("\n".join(["<!DOCTYPE html>", *links]).encode())
-
-        def log_message(self, format: str, *arguments: Any) -> None:
-            pass
+    def links(name: str) -> list[str]:
+        try:
+            return [] if failures else [_link(file, client) for file in _offered(client, name)]
+        except ProvisionError as error:
+            failures.append(error)
+            return []
 
     # pip passes over an empty variable, but takes a blank one for an empty list.
     variables = {"PIP_EXTRA_INDEX_URL": " ", "PIP_FIND_LINKS": " ", "PIP_NO_INDEX": "0"}
     if proxy := pip_options(client.prefix)["proxy"]:
         variables |= {"http_proxy": proxy, "https_proxy": proxy}
-    variables["no_proxy"] = ",".join(filter(None, [environ.get("no_proxy") or environ.get("NO_PROXY"), _HOST]))
-    with HTTPServer((_HOST, 0), Pages) as server, netrc_variables(client.transport.logins) as logins:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield variables | logins | {"PIP_INDEX_URL": f"http://{_HOST}:{server.server_port}/{secret}"}
-        finally:
-            server.shutdown()
+    variables["no_proxy"] = ",".join(filter(None, [environ.get("no_proxy") or environ.get("NO_PROXY"), HOST]))
+    with serve(links) as address, netrc_variables(client.transport.logins) as logins:
+        yield variables | logins | {"PIP_INDEX_URL": address}
     if failures:
         raise failures[0]
 
