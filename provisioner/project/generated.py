@@ -187,7 +187,7 @@ def write_files(transaction: Transaction, files: Mapping[str, str], old: Record)
             # Scripts must have their own line endings. Anything else stays as git checked it out.
             if not name.startswith(FOLDER):
                 continue
-        elif now is not None:
+        elif now is not None and not transaction.has_changed(name):
             _keep_if_edited(transaction, name, old)
         transaction.write(name, content)
     return {name: text_digest(text.encode()) for name, text in files.items()}

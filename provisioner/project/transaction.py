@@ -75,6 +75,9 @@ class Transaction:
             (self._root / name).parent.mkdir(parents=True, exist_ok=True)
             self._put(self._root / name, content)
 
+    def has_changed(self, name: str) -> bool:
+        return name in self._written
+
     def read(self, name: str) -> bytes | None:
         """Read a file that may be written next. Return None where there is none."""
         refuse_outside(self._root, name)

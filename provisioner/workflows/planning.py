@@ -31,7 +31,6 @@ from provisioner.requirements.repository import (
     Repository,
     fit_repository,
     read_repository,
-    requirement_findings,
 )
 from provisioner.resolve.catalog import Catalog, ChannelCatalog, channel_name
 from provisioner.resolve.conflicts import Command
@@ -199,7 +198,7 @@ def plan_other_stacks(
 ) -> Iterator[Plan]:
     """Plan each further stack again, for what the first one's change means for it. Its versions stay if they can.
 
-    `before` are their manifests as the command found them. Each plan has to be locked before the next is asked for.
+    `before` are their manifests as the command found them. Each plan has to be written before the next is asked for.
     """
     changed = first.draft.previous.manifest if first.draft.previous else first.draft.manifest
     for old in before:
@@ -219,7 +218,7 @@ def plan_other_stacks(
         draft = replace(draft, settings=repository.settings) if repository else draft
         consent_fix = "run it again with --yes"
         catalog = open_catalog(draft, context, repository.places if repository else [], consent_fix=consent_fix)
-        plan = plan_project(
+        yield plan_project(
             draft,
             repository,
             catalog,
@@ -227,9 +226,6 @@ def plan_other_stacks(
             lambda request, *more: request.command("update", *more),
             may_install=may_install,
         )
-        yield plan
-        if plan.fitted:
-            context.reporter.findings(requirement_findings(plan.fitted, "provision update --yes"))
 
 
 def has_stack(draft: Draft, context: Context) -> bool:

@@ -3,7 +3,7 @@
 import json
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -25,13 +25,14 @@ from provisioner.project.editing import Additions, with_dependency, with_stack, 
 from provisioner.project.generated import activation_files, plan_for
 from provisioner.project.locked import Locked
 from provisioner.project.manifest import Manifest, location_of
-from provisioner.project.project import FOLDER, Project
+from provisioner.project.project import FOLDER, Project, subtable
 from provisioner.project.pypi import name_map_files, pypi_options
 from provisioner.project.requirements import read_repository_record, repository_file
 from provisioner.project.settings import Settings, extension_table, with_settings
 from provisioner.project.transaction import Transaction
 from provisioner.rendering import template_path
 from provisioner.requirements.pypi import LockSources
+from provisioner.requirements.repository import requirement_findings
 from provisioner.resolve.catalog import ChannelCatalog
 from provisioner.resolve.search import Resolution
 from provisioner.resolve.specs import parse_spec
@@ -46,6 +47,7 @@ from provisioner.workflows.planning import Plan, plan_other_stacks
 
 log = logging.getLogger(__name__)
 _SCRIPT = f"{FOLDER}/build_extensions.py"
+_INDEX_KEYS = ("index-url", "extra-index-urls", "find-links")
 
 
 def lock_project(plan: Plan, context: Context, *, may_install: bool = True) -> Locked:
@@ -60,10 +62,22 @@ def lock_project(plan: Plan, context: Context, *, may_install: bool = True) -> L
     stacks: dict[str, Locked] = {}
     files: dict[str, str] = {}
     with Transaction(project) as transaction:
-        for each in chain([plan], plan_other_stacks(plan, others, context, may_install=may_install)):
-            locked, texts = _lock_stack(each, _Attempts(each, pixi, transaction, record, may_install))
+        first = _Attempts(plan, pixi, transaction, record, may_install)
+        later = plan_other_stacks(plan, others, context, may_install=may_install)
+        attempts: Iterable[_Attempts] = chain(
+            [first], (_Attempts(each, pixi, transaction, record, may_install) for each in later)
+        )
+        if others and (plan.draft.edited or first.has_new_sources()):
+            # pixi locks every environment at once, so all need a new package's channel and index beforehand.
+            attempts = [attempt.prepare() for attempt in attempts]
+        for attempt in attempts:
+            if others:
+                context.reporter.using_stack(attempt.plan.draft.manifest.project.stack_name, "")
+            locked, texts = _lock_stack(attempt)
             stacks[locked.project.stack_name] = locked
             files |= generated.write_files(transaction, texts, record)
+            if attempt.plan is not plan and attempt.plan.fitted:
+                context.reporter.findings(requirement_findings(attempt.plan.fitted, "provision update --yes"))
         manifest = _with_lower_limits(plan, locked.manifest, list(stacks.values()))
         names, text = manifest.stack_names, manifest.text
         # What a stack's own table has to hold depends on what the main stack has come to.
@@ -88,18 +102,23 @@ def lock_project(plan: Plan, context: Context, *, may_install: bool = True) -> L
     return ordered[names.index(project.stack_name)]
 
 
-def _lock_stack(plan: Plan, attempt: "_Attempts") -> tuple[Locked, dict[str, str]]:
+def _lock_stack(attempt: "_Attempts") -> tuple[Locked, dict[str, str]]:
     """Lock one stack. Return it with the files that are its alone."""
-    settings, project = plan.settings, plan.draft.manifest.project
-    locking = plan.fitted.locking if plan.fitted else None
+    plan = attempt.plan
     log.info("locking with pixi")
-    locked = locking.lock(attempt) if locking else attempt(Additions())
+    attempt.catch_up()
+    locked = plan.fitted.locking.lock(attempt) if plan.fitted else attempt(Additions())
     attempt.sources.warn_of_local_files()
-    requirements = locking.record if locking else read_repository_record(project)
-    texts = extension_files(locked, plan.catalog.index, needs_pip=needs_pip(settings, requirements))
-    if locking and (settings.requirements or settings.own_requirements or requirements.found or requirements.repaired):
-        texts[repository_file(project)] = requirements.text()
-    return locked, texts
+    requirements = plan.fitted.locking.record if plan.fitted else read_repository_record(locked.project)
+    texts = extension_files(locked, plan.catalog.index, needs_pip=needs_pip(plan.settings, requirements))
+    return locked, texts | _repository_files(plan)
+
+
+def _repository_files(plan: Plan) -> dict[str, str]:
+    settings, record = plan.settings, plan.fitted.locking.record if plan.fitted else None
+    if record and (settings.requirements or settings.own_requirements or record.found or record.repaired):
+        return {repository_file(plan.draft.manifest.project): record.text()}
+    return {}
 
 
 def _with_lower_limits(plan: Plan, manifest: Manifest, stacks: Sequence[Locked]) -> Manifest:
@@ -119,22 +138,42 @@ class _Attempts:
     def __init__(
         self, plan: Plan, pixi: Pixi, transaction: Transaction, record: generated.Record, may_install: bool
     ) -> None:
-        self._plan, self._pixi, self._may_install = plan, pixi, may_install
+        self.plan, self._pixi, self._may_install = plan, pixi, may_install
         self._transaction, self._record = transaction, record
         self.sources = LockSources(
             index=plan.catalog.index, manifest=plan.draft.manifest, settings=plan.settings, resolution=plan.resolution
         )
-        self._first = True
+        self._manifest, self._first = plan.draft.manifest, True
         self._old_lock: bytes | None = None
 
+    def _first_additions(self) -> Additions:
+        return self.sources.add_to(self.plan.fitted.locking.additions() if self.plan.fitted else Additions())
+
+    def has_new_sources(self) -> bool:
+        old, options = self._manifest.settings, self._first_additions().pypi_options
+        stored = subtable(self._manifest.feature, "pypi-options")
+        new_channels = set(self.plan.settings.request.channels) - set(self._manifest.feature.get("channels", ()))
+        return bool(old and (new_channels or any(options.get(key) != stored.get(key) for key in _INDEX_KEYS)))
+
+    def prepare(self) -> "_Attempts":
+        """Write the stack as its first attempt would, and lock nothing."""
+        self._write_manifest(self._first_additions())
+        generated.write_files(self._transaction, _repository_files(self.plan), self._record)
+        return self
+
+    def catch_up(self) -> None:
+        """Take in what other stacks have written since `prepare`."""
+        if not self._first:
+            self._manifest, self._old_lock = Manifest.read(self._manifest.project), self._transaction.read(LOCK)
+
     def __call__(self, additions: Additions) -> Locked:
-        transaction, catalog = self._transaction, self._plan.catalog
-        settings, resolution = self._plan.settings, self._plan.resolution
+        transaction, catalog = self._transaction, self.plan.catalog
+        settings, resolution = self.plan.settings, self.plan.resolution
         whole = replace(
-            self.sources.add_to(additions), tasks=extension_tasks(settings, self._plan.draft.manifest.project)
+            self.sources.add_to(additions), tasks=extension_tasks(settings, self.plan.draft.manifest.project)
         )
         # Left to itself, pixi may go back to very old releases, and try to build them.
-        is_steered = bool(whole.resolved) and not self._plan.draft.previous
+        is_steered = bool(whole.resolved) and not self.plan.draft.previous
         manifest = self._write_manifest(whole.pinned() if is_steered else whole)
         generated.write_files(transaction, name_map_files(manifest), self._record)
         transaction.guard(LOCK)
@@ -164,14 +203,14 @@ class _Attempts:
         return self(replace(additions, resolved={})) if self.sources.overlooked_any(locked) else locked
 
     def _manifest_text(self, additions: Additions) -> str:
-        settings = self._plan.settings
+        settings = self.plan.settings
         extra = [parse_spec(package) for package in settings.request.packages]
-        manifest = self._plan.draft.manifest
+        manifest = self._manifest
         gone = set(self._record.stacks) - {DEFAULT_STACK, manifest.project.stack_name, *manifest.stack_names}
-        return with_stack(without_stacks(manifest, gone), settings, self._plan.resolution, extra, additions)
+        return with_stack(without_stacks(manifest, gone), settings, self.plan.resolution, extra, additions)
 
     def _write_manifest(self, additions: Additions) -> Manifest:
-        transaction, draft = self._transaction, self._plan.draft
+        transaction, draft = self._transaction, self.plan.draft
         project = draft.manifest.project
         old = draft.previous.manifest if draft.edited and draft.previous else draft.manifest
         text = self._manifest_text(additions)

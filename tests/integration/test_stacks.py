@@ -13,7 +13,7 @@ from tests.support.backend import compiled_package
 from tests.support.building import git
 from tests.support.mirror import Mirror, User, committed_files
 from tests.support.packages import Record, publish
-from tests.support.packages_wheels import publish_setuptools
+from tests.support.packages_wheels import Wheel, publish_setuptools, publish_wheels
 from tests.support.team import append, edit
 from tests.support.trees import write_tree
 
@@ -29,6 +29,10 @@ def channels(channels, tmp_path_factory):
     tools = [("2024.3", "12.6"), ("2025.3", "13.0"), ("2026.1", "13.2")]
     records = [Record("nsight-compute", version, depends=(f"cuda-version {cuda}.*",)) for version, cuda in tools]
     publish(folder / "conda-forge/linux-64", records)
+    publish(folder / "lab/linux-64", [Record("ours", "1.0")])
+    publish(folder / "lab/noarch", [])
+    publish_wheels(folder / "simple", [Wheel("plain", "1.0"), Wheel("plain", "2.0"), Wheel("acme", "99.0")])
+    publish_wheels(folder / "private", [Wheel("acme", "1.0")])
     return folder
 
 
@@ -104,6 +108,25 @@ def test_a_change_reaches_every_stack_and_moves_none(user, lab, machines):
     assert list(read_lock(lab / "pixi.lock", "cluster").packages) == ["linux-64"]
     user.provision("check", cwd=lab, expect=0)
     assert not list(lab.glob("*.bak"))
+
+
+def test_a_new_channel_a_private_index_and_an_overridden_pin_reach_every_stack_at_once(user, lab, mirror):
+    write_tree(lab, {"requirements.txt": "plain==1.0"})
+    user.provision("update", "--requirements", "--no-install", cwd=lab, expect=0)
+    private = {"PIP_EXTRA_INDEX_URL": f"{mirror.url}private"}
+    user.provision("add", "lab::ours", "plain>=2", "acme", "--no-install", cwd=lab, env=private, expect=0)
+    for name in ("default", "cluster"):
+        wheels = read_lock(lab / "pixi.lock", name).wheels["linux-64"]
+        assert (locked(lab, name, "ours"), wheels["plain"].version, wheels["acme"].version) == ("1.0", "2.0", "1.0")
+    assert not mirror.contacted("simple/acme") and not list(lab.glob("**/*.bak"))
+    user.provision("check", cwd=lab, expect=0)
+
+
+def test_a_private_package_that_was_typed_into_the_manifest_is_never_looked_for_publicly(user, lab, mirror):
+    append(lab / "pixi.toml", '\n[pypi-dependencies]\nacme = "*"\n')
+    user.provision("update", "--no-install", cwd=lab, env={"PIP_EXTRA_INDEX_URL": f"{mirror.url}private"}, expect=0)
+    assert read_lock(lab / "pixi.lock", "cluster").wheels["linux-64"]["acme"].version == "1.0"
+    assert not mirror.contacted("simple/acme")
 
 
 def test_a_failure_in_one_stack_leaves_all_as_they_were(user, lab):
