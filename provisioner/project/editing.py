@@ -368,10 +368,13 @@ def user_names(manifest: Manifest, settings: Settings, platform: str) -> frozens
     return frozenset({*(name.lower() for name in names), *map(canonicalize_name, names)})
 
 
-def with_dependency(manifest: Manifest, kind: Kind, name: str, value: str | Mapping[str, Any]) -> Manifest:
-    """Add a dependency. It replaces any top-level one of that name, conda or PyPI."""
+def with_dependency(
+    manifest: Manifest, kind: Kind, name: str, value: str | Mapping[str, Any], platform: str = ""
+) -> Manifest:
+    """Add a dependency, for every platform or for one. It replaces any of that name there, conda or PyPI."""
     document = tomlkit.parse(manifest.text)
-    pixi = _table(document, *manifest.project.pixi_keys)
+    keys = [*manifest.project.pixi_keys, *(["target", platform] if platform else [])]
+    pixi = _table(document, *keys) if subtable(manifest.data, *keys) else {}
     for other, key in TABLES.items():
         for spelled in _spellings(pixi.get(key, {}), name):
             if (other, spelled) != (kind, name):
@@ -381,7 +384,7 @@ def with_dependency(manifest: Manifest, kind: Kind, name: str, value: str | Mapp
     if TABLES[kind] in pixi:
         pixi[TABLES[kind]][name] = item
         return _with_text(manifest, tomlkit.dumps(document))
-    header = ".".join([*manifest.project.pixi_keys, TABLES[kind]])
+    header = ".".join([*keys, TABLES[kind]])
     return _with_text(manifest, f"{tomlkit.dumps(document).rstrip()}\n\n[{header}]\n{tomlkit.dumps({name: item})}")
 
 

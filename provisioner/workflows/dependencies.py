@@ -162,16 +162,23 @@ class _Adding:
 
     def _add_tool(self, name: str) -> None:
         """Add one of NVIDIA's tools with no limit, since each stack's CUDA version decides its own."""
-        for solver in self._solvers(name):
-            if not solver.builds(name) or not solver.solve([Spec(name)]):
-                cuda, where = dotted(solver.stack.cuda[:2]), ", ".join(solver.channels)
-                raise NoStack(
-                    f"there is no {name} for CUDA {cuda} on {solver.stack.platform}",
-                    cause="package-not-found",
-                    evidence=f"the channels are {where}",
-                )
-        log.info("adding %s, for the stack's CUDA", name)
-        self.manifest = with_dependency(self.manifest, "conda", name, "*")
+        platforms: set[str] = set()
+        for locked in self.locked.every_stack():
+            for solver in (each for each in self._solvers(name, locked) if each.builds(name)):
+                stack, flag = solver.stack, ["--stack", locked.project.stack_name] * bool(locked.manifest.other_stacks)
+                if not solver.solve([Spec(name)]):
+                    versions = f"CUDA {dotted(stack.cuda[:2])} and Python {dotted(stack.python[:2])}"
+                    raise NoStack(
+                        f"no {name} fits {versions} on {stack.platform}",
+                        fix=process.quote(["provision", "update", *flag, "--with", name]) + "    # may move the stack",
+                    )
+                platforms.add(stack.platform)
+        if not platforms:
+            where = ", ".join(self.manifest.platforms)
+            raise NoStack(f"the project's channels have no {name} for {where}", cause="package-not-found")
+        log.info("adding %s, for the stack's CUDA on %s", name, ", ".join(sorted(platforms)))
+        for target in [""] if platforms == set(self.manifest.platforms) else sorted(platforms):
+            self.manifest = with_dependency(self.manifest, "conda", name, "*", target)
 
     def _add_known(self, requirement: Requirement, kind: Kind | None) -> bool:
         """Add a CUDA package, or the package that a module's name stands for. Return False for any other name."""
@@ -233,16 +240,18 @@ class _Adding:
         place = "conda" if kind == "conda" else table.get("url") or table.get("path")
         log.info("adding %s from %s", name, place or self.catalog.index.origin_of(name))
 
-    def _solvers(self, without: str) -> list[CondaSolver]:
+    def _solvers(self, without: str, of: Locked | None = None) -> list[CondaSolver]:
+        locked = of or self.locked
+        manifest = replace(self.manifest, project=locked.project)
         return [
             CondaSolver(
                 catalog=self.catalog,
-                channels=self.manifest.channels,
-                stack=self.locked.stack(platform),
-                pins=[spec for spec in self.manifest.specs(platform) if spec.name != without],
-                limits=no_second_torch(self.locked.lock.packages[platform]),
+                channels=manifest.channels,
+                stack=locked.stack(platform),
+                pins=[spec for spec in manifest.specs(platform) if spec.name != without],
+                limits=no_second_torch(locked.lock.packages[platform]),
             )
-            for platform in self.locked.plans
+            for platform in locked.plans
         ]
 
     def _belongs_to_pypi(self, spec: Spec) -> bool:

@@ -28,6 +28,7 @@ def channels(channels, tmp_path_factory):
     publish_setuptools(folder / "simple")
     tools = [("2024.3", "12.6"), ("2025.3", "13.0"), ("2026.1", "13.2")]
     records = [Record("nsight-compute", version, depends=(f"cuda-version {cuda}.*",)) for version, cuda in tools]
+    records.append(Record("cuda-gdb", "13.0", depends=("cuda-version 13.0.*",)))
     publish(folder / "conda-forge/linux-64", records)
     publish(folder / "lab/linux-64", [Record("ours", "1.0")])
     publish(folder / "lab/noarch", [])
@@ -108,6 +109,15 @@ def test_a_change_reaches_every_stack_and_moves_none(user, lab, machines):
     assert list(read_lock(lab / "pixi.lock", "cluster").packages) == ["linux-64"]
     user.provision("check", cwd=lab, expect=0)
     assert not list(lab.glob("*.bak"))
+
+
+def test_a_tool_goes_to_the_platforms_that_have_it_and_a_stack_that_it_does_not_fit_is_named(user, lab, folder):
+    [error] = user.provision("add", "cuda-gdb", "--no-install", "--json", cwd=lab, expect=3).json["findings"]
+    assert "CUDA 12.6" in error["summary"] and "update --stack cluster --with cuda-gdb" in error["fix"]
+    user.provision("create", "--cuda=13.0", "--platform=linux-64,win-64", "--yes", "--no-install", cwd=folder, expect=0)
+    for verb, wanted in (("add", "13.0"), ("add", "13.0"), ("remove", None)):
+        user.provision(verb, "cuda-gdb", "--no-install", cwd=folder, expect=0)
+        assert locked(folder, "default", "cuda-gdb") == wanted
 
 
 def test_a_new_channel_a_private_index_and_an_overridden_pin_reach_every_stack_at_once(user, lab, mirror):
