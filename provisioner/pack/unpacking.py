@@ -54,7 +54,8 @@ def _mismatch(pack: Pack, locked: Locked) -> str:
     if pack.contents.platform != host:
         return f"it was made for {pack.contents.platform}, and this is {host}"
     if pack.contents.lock != lock_digest(locked.lock, host):
-        return "it was made from another lock"
+        stack, own = pack.contents.stack, locked.project.stack_name
+        return "it was made from another lock" if stack == own else f"it was made for the stack {stack}, and not {own}"
     for download in files_to_pack(locked, host):
         item = packed.get(download.file_name)
         if not item or not download.has_hash(item.sha256, item.md5):

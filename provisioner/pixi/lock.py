@@ -91,6 +91,21 @@ def lock_text(
         for name, platform in platforms.items():
             for record in records[name]:
                 lock.add_conda_package(environment, platform, record)
+    return _as_text(lock)
+
+
+def without_environments(path: Path, names: Collection[str]) -> str:
+    """Return a lock's text without these environments and the packages that only they have. pixi would keep them."""
+    entry = rf"""(?m)^  ['"]?(?:{"|".join(map(re.escape, names))})['"]?:\n(?:    .*\n)+"""
+    before, header, rest = read_text(path, MAX_LOCK_BYTES).partition("\nenvironments:\n")
+    environments, end, packages = rest.partition("\npackages:")
+    with tempfile.TemporaryDirectory() as folder:
+        text = before + header + re.sub(entry, "", f"{environments}\n") + end[1:] + packages
+        Path(folder, LOCK).write_text(text, encoding="utf-8")
+        return _as_text(rattler.LockFile.from_path(Path(folder, LOCK)))
+
+
+def _as_text(lock: rattler.LockFile) -> str:
     with tempfile.TemporaryDirectory() as folder:
         lock.to_path(Path(folder, LOCK))
         return Path(folder, LOCK).read_text(encoding="utf-8")

@@ -111,7 +111,7 @@ def parse_driver(text: str) -> Version:
     if not newest_cuda_for(numbers, windows=False):
         oldest = driver_text(oldest_driver((11,), windows=False))
         raise BadInput(
-            f"there is no stack for the driver {driver_text(numbers)}",
+            f"there is no stack for the driver {text.strip()}",
             evidence=f'CUDA 11 needs {oldest} or newer; give nvidia-smi\'s "Driver Version", not its "CUDA Version"',
         )
     return numbers

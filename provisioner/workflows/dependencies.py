@@ -402,6 +402,11 @@ def _is_called(extension: Extension, name: str, project: Project) -> bool:
 
 
 def _not_removable(name: str, locked: Locked) -> BadInput:
+    if name.lower() in locked.manifest.stack_names[1:]:
+        fix = (
+            f"delete [tool.provision.stacks.{name.lower()}] from {locked.project.manifest.name}, then: provision update"
+        )
+        return BadInput(f"{name} is a stack, and not a package", fix=fix)
     plain = canonicalize_name(name)
     for fitted in read_repository_record(locked.project).requirements:
         package = locked.settings.known.special(fitted.name)

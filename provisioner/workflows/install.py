@@ -1,16 +1,16 @@
 """provision install and provision verify: from a locked project to a verified environment."""
 
 import os
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from provisioner import process
-from provisioner.checks.preflight import check_machine
-from provisioner.errors import AlreadyReported, BadInput, CheckFailed
+from provisioner.checks.preflight import check_machine, fit_to_machine
+from provisioner.errors import AlreadyReported, BadInput, CheckFailed, MachineLacks
 from provisioner.findings import errors
 from provisioner.install import installed, verified, with_pixi
 from provisioner.install.installed import (
@@ -27,7 +27,7 @@ from provisioner.machine.environment import Environment, existing_environment
 from provisioner.machine.python import find_python
 from provisioner.pixi.runner import get_pixi
 from provisioner.pixi.text import DEFAULT_STACK
-from provisioner.portable.plan import WINDOWS, toolkit_choice_file, write_if_changed
+from provisioner.portable.plan import WINDOWS, host_platform, toolkit_choice_file, write_if_changed
 from provisioner.project.checking import drift, lock_findings
 from provisioner.project.locked import Locked, host_plan
 from provisioner.project.project import Project, find_project
@@ -154,8 +154,9 @@ def set_up(
     a project that has neither requirements nor extensions. With `for_others` it only has to compile here: it need not
     suit this machine's GPUs, and is neither verified nor probed.
     """
-    needs = locked.on_host()
-    context.reporter.warn([*check_machine(needs, only_compiles=for_others), *drift(locked)])
+    with _naming_stack_that_suits(locked):
+        needs = locked.on_host()
+        context.reporter.warn([*check_machine(needs, only_compiles=for_others), *drift(locked)])
     ensure_msvc(needs.stack, context)
     finish = partial(_finish, locked, context, build=build, check_imports=check_imports)
     if for_others:
@@ -163,6 +164,18 @@ def set_up(
     if conda is None:
         return _with_pixi(locked, context, finish, repair=repair, verify_later=verify_later or for_others, pack=pack)
     return _with_conda(locked, conda.strip(), context, finish, repair=repair)
+
+
+@contextmanager
+def _naming_stack_that_suits(locked: Locked) -> Iterator[None]:
+    try:
+        yield
+    except MachineLacks as error:
+        others = (each for each in locked.every_stack() if each is not locked and host_platform() in each.plans)
+        if other := next((each for each in others if not any(fit_to_machine(each.on_host())[:2])), None):
+            first, instead = error.findings[0], f"provision install --stack {other.project.stack_name}"
+            error.findings[0] = first.with_fix("\nor: ".join(filter(None, [instead, first.fix])))
+        raise
 
 
 def save_toolkit_choice(project: Project, nvcc: str) -> None:

@@ -7,6 +7,7 @@ from zipfile import ZipFile, is_zipfile
 
 from provisioner.errors import BadInput, CheckFailed
 from provisioner.extensions.cache.freshness import Note, note_path, read_note
+from provisioner.extensions.cache.store import stored_wheel
 from provisioner.findings import errors
 from provisioner.install.installed import installed_prefix
 from provisioner.pack.archive import INDEX, Contents, writing
@@ -79,4 +80,14 @@ def _build(locked: Locked, platform: str, context: Context) -> list[Note]:
         return []
     set_up(locked, context, for_others=True)
     prefix, options = installed_prefix(locked.project), project_options(locked.project, offline=False)
-    return list(filter(None, (read_note(note_path(prefix, prefix, each, options)) for each in extensions)))
+    paths = [note_path(prefix, prefix, each, options) for each in extensions]
+    # An installed build stays current after the store has dropped its wheel.
+    if dropped := [path for path in paths if (note := read_note(path)) and _has_left_store(note)]:
+        for path in dropped:
+            path.unlink()
+        set_up(locked, context, for_others=True)
+    return list(filter(None, map(read_note, paths)))
+
+
+def _has_left_store(note: Note) -> bool:
+    return not (note.record.inputs.unknown or stored_wheel(note.key, note.record))

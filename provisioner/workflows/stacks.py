@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -39,11 +40,12 @@ def choose_stack(project: Project, asked: str | None, reporter: "Reporter") -> P
 def existing_stack(project: Project, asked: str) -> Project:
     name, names = parse_stack_name(asked), project.stack_names()
     if name not in names:
+        close = get_close_matches(name, names, 1)
         raise BadInput(
             f"this project has no stack named {name}",
             cause="no-such-stack",
             evidence=f"it has {', '.join(names)}",
-            fix=f"provision create --stack {name}    # to add one",
+            fix=f"--stack {close[0]}" if close else f"provision create --stack {name}    # to add one",
         )
     return project.with_stack(name)
 

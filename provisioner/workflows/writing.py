@@ -14,7 +14,7 @@ from provisioner.exports.kinds import export_files
 from provisioner.extensions.fetch import sources_of, top_of
 from provisioner.extensions.request import package_variables
 from provisioner.findings import errors
-from provisioner.pixi.lock import lock_text, read_lock
+from provisioner.pixi.lock import lock_text, read_lock, without_environments
 from provisioner.pixi.runner import Pixi, get_pixi
 from provisioner.pixi.text import DEFAULT_STACK, LOCK
 from provisioner.port import copy
@@ -62,6 +62,8 @@ def lock_project(plan: Plan, context: Context, *, may_install: bool = True) -> L
     stacks: dict[str, Locked] = {}
     files: dict[str, str] = {}
     with Transaction(project) as transaction:
+        if gone := _removed_stacks(plan.draft.manifest, record):
+            log.info("removing the stack %s; its folder in .pixi/envs can be deleted", ", ".join(gone))
         first = _Attempts(plan, pixi, transaction, record, may_install)
         later = plan_other_stacks(plan, others, context, may_install=may_install)
         attempts: Iterable[_Attempts] = chain(
@@ -84,6 +86,8 @@ def lock_project(plan: Plan, context: Context, *, may_install: bool = True) -> L
         for name in names[1:]:
             text = with_settings(text, stacks[name].settings, name, is_main=False)
         generated.write_manifest(transaction, text)
+        if gone:
+            transaction.write(LOCK, without_environments(project.lock, gone).encode())
         ordered = [replace(stacks[name], manifest=Manifest.read(project.with_stack(name))) for name in names]
         named = {name: each.plans for name, each in zip(names, ordered, strict=True) if name != DEFAULT_STACK}
         texts = activation_files(ordered[0].plans, named) | name_map_files(manifest) | export_files(ordered, record)
@@ -100,6 +104,11 @@ def lock_project(plan: Plan, context: Context, *, may_install: bool = True) -> L
         generated.write_record(transaction, generated.Record(stacks=digests, files=files))
     context.reporter.using_stack(project.stack_name, "", is_alone=names == [DEFAULT_STACK])
     return ordered[names.index(project.stack_name)]
+
+
+def _removed_stacks(manifest: Manifest, record: generated.Record) -> list[str]:
+    """Name those whose tables the user has deleted."""
+    return sorted(set(record.stacks) - {DEFAULT_STACK, manifest.project.stack_name, *manifest.stack_names})
 
 
 def _lock_stack(attempt: "_Attempts") -> tuple[Locked, dict[str, str]]:
@@ -206,7 +215,7 @@ class _Attempts:
         settings = self.plan.settings
         extra = [parse_spec(package) for package in settings.request.packages]
         manifest = self._manifest
-        gone = set(self._record.stacks) - {DEFAULT_STACK, manifest.project.stack_name, *manifest.stack_names}
+        gone = _removed_stacks(manifest, self._record)
         return with_stack(without_stacks(manifest, gone), settings, self.plan.resolution, extra, additions)
 
     def _write_manifest(self, additions: Additions) -> Manifest:

@@ -92,6 +92,7 @@ def test_wheels_archives_git_tools_and_builds_travel_and_an_edit_builds_again(us
     )
     sources = ("ops", f"git+{(tmp_path / 'fetched').as_uri()}")
     user.provision("add", "--extension", *sources, "--no-verify", cwd=folder, expect=0)
+    shutil.rmtree(user.home / "provision/wheels")
     user.provision("pack", "--out", file := tmp_path / "all.pack", cwd=folder, expect=0)
     clone = moved(folder, tmp_path)
     for gone in ("fetched", "pure", "project"):

@@ -1,6 +1,7 @@
 """Several stacks in one project, with real pixi and gcc. The GPUs and the CUDA packages are stand-ins."""
 
 import json
+import re
 import shlex
 import shutil
 
@@ -80,6 +81,10 @@ def test_each_machine_takes_the_stack_that_suits_it_and_says_so(user, lab, machi
         assert user.run("bash", "-c", ". .provision/activate.sh; " + " ".join(shown), cwd=lab) == f"{gpus}\n"
     assert user.provision("run", "--stack=Cluster", *shown, cwd=lab, env=machines["default"]).stdout == "7.0\n"
     assert user.provision("run", "--stack=clustre", "true", cwd=lab, expect=2).stderr.count("default, cluster") == 1
+    [error, *_] = user.provision("install", "--stack=default", "--json", cwd=lab, env=machines["cluster"]).json[
+        "findings"
+    ]
+    assert error["fix"].startswith("provision install --stack cluster\n")
     assert committed_files(lab) == before
 
 
@@ -157,7 +162,7 @@ def test_a_stack_goes_when_its_table_does(user, lab):
     user.provision("check", cwd=lab, expect=1)
     user.provision("update", "--no-install", cwd=lab, expect=0)
     assert "cluster" not in (lab / "pixi.toml").read_text() and not (lab / ".provision/stacks").exists()
-    assert stored(lab)["format"] == 1
+    assert stored(lab)["format"] == 1 and not re.search("cluster|pytorch-2.7", (lab / "pixi.lock").read_text())
     user.provision("check", cwd=lab, expect=0)
 
 

@@ -60,7 +60,7 @@ def install_command(
         if conda is not None:
             raise BadInput("--from installs with pixi, so it does not go with --conda")
         pack, context = Pack.read(pack_file.expanduser()), replace(context, offline=True)
-        if stack is None:
+        if stack is None and pack.contents.stack in project.stack_names():
             stack = pack.contents.stack
             context.reporter.using_stack(stack, "which the pack is for", is_alone=len(project.stack_names()) == 1)
     project = choose_stack(project, stack, context.reporter)
