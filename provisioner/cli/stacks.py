@@ -77,7 +77,7 @@ def show_moves(moves: Sequence[Move]) -> None:
     shown = [move for move in moves if not brief or (move.old and move.new)]
     if shown:
         output.table(
-            ["Platform", "Moved", "From", "To"],
+            ["Platform", f"Moved in {stack}" if (stack := output.settings.stack) else "Moved", "From", "To"],
             [(move.platform, move.name, move.old or "-", move.new or "-") for move in shown],
         )
     if shown != moves:

@@ -106,7 +106,7 @@ def constraints_of(
     items = [Constraint(kind="platform", label=name, platform=name) for name in request.platforms]
     items += [Constraint(kind="gpu", label=str(gpu), gpu=gpu) for gpu in request.gpus]
     if request.driver:
-        label = f"driver {driver_text(request.driver)}, which runs CUDA {driver_cuda[0]} at most"
+        label = f"driver {driver_text(request.driver)} (CUDA {driver_cuda[0]} at most)"
         items.append(Constraint(kind="cuda", label=label, origin="driver", span=Span(high=driver_cuda[:1])))
     elif driver_cuda and not request.cuda:
         label = f"this machine's driver, which runs CUDA {driver_cuda[0]} at most"

@@ -52,6 +52,8 @@ def reasons(
         why_cuda = best
     elif driver_cuda and not request.cuda:
         why_cuda += f", on a driver for CUDA {dotted(driver_cuda)}"
+        if stack.cuda[0] == driver_cuda[0] and stack.cuda[:2] <= driver_cuda[:2]:
+            why_cuda += " (a later minor, by --cuda, runs too, but not its PTX)"
     source = {"system": "each machine's installed toolkit", "nvidia": resolution.channels[0]}
     why_cuda += f"; nvcc from {source.get(resolution.toolkit, 'conda-forge')}"
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from provisioner.errors import BadInput, NoStack
+from provisioner.findings import Finding
 from provisioner.project.requirements import FittedRequirement, read_repository_record
 from provisioner.project.settings import Settings
 from provisioner.repairs import RecordedRepair
@@ -50,6 +51,10 @@ def repair(
         repairs = repairs or accepted
         tried |= {each.key for each in repairs}
         ready, advice = _try(ready, repairs, again, context)
+    if tried and ready.probed and (others := ready.probed.prober.locked.manifest.other_stacks):
+        summary = "the other stacks were not tried, and may need repairs too"
+        fix = "\n".join(f"provision fix --stack {name}" for name in others)
+        context.reporter.warn([Finding(cause="stacks-not-tried", severity="warning", summary=summary, fix=fix)])
     return conclude(ready, context.reporter, advice)
 
 

@@ -88,6 +88,15 @@ def test_each_machine_takes_the_stack_that_suits_it_and_says_so(user, lab, machi
     assert committed_files(lab) == before
 
 
+def test_a_repair_names_the_stacks_that_were_not_tried(user, lab):
+    write_tree(lab, {"train.py": "from collections import Iterable\n"})
+    user.provision("update", "--port", "--entry=train.py", "--no-install", cwd=lab, expect=0)
+    ran = user.provision("fix", "--stack=cluster", "--yes", "--no-verify", "--json", cwd=lab, expect=0)
+    assert [each["fix"] for each in ran.json["findings"] if "not tried" in each["summary"]] == [
+        "provision fix --stack default"
+    ]
+
+
 def test_a_change_reaches_every_stack_and_moves_none(user, lab, machines):
     torches = [locked(lab, name, "pytorch") for name in machines]
     ran = user.provision("add", "tqdm", "ncu", "--no-verify", "--json", cwd=lab, env=machines["cluster"], expect=0)
