@@ -7,6 +7,7 @@ from typing import Any
 from provisioner.cli import output
 from provisioner.install.sizes import StackSize
 from provisioner.project.moves import Move
+from provisioner.project.stacks import for_stack
 from provisioner.resolve.reasons import Reason, reasons
 from provisioner.resolve.resolver import ChosenStack
 from provisioner.resolve.search import Resolution
@@ -67,25 +68,32 @@ def _as_preferred(row: Reason, preferred: Mapping[str, str]) -> Reason:
     return replace(row, why=preferred[row.part] + semicolon + rest) if row.part in preferred else row
 
 
-def show_moves(moves: Sequence[Move]) -> None:
+def show_moves(moves: Sequence[Move], other_stack: str) -> None:
     rebuild = [move.name for move in moves if move.needs_rebuild]
-    output.result |= {"moved": [asdict(move) for move in moves], "rebuild": bool(rebuild)}
+    entry = {"moved": [asdict(move) for move in moves], "rebuild": bool(rebuild)}
+    if other_stack:
+        output.result.setdefault("other_stacks", {})[other_stack] = entry
+    else:
+        output.result |= entry
+    stack = other_stack or output.settings.stack
+    where = f" in {stack}" if stack else ""
     if not moves:
-        output.say("nothing moved")
+        output.say(f"nothing moved{where}")
         return
     brief = len(moves) > _MOST_MOVES and not output.settings.verbose
     shown = [move for move in moves if not brief or (move.old and move.new)]
     if shown:
         output.table(
-            ["Platform", f"Moved in {stack}" if (stack := output.settings.stack) else "Moved", "From", "To"],
+            ["Platform", f"Moved{where}", "From", "To"],
             [(move.platform, move.name, move.old or "-", move.new or "-") for move in shown],
         )
     if shown != moves:
         added, removed = sum(not move.old for move in moves), sum(not move.new for move in moves)
-        output.say(f"{added} added and {removed} removed, which --verbose lists")
+        output.say(f"{added} added and {removed} removed{where}, which --verbose lists")
     if rebuild:
         changed = ", ".join(dict.fromkeys(rebuild))
-        output.say(f"\n{changed} changed, so rebuild your extensions, if you have any: provision build")
+        command = for_stack("provision build", stack)
+        output.say(f"\n{changed} changed{where}, so rebuild your extensions, if you have any: {command}")
 
 
 def _stack_entry(choice: Choice) -> dict[str, Any]:

@@ -149,10 +149,10 @@ class Terminal:
                 output.note(f"the whole log is in {log}")
         output.result.setdefault("extensions", []).append(entry | {"log": str(log)})
 
-    def moves(self, moves: Sequence["Move"]) -> None:
+    def moves(self, moves: Sequence["Move"], *, other_stack: str = "") -> None:
         from provisioner.cli.stacks import show_moves
 
-        show_moves(moves)
+        show_moves(moves, other_stack)
 
     def locked(self, root: Path) -> None:
         output.say(f"locked in {root}")

@@ -139,7 +139,7 @@ def _check_replaceable(wheel: Path, architectures: Sequence[str]) -> None:
             ),
             cause="wheel-exists",
             evidence="the new wheel was not written",
-            fix="give another --out, delete that file, or name all the GPUs for one wheel with --gpu",
+            fix="give another --out, delete that file, or build one wheel for all the GPUs",
         )
 
 

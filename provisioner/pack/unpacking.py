@@ -1,5 +1,6 @@
 """Check that a pack is for a lock, and hand its contents to pixi and to the builds."""
 
+import logging
 import os
 import shutil
 import tempfile
@@ -35,6 +36,8 @@ from provisioner.sources.index import default_index
 from provisioner.sources.loopback import HOST, Content, serve
 from provisioner.state import appearing_whole, exclusive
 
+log = logging.getLogger(__name__)
+
 
 def check_pack(pack: Pack, locked: Locked) -> None:
     """Raise unless the pack is whole and was made for this lock. Nothing is written."""
@@ -46,6 +49,8 @@ def check_pack(pack: Pack, locked: Locked) -> None:
             evidence=why,
             fix=f"{again}    # at this commit, on a machine with a network",
         )
+    if pack.contents.stack != locked.project.stack_name:
+        log.info("the pack was made for the stack %s, so extensions may have to be compiled", pack.contents.stack)
     pack.verify()
 
 

@@ -41,7 +41,7 @@ from provisioner.workflows.install import Ready, conclude, save_toolkit_choice, 
 from provisioner.workflows.msvc import ensure_msvc
 from provisioner.workflows.planning import Draft, Plan, has_stack, open_catalog, plan_project, toolset_findings
 from provisioner.workflows.prebuilt import PrebuiltUnfit
-from provisioner.workflows.stacks import choose_stack, existing_stack
+from provisioner.workflows.stacks import choose_stack, existing_stack, looks_misspelt
 from provisioner.workflows.toolchain import named_toolkit
 from provisioner.workflows.writing import lock_project
 
@@ -192,7 +192,7 @@ def update(project: Project, change: Change, context: Context) -> Changed:
         manifest = Manifest.read(project)
         if not manifest.stack_names:
             raise BadInput("the project's create never finished", cause="no-project", fix="provision create")
-        if not change.fields:
+        if not change.fields or looks_misspelt(project.stack_name, manifest.stack_names):
             existing_stack(project, project.stack_name)
         bare = (
             not (change.fields or change.build or change.find_links or change.force or change.entry_points)
@@ -279,8 +279,13 @@ def _carry_out(draft: Draft, command: CommandLine) -> Changed:
         reporter.findings([*toolset_warnings, *empty_submodules])
         if draft.previous:
             reporter.moves(pinned_moves(draft.previous, plan.resolution))
+        if others := draft.manifest.other_stacks:
+            log.info("a dry run does not show what would move in the other stacks: %s", ", ".join(others))
         return Changed(reached="dry-run")
 
+    others_before = [
+        Draft.read(Manifest.read(project.with_stack(name))).previous for name in draft.manifest.other_stacks
+    ]
     locked = lock_project(plan, context, may_install=change.install)
     if nvcc:
         save_toolkit_choice(project, nvcc)
@@ -292,6 +297,9 @@ def _carry_out(draft: Draft, command: CommandLine) -> Changed:
     _report_repository(plan, command)
     if draft.previous:
         reporter.moves(lock_moves(draft.previous, locked))
+    for other in filter(None, others_before):
+        if moves := lock_moves(other, Locked.read(other.project)):
+            reporter.moves(moves, other_stack=other.project.stack_name)
     reporter.findings([*dict.fromkeys(overrides(locked)), *empty_submodules])
     reporter.locked(project.root)
 

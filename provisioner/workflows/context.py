@@ -77,7 +77,8 @@ class Reporter(Prompter, Protocol):
 
     def built(self, extension: "Extension", outcome: "Built | ProvisionError", log: Path) -> None: ...
 
-    def moves(self, moves: Sequence["Move"]) -> None: ...
+    def moves(self, moves: Sequence["Move"], *, other_stack: str = "") -> None:
+        """Show what moved in the command's own stack, or in the one that `other_stack` names."""
 
     def locked(self, root: Path) -> None: ...
 

@@ -1,6 +1,7 @@
 """provision export: write one kind of export from the lock, and keep it current from then on."""
 
 import logging
+from difflib import get_close_matches
 from pathlib import Path
 
 from provisioner.errors import BadInput
@@ -17,7 +18,13 @@ def export(kind: str) -> tuple[Path, list[str]]:
     """Write an export. Return the project's folder, and the files' paths in it."""
     chosen = kind.strip().lower()
     if chosen not in EXPORTS:
-        raise BadInput(f"{kind!r} is not a kind of export", evidence=f"the kinds are {', '.join(EXPORTS)}")
+        # Singularity is Apptainer's former name.
+        near = get_close_matches(chosen.replace("singularity", "apptainer"), EXPORTS, 1)
+        raise BadInput(
+            f"{kind!r} is not a kind of export",
+            evidence=f"the kinds are {', '.join(EXPORTS)}",
+            fix=f"provision export {near[0]}" if near else "",
+        )
     project = find_project()
     with working_in(project):
         files = write_export(Locked.read(project), chosen)

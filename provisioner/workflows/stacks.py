@@ -1,6 +1,7 @@
 """Choose which of a project's stacks a command works on."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
@@ -40,14 +41,19 @@ def choose_stack(project: Project, asked: str | None, reporter: "Reporter") -> P
 def existing_stack(project: Project, asked: str) -> Project:
     name, names = parse_stack_name(asked), project.stack_names()
     if name not in names:
-        close = get_close_matches(name, names, 1)
+        ways = [f"--stack {close}" for close in get_close_matches(name, names, 1)]
         raise BadInput(
             f"this project has no stack named {name}",
             cause="no-such-stack",
             evidence=f"it has {', '.join(names)}",
-            fix=f"--stack {close[0]}" if close else f"provision create --stack {name}    # to add one",
+            fix="\nor: ".join([*ways, f"provision create --stack {name}    # to add one"]),
         )
     return project.with_stack(name)
+
+
+def looks_misspelt(name: str, names: Sequence[str]) -> bool:
+    """Tell whether a name is so near an existing stack's that it is more likely a slip than a further stack."""
+    return name not in names and bool(get_close_matches(name, names, 1, 0.8))
 
 
 def stacks_for_this_platform(project: Project) -> list[Project]:

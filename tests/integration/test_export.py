@@ -112,6 +112,8 @@ def test_an_export_that_cannot_work_is_refused(user, folder):
     before = committed_files(folder)
     assert "--platform linux-64" in user.provision("export", "docker", cwd=folder, expect=2).stderr
     assert "conda, docker, devcontainer" in user.provision("export", "podman", cwd=folder, expect=2).stderr
+    for typed, kind in (("Singularity", "apptainer"), ("dev-container", "devcontainer"), ("Dockerfile", "docker")):
+        assert f"try: provision export {kind}\n" in user.provision("export", typed, cwd=folder, expect=2).stderr
     assert committed_files(folder) == before
 
 

@@ -111,7 +111,8 @@ def test_the_exports_hold_the_very_wheel_and_follow_a_plain_pixi_add(user, proje
     assert torch.startswith(f"torch @ {user.torch_index}/cu126/torch/torch-2.10.1")
     locked = {entry["name"]: entry for entry in yaml.safe_load((project / "conda-lock.yml").read_text())["package"]}
     assert torch == f"torch @ {locked['torch']['url']}#sha256={locked['torch']['hash']['sha256']}"
-    assert "torch==2.10.1.*" in (project / "Dockerfile").read_text()
+    dockerfile = (project / "Dockerfile").read_text()
+    assert "# torch 2.10.1," in dockerfile and "pixi==0.77.0" in dockerfile
 
     user.pixi("add", "--no-install", "tqdm", cwd=project)
     (fix,) = {finding["fix"] for finding in user.provision("check", "--json", cwd=project, expect=1).json["findings"]}

@@ -125,6 +125,25 @@ def test_a_change_reaches_every_stack_and_moves_none(user, lab, machines):
     assert not list(lab.glob("*.bak"))
 
 
+def test_what_moves_in_another_stack_is_shown(user, lab):
+    user.provision("update", "--stack=cluster", "--torch=2.5", "--no-install", cwd=lab, expect=0)
+    edit(lab / "pixi.toml", 'torch = "2.5"', 'torch = "2.7"')
+    again = shutil.copytree(lab, lab.with_name("again"))
+    shown = user.provision("update", "--with=glm", "--no-install", cwd=lab, expect=0).stdout
+    assert "Moved in cluster" in shown and "if you have any: provision build --stack cluster" in shown
+    result = user.provision("update", "--with=glm", "--no-install", "--json", cwd=again, expect=0).json
+    other = result["other_stacks"]["cluster"]
+    assert ("pytorch", "2.5.1", "2.7.1") in [(each["name"], each["old"], each["new"]) for each in other["moved"]]
+    assert other["rebuild"] and not result["rebuild"]
+
+
+def test_update_adds_a_stack_unless_its_name_looks_misspelt(user, lab):
+    ran = user.provision("update", "--stack=clustr", "--torch=2.5", "--no-install", cwd=lab, expect=2)
+    assert "--stack cluster\n" in ran.stderr and "provision create --stack clustr " in ran.stderr
+    user.provision("update", "--stack=laptop", *NEW, "--no-install", cwd=lab, expect=0)
+    assert list(stored(lab)["stacks"]) == ["cluster", "laptop"]
+
+
 def test_a_tool_goes_to_the_platforms_that_have_it_and_a_stack_that_it_does_not_fit_is_named(user, lab, folder):
     [error] = user.provision("add", "cuda-gdb", "--no-install", "--json", cwd=lab, expect=3).json["findings"]
     assert "CUDA 12.6" in error["summary"] and "update --stack cluster --with cuda-gdb" in error["fix"]
@@ -224,3 +243,17 @@ def test_binaries_stay_apart_and_wheel_builds_for_every_stack(user, lab, machine
     [entry] = json.loads((lab / "compile_commands.json").read_text())
     assert entry["file"] == str(lab / "m.c") and '-DGPUS="7.0"' in entry["arguments"]
     assert "compile_commands" not in git(lab, "status", "--porcelain")
+
+
+@pytest.mark.slow
+def test_wheels_of_one_name_for_different_gpus_get_a_folder_each(user, lab):
+    write_tree(lab, compiled_package("ops"))
+    user.provision("create", "--stack=hopper", *NEW[:2], "--gpu=H100", "--no-install", cwd=lab, expect=0)
+    user.provision("add", "--extension", ".", "--no-install", cwd=lab, expect=0)
+    user.provision("wheel", "--out=../dist", cwd=lab, expect=0)
+    dist = lab.with_name("dist")
+    assert sorted((path.parent.name, path.name.split("-")[1]) for path in dist.rglob("*.whl")) == [
+        ("default", "1.0+cu130torch2.10"),
+        ("dist", "1.0+cu126torch2.7"),
+        ("hopper", "1.0+cu130torch2.10"),
+    ]
