@@ -36,7 +36,7 @@ from provisioner.install.installed import (
 from provisioner.install.repair import cached_copy_is_whole, damaged_packages, damaged_wheels, remove_cut_bytecode
 from provisioner.pixi.failures import failure
 from provisioner.pixi.sources import manifest_logins
-from provisioner.portable.plan import WINDOWS, host_platform, toolkit_choice_file
+from provisioner.portable.plan import WINDOWS, host_platform
 from provisioner.portable.torch_pin import PIN_TORCH
 from provisioner.project.generated import activation_files, read_plans
 from provisioner.project.locked import Locked, in_install_order
@@ -148,7 +148,7 @@ def add_activation(project: Project, prefix: Path) -> None:
     # This release's code, since hook.py is this release's, and the project's copy may be older.
     for name, text in activation_files(read_plans(project)).items():
         write_script(folder / name.removeprefix(f"{FOLDER}/"), text)
-    if (choice := Path(toolkit_choice_file(str(project.root), project.stack_name))).exists():
+    if (choice := Path(project.toolkit_choice)).exists():
         shutil.copyfile(choice, folder / choice.name)
     if not WINDOWS:
         shutil.copyfile(template_path("conda/hook.py"), folder / "hook.py")

@@ -11,7 +11,7 @@ from provisioner.errors import BadInput, MachineLacks
 from provisioner.findings import Finding
 from provisioner.pixi.lock import Lock, read_lock
 from provisioner.pixi.text import LOCK
-from provisioner.portable.plan import Plan, host_platform, toolkit_choice_file
+from provisioner.portable.plan import Plan, host_platform
 from provisioner.project.generated import read_plans
 from provisioner.project.manifest import Manifest
 from provisioner.project.project import Project
@@ -93,7 +93,7 @@ class Locked:
             stack=self.stack(host),
             request=self.settings.request,
             packages=self.lock.packages.get(host, {}),
-            toolkit_choice=toolkit_choice_file(str(self.project.root), self.project.stack_name),
+            toolkit_choice=self.project.toolkit_choice,
         )
 
     def stack(self, platform: str) -> Stack:

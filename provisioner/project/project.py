@@ -9,6 +9,7 @@ from typing import Any
 from provisioner import toml
 from provisioner.errors import BadInput
 from provisioner.pixi.text import DEFAULT_STACK, LOCK, read_text, refuse_merge_markers
+from provisioner.portable.plan import toolkit_choice_file
 from provisioner.project.stacks import feature_of, named_tables
 
 FOLDER = ".provision"
@@ -44,6 +45,11 @@ class Project:
     def stack_state(self) -> Path:
         """The part of `state` that is this stack's alone."""
         return self.state if self.stack_name == DEFAULT_STACK else self.state / "stacks" / self.stack_name
+
+    @property
+    def toolkit_choice(self) -> str:
+        """The file that names this machine's toolkit for the stack."""
+        return toolkit_choice_file(str(self.root), self.stack_name)
 
     @property
     def stack_folder(self) -> str:

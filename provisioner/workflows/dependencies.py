@@ -19,6 +19,7 @@ from provisioner.project.manifest import Manifest
 from provisioner.project.project import Project
 from provisioner.project.requirements import FittedRequirement, read_repository_record
 from provisioner.project.settings import Settings, extension_table, read_extensions, refuse_credential
+from provisioner.project.stacks import for_stack
 from provisioner.repairs import RecordedRepair
 from provisioner.requirements.conda import CondaSolver, no_second_torch, spec_of
 from provisioner.requirements.fetched import pin_extension
@@ -39,7 +40,8 @@ from provisioner.scan.tree import Tree
 from provisioner.sources.client import url_hashes
 from provisioner.sources.extension import Archive, Extension, Folder
 from provisioner.sources.index import is_public
-from provisioner.workflows.change import Change, Changed, update_draft
+from provisioner.workflows.change import Changed, update_draft
+from provisioner.workflows.command_line import Change
 from provisioner.workflows.context import Context, working_in
 from provisioner.workflows.planning import Draft, open_catalog
 
@@ -165,12 +167,12 @@ class _Adding:
         platforms: set[str] = set()
         for locked in self.locked.every_stack():
             for solver in (each for each in self._solvers(name, locked) if each.builds(name)):
-                stack, flag = solver.stack, ["--stack", locked.project.stack_name] * bool(locked.manifest.other_stacks)
+                stack, named = solver.stack, locked.project.stack_name if locked.manifest.other_stacks else ""
                 if not solver.solve([Spec(name)]):
                     versions = f"CUDA {dotted(stack.cuda[:2])} and Python {dotted(stack.python[:2])}"
                     raise NoStack(
                         f"no {name} fits {versions} on {stack.platform}",
-                        fix=process.quote(["provision", "update", *flag, "--with", name]) + "    # may move the stack",
+                        fix=for_stack(f"provision update --with {name}    # may move the stack", named),
                     )
                 platforms.add(stack.platform)
         if not platforms:

@@ -12,7 +12,8 @@ from provisioner.project.project import Project
 from provisioner.repairs import RecordedRepair
 from provisioner.requirements.repository import read_undeclared
 from provisioner.workflows.build import logs_of
-from provisioner.workflows.change import Change, lock_again, parse_entry_points
+from provisioner.workflows.change import lock_again, parse_entry_points
+from provisioner.workflows.command_line import Change
 from provisioner.workflows.context import Context, working_in
 from provisioner.workflows.install import Ready, set_up
 from provisioner.workflows.probing import DryProber

@@ -27,7 +27,7 @@ from provisioner.machine.environment import Environment, existing_environment
 from provisioner.machine.python import find_python
 from provisioner.pixi.runner import get_pixi
 from provisioner.pixi.text import DEFAULT_STACK
-from provisioner.portable.plan import WINDOWS, host_platform, toolkit_choice_file, write_if_changed
+from provisioner.portable.plan import WINDOWS, host_platform, write_if_changed
 from provisioner.project.checking import drift, lock_findings
 from provisioner.project.locked import Locked, host_plan
 from provisioner.project.project import Project, find_project
@@ -181,7 +181,7 @@ def _naming_stack_that_suits(locked: Locked) -> Iterator[None]:
 def save_toolkit_choice(project: Project, nvcc: str) -> None:
     """Keep this machine's choice, which the manifest does not hold."""
     ignore_state(project)
-    write_note(toolkit_choice_file(str(project.root), project.stack_name), os.path.abspath(nvcc))
+    write_note(project.toolkit_choice, os.path.abspath(nvcc))
 
 
 def _with_pixi(

@@ -41,7 +41,7 @@ from provisioner.resolve.request import Request, parse_channel
 from provisioner.resolve.resolver import ChosenStack, resolve
 from provisioner.resolve.search import Channels, Finder, Resolution
 from provisioner.resolve.specs import parse_spec
-from provisioner.rules.cuda import nearest_release, newest_cuda_for, oldest_driver
+from provisioner.rules.cuda import nearest_release, newest_cuda_for
 from provisioner.rules.judge import judge
 from provisioner.rules.stack import PLATFORMS, Need, Stack
 from provisioner.rules.tables import span
@@ -340,8 +340,7 @@ def _driver_cuda() -> Version:
     driver = probe_driver()
     if known := version(os.environ.get("CONDA_OVERRIDE_CUDA", "")) or driver.cuda:
         return known
-    floors = {major: oldest_driver((major,), windows=host_platform() == "win-64") for major in range(11, 30)}
-    return max(((major,) for major, floor in floors.items() if () < floor <= driver.version), default=())
+    return newest_cuda_for(driver.version, windows=host_platform() == "win-64")[:1] if driver.version else ()
 
 
 def _gather_needs(draft: Draft, repository: Repository | None) -> list[Need]:

@@ -113,6 +113,8 @@ def test_the_exports_hold_the_very_wheel_and_follow_a_plain_pixi_add(user, proje
     assert torch == f"torch @ {locked['torch']['url']}#sha256={locked['torch']['hash']['sha256']}"
     dockerfile = (project / "Dockerfile").read_text()
     assert "# torch 2.10.1," in dockerfile and "pixi==0.77.0" in dockerfile
+    # Activation holds pip to that torch.
+    assert dockerfile.count("pip install") == dockerfile.count("activated python -m pip install") == 1
 
     user.pixi("add", "--no-install", "tqdm", cwd=project)
     (fix,) = {finding["fix"] for finding in user.provision("check", "--json", cwd=project, expect=1).json["findings"]}

@@ -12,10 +12,10 @@ from provisioner.pixi.lock import read_lock
 from tests.integration.test_repository import stored
 from tests.support.backend import compiled_package
 from tests.support.building import git
-from tests.support.mirror import Mirror, User, committed_files
+from tests.support.mirror import committed_files
 from tests.support.packages import Record, publish
 from tests.support.packages_wheels import Wheel, publish_setuptools, publish_wheels
-from tests.support.team import append, edit
+from tests.support.team import append, authored, cloned, edit
 from tests.support.trees import write_tree
 
 NEW = ("--cuda=13.0", "--torch-from=conda", "--gpu=RTX 5090")
@@ -40,17 +40,12 @@ def channels(channels, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory, channels, pixi_program):
-    folder, mirror = tmp_path_factory.mktemp("two"), Mirror(channels)
-    author = User(folder / "home", mirror, pixi_program)
-    for flags in (NEW, OLD):
-        author.provision("create", *flags, "--no-install", "project", cwd=folder, expect=0)
-    mirror.stop()
-    return folder / "project"
+    return authored(tmp_path_factory.mktemp("two"), channels, pixi_program, ("create", *NEW), ("create", *OLD))
 
 
 @pytest.fixture
 def lab(made, tmp_path):
-    return shutil.copytree(made, tmp_path / "lab", ignore=shutil.ignore_patterns(".pixi"))
+    return cloned(made, tmp_path / "lab")
 
 
 @pytest.fixture

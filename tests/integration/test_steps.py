@@ -11,7 +11,7 @@ from provisioner.project.locked import Locked
 from provisioner.project.project import find_project
 from provisioner.requirements.repository import read_repository
 from provisioner.workflows.context import Context, working_in
-from provisioner.workflows.change import Change
+from provisioner.workflows.command_line import Change
 from provisioner.workflows.dependencies import draft_with_packages
 from provisioner.workflows.install import set_up
 from provisioner.workflows.planning import open_catalog, plan_project

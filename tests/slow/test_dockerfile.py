@@ -1,6 +1,7 @@
 """The Dockerfile's instructions, carried out in a folder that stands for the image's /opt."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -56,8 +57,12 @@ def test_the_dockerfiles_commands_give_an_environment_with_the_extensions(real_p
         forms = {"RUN": f"sh -c {shlex.quote(rest)}", "WORKDIR": f"cd {rest}"}
         forms |= {"ARG": f"export {rest}", "ENV": f"export {rest}"}
         script.append(forms.get(word, ""))
+    script.append("activated sh -c 'cat $PIP_CONSTRAINT'")
     script.append("activated python -c 'import torch, tiny; print(tiny.__doc__)'; activated printenv CUDAARCHS")
     done = subprocess.run(["sh", "-c", "\n".join(script)], env=variables, capture_output=True, text=True)
     shutil.rmtree(opt)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.splitlines()[-2:] == ["built", "90"]
+    # The image's pip is held to the locked torch.
+    torch = re.search(r"(?m)^# torch (\S+),", text)[1]
+    assert done.stdout.splitlines()[-3].startswith(f"torch=={torch}")

@@ -18,19 +18,29 @@ INSTALL = ("install", "--no-verify")
 PREFIX = Path(".pixi/envs/default")
 
 
-@pytest.fixture(scope="session")
-def origin(tmp_path_factory, channels, pixi_program):
-    folder, mirror = tmp_path_factory.mktemp("origin"), Mirror(channels)
+def authored(folder, channels, pixi_program, *commands):
+    """The project that someone else's commands have locked."""
+    mirror = Mirror(channels)
     author = User(folder / "home", mirror, pixi_program)
-    author.provision(*CREATE, "--no-install", folder / "project", cwd=folder, expect=0)
+    for command in commands:
+        author.provision(*command, "--no-install", folder / "project", cwd=folder, expect=0)
     mirror.stop()
     return folder / "project"
 
 
+def cloned(project, place):
+    """The committed files, at another path."""
+    return shutil.copytree(project, place, ignore=shutil.ignore_patterns(".pixi"))
+
+
+@pytest.fixture(scope="session")
+def origin(tmp_path_factory, channels, pixi_program):
+    return authored(tmp_path_factory.mktemp("origin"), channels, pixi_program, CREATE)
+
+
 @pytest.fixture
 def clone(origin, tmp_path):
-    """The committed files, at another path."""
-    return shutil.copytree(origin, tmp_path / "project", ignore=shutil.ignore_patterns(".pixi"))
+    return cloned(origin, tmp_path / "project")
 
 
 @pytest.fixture

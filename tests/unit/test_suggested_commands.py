@@ -11,7 +11,7 @@ from provisioner.cli.commands.project import change_of, context_of
 from provisioner.cli.options import StackOptions, with_options
 from provisioner.project.stacks import for_stack
 from provisioner.resolve.request import Request
-from provisioner.workflows.change import CommandLine, merge_request
+from provisioner.workflows.command_line import CommandLine, merge_request
 
 STORED = Request(cuda=(12, 9), torch=(2, 10), platforms=("linux-64",), packages=("glm",))
 FLAGS = [

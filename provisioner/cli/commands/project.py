@@ -26,7 +26,8 @@ from provisioner.errors import BadInput
 if TYPE_CHECKING:
     from provisioner.project.editing import Kind
     from provisioner.project.project import Project
-    from provisioner.workflows.change import Change, Changed
+    from provisioner.workflows.change import Changed
+    from provisioner.workflows.command_line import Change
     from provisioner.workflows.context import Context
 
 Pypi = Annotated[bool, Option("--pypi", help="PyPI packages.")]
@@ -112,7 +113,7 @@ def add_command(
       provision add --extension ./ops
     """
     from provisioner.project.project import find_project
-    from provisioner.workflows.change import Change
+    from provisioner.workflows.command_line import Change
     from provisioner.workflows.dependencies import add, add_extensions
 
     output.start(options.as_json, options.verbose)
@@ -154,7 +155,7 @@ def remove_command(
       provision remove tqdm
     """
     from provisioner.project.project import find_project
-    from provisioner.workflows.change import Change
+    from provisioner.workflows.command_line import Change
     from provisioner.workflows.dependencies import remove
 
     output.start(options.as_json, options.verbose)
@@ -274,7 +275,7 @@ def list_command(
 
 
 def change_of(options: StackOptions) -> "Change":
-    from provisioner.workflows.change import Change
+    from provisioner.workflows.command_line import Change
 
     changes = parse_changes(options)
     if options.build and options.no_install:
