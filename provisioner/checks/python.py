@@ -11,10 +11,11 @@ from provisioner.machine.probe import crash_summary
 from provisioner.machine.python import Python, installed_packages
 from provisioner.repairs import FixPython, InstallTorch, RepairableFinding, with_repair
 from provisioner.rules import architectures
-from provisioner.rules.judge import fitting_wheel
+from provisioner.rules.judge import OLDEST_SUGGESTED, fitting_wheel
 from provisioner.rules.stack import COMPANIONS, Gpu, Stack
 from provisioner.rules.tables import causes
 from provisioner.rules.torch import torch_has_cuda
+from provisioner.rules.versions import Version
 
 _REINSTALL = "reinstall torch, from one source, in a fresh environment"
 _WITHOUT_TORCH = "name a Python that has torch with --python, or make a project with `provision create`"
@@ -55,11 +56,11 @@ def _check_torch_has_cuda(python: Python) -> Iterator[Finding]:
     yield from torch_has_cuda(python.stack)
 
 
-def torch_to_install(python: Python, stack: Stack) -> InstallTorch | None:
+def torch_to_install(python: Python, stack: Stack, oldest: Version = OLDEST_SUGGESTED) -> InstallTorch | None:
     """Return the repair that installs the nearest torch that suits the stack's GPUs and driver, if one is known."""
     from provisioner.sources.index import pytorch_index  # It loads the index's client.
 
-    wheel = fitting_wheel(stack)
+    wheel = fitting_wheel(stack, oldest)
     if not wheel:
         return None
     installed = installed_packages(python)

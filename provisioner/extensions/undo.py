@@ -10,6 +10,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from provisioner.extensions import editable
+from provisioner.scan.tree import Tree
 from provisioner.state import draft_folder, remove_tree
 
 
@@ -57,6 +58,7 @@ class Checkpoint:
         # `setup.py develop` and `setup.py install` keep their places in these.
         self._backups = {"": Backup(site, folder, "-", [*site.glob("easy-install.pth"), *site.glob("*.egg-link")])}
         self._entries = {site: set(site.iterdir())}
+        self._binaries: dict[Path, set[Path]] = {}
 
     def keep(self, name: str, others: Iterable[Path] = ()) -> None:
         """Call it before a package is changed."""
@@ -65,7 +67,14 @@ class Checkpoint:
             for folder in self._backups[name].folders - self._entries.keys():
                 self._entries[folder] = set(folder.iterdir())
 
+    def keep_binaries(self, sources: Path) -> None:
+        """Call it before an editable build, which puts binaries among the user's sources."""
+        self.keep(f"-{sources}", self._binaries.setdefault(sources, _binaries_in(sources)))
+
     def restore(self) -> None:
+        for sources, before in self._binaries.items():
+            for new in _binaries_in(sources) - before:
+                new.unlink()
         # These go first, since they may have overwritten another package's files.
         for name in _names_in(self._site) - self._before:
             _remove(_files_of(self._site, name), self._site)
@@ -97,6 +106,10 @@ def _link_or_copy(file: Path, copy: Path) -> bool:
             return True
     shutil.copy2(file, copy)
     return False
+
+
+def _binaries_in(sources: Path) -> set[Path]:
+    return {sources / path for path in Tree(sources, warn=False).files_ending((".so", ".pyd"))}
 
 
 def _names_in(site: Path) -> set[str]:

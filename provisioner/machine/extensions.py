@@ -74,13 +74,15 @@ def describe_extension(name: str, installed: Installation, python: Python) -> In
     is_linked = any(links_to_torch(path) for path in members if path.is_file())
     if not (is_known or is_linked or (origin and "://" not in origin)):
         return None
+    # A wheel for every Python may also hold an optional module for one of them.
+    is_for_all = "-abi3-" in (package.read_text("WHEEL") or "")
     is_read = is_linked or bool(row and row.kernels)
     return InstalledExtension(
         name=name,
         version=package.version,
         modules=[module for module in modules if module.isidentifier()],
         binaries={path: read_binary(path, members[path]) for path in fitting if is_read},
-        other_python=f"3.{max(tags.values())}" if tags and own and own not in tags.values() else "",
+        other_python=f"3.{max(tags.values())}" if tags and own and own not in tags.values() and not is_for_all else "",
         origin=origin,
         editable=editable,
         from_index=not origin and (package.read_text("INSTALLER") or "").strip() in ("pip", "uv"),

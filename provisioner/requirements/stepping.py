@@ -1,17 +1,23 @@
-"""Find the newest release of a package with which a fault goes away. Nothing is installed or locked meanwhile."""
+"""Find a release of a package with which a fault goes away. Nothing is installed or locked meanwhile."""
 
 import logging
+import tempfile
 import zipfile
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from provisioner.errors import ProvisionError
 from provisioner.extensions.requirements import allows_installed
 from provisioner.requirements.pypi import IndexFitter
+from provisioner.requirements.uv import Unresolved, Uv
+from provisioner.rules.known_packages import is_misleading
 from provisioner.rules.requirement_syntax import parse_release, select_for_platform
 from provisioner.rules.stack import Stack
 from provisioner.sources.index import File
@@ -21,8 +27,11 @@ log = logging.getLogger(__name__)
 Works = Callable[[Sequence[Path]], bool]
 """Tells whether a fault is gone with these folders first on sys.path."""
 
+Moves = dict[str, File]
+"""A release of one package, and then those of the others that have to change with it."""
+
 _MOST_STEPS = 9
-_MOST_COMPANIONS = 12
+_MOST_RESOLUTIONS = 5
 _LARGEST_BYTES = 300_000_000
 
 
@@ -49,37 +58,43 @@ class Stepper:
     index: IndexFitter
     stack: Stack
     installed: Mapping[str, str]
+    requirements_of: Callable[[str], Sequence[Requirement]]
+    """Of an installed package."""
     fixed: Collection[str]
     """The packages that must not move."""
     scratch: Path
     _unpacked: dict[str, Path] = field(default_factory=dict)
+    _tried: dict[str, Moves] = field(default_factory=dict)
 
-    def step_back(self, name: str, limits: str, date: datetime | None, works: Works) -> str:
-        """Return that release, or "". `date` gives the first guess."""
+    def step_back(self, name: str, limits: str, date: datetime | None, works: Works) -> Moves:
+        """Find the newest earlier release that works. `date` gives the first guess."""
         current = parse_release(self.installed[name])
         older = [file for file in self._releases(name, limits) if current and file.release < current]
-        dated = (at for at, file in enumerate(older) if date and file.uploaded and file.uploaded <= date)
-        found = newest_that_works(len(older), next(dated, 0), lambda at: self._try(name, older[at], works))
-        return "" if found is None else str(older[found].release)
+        return self._search(name, older, _as_of(date, older), works)
 
-    def newest_if_it_works(self, name: str, limits: str, works: Works) -> str:
+    def step_forward(self, name: str, date: datetime | None, works: Works, *, search: bool) -> Moves:
+        """Try the later release that was current at `date`, and the newest. With `search`, those between as well."""
         current = parse_release(self.installed[name])
-        newer = [file for file in self._releases(name, limits)[:1] if current and file.release > current]
-        return str(newer[0].release) if newer and self._try(name, newer[0], works) else ""
+        newer = [file for file in self._releases(name, "") if current and file.release > current]
+        likely = (newer[at] for at in (_as_of(date, newer), 0) if newer)
+        found = next(filter(None, (self._try(name, file, works) for file in likely)), {})
+        return found or (self._search(name, newer, 0, works) if search else {})
 
-    def _try(self, name: str, file: File, works: Works) -> bool:
-        log.info("trying %s %s", name, file.release)
-        try:
-            files = self._with_companions(name, file)
-            return bool(files) and works(list(map(self._unpack, files)))
-        except (ProvisionError, zipfile.BadZipFile) as error:
-            log.debug("%s", error)
-            return False
+    def _search(self, name: str, files: Sequence[File], guess: int, works: Works) -> Moves:
+        found = newest_that_works(len(files), guess, lambda at: bool(self._try(name, files[at], works)))
+        return {} if found is None else self._try(name, files[found], works)
 
-    def uploaded(self, name: str) -> datetime | None:
-        """Return when an installed package was published."""
-        release = parse_release(self.installed.get(name, ""))
-        return next((file.uploaded for file in self.index.client.files(name) if file.release == release), None)
+    def _try(self, name: str, file: File, works: Works) -> Moves:
+        if file.url not in self._tried:
+            log.info("trying %s %s", name, file.release)
+            self._tried[file.url] = {}
+            try:
+                moves = self._moves(name, file)
+                if (folders := self._unpack_all(list(moves.values()))) and works(folders):
+                    self._tried[file.url] = moves
+            except (ProvisionError, Unresolved, zipfile.BadZipFile) as error:
+                log.debug("%s", error)
+        return self._tried[file.url]
 
     def _releases(self, name: str, limits: str) -> list[File]:
         """List one wheel of each release, the newest first."""
@@ -87,30 +102,88 @@ class Stepper:
         by_release = {file.release: file for file in wheels if not file.release.is_prerelease}
         return [by_release[release] for release in sorted(by_release, reverse=True)]
 
-    def _with_companions(self, name: str, file: File) -> list[File]:
-        """Add the wheels that a release needs in place of what is installed. Return none if that cannot be."""
-        chosen = {name: file}
-        pending = [file]
-        for each in pending:
-            for needed in select_for_platform(
-                self.index.client.requirements(each) or (), self.stack.platform, self.stack.python
-            ):
-                other = canonicalize_name(needed.name)
-                if other in chosen or (other in self.installed and allows_installed(needed, self.installed[other])):
-                    continue
-                if other in self.fixed or len(chosen) > _MOST_COMPANIONS:
-                    return []
-                # One with no wheel may not be needed for the import.
-                for newest in self._releases(other, str(needed.specifier))[:1]:
-                    pending.append(chosen.setdefault(other, newest))
-        return [] if sum(self.index.client.size(each.url) for each in pending) > _LARGEST_BYTES else pending
+    def _moves(self, name: str, file: File) -> Moves:
+        """Meet a release's requirements, and keep every requirement that is met now. Raise if that cannot be."""
+        needs = select_for_platform(self.index.client.requirements(file) or (), self.stack.platform, self.stack.python)
+        changed, asked = {name: str(file.release)}, [name, *map(_bare, needs)]
+        given = {other: each for other, each in self._versions.items() if other in self.fixed} | changed
+        others = {
+            other: (each, list(map(_bare, self._met[other])))
+            for other, each in self._versions.items()
+            if other not in given
+        }
+        limits = [_bare(each, extras=False) for other in given.keys() - {name} for each in self._met[other]]
+        is_settled = all(self._is_met(each, self.installed) for each in needs)
+        for _ in range(_MOST_RESOLUTIONS):
+            broken = [
+                other
+                for other in self._met.keys() - changed.keys()
+                if not all(self._is_met(each, {**self.installed, **changed}) for each in self._met[other])
+            ]
+            if is_settled and not broken:
+                return {name: file} | self._wheels_of({other: changed[other] for other in changed if other != name})
+            asked += sorted(broken)
+            picked = self._uv.resolve_near(asked, self.stack, self.index.glibc, given, others, limits)
+            changed = {other: each for other, each in picked.items() if each != self._versions.get(other)}
+            changed, is_settled = changed | {name: str(file.release)}, True
+        raise Unresolved(f"too many packages would have to move with {name} {file.release}")
+
+    def _wheels_of(self, releases: Mapping[str, str]) -> Moves:
+        moves = {}
+        for name, release in releases.items():
+            wheels = self.index.wheels(name, f"=={release}", self.stack.platform, self.stack.python)
+            # A new package that has only sources may not be needed for the import.
+            is_absent = not wheels and (name in self.installed or self.index.has_compiled_wheels(name))
+            if is_absent or is_misleading(name):
+                raise Unresolved(f"there is no wheel of {name} {release} to try")
+            moves |= {name: wheels[-1]} if wheels else {}
+        return moves
+
+    @staticmethod
+    def _is_met(needed: Requirement, versions: Mapping[str, str]) -> bool:
+        present = versions.get(canonicalize_name(needed.name))
+        return present is not None and allows_installed(needed, present)
+
+    @cached_property
+    def _versions(self) -> dict[str, str]:
+        parsed = ((name, parse_release(each)) for name, each in self.installed.items() if name != "python")
+        return {name: release.public for name, release in parsed if release}
+
+    @cached_property
+    def _met(self) -> dict[str, list[Requirement]]:
+        """What each installed package requires and has. A conflict that is there already is not the search's to end."""
+        return {
+            name: [each for each in self.requirements_of(name) if not each.url and self._is_met(each, self._versions)]
+            for name in self._versions
+        }
+
+    @cached_property
+    def _uv(self) -> Uv:
+        return Uv(index=self.index.client, scratch=self.scratch)
+
+    def _unpack_all(self, files: Sequence[File]) -> list[Path]:
+        """Return a folder for each wheel, or none if they are too large."""
+        with ThreadPoolExecutor(4) as pool:
+            is_small = sum(pool.map(self.index.client.size, (each.url for each in files))) <= _LARGEST_BYTES
+            return list(pool.map(self._unpack, files)) if is_small else []
 
     def _unpack(self, file: File) -> Path:
         if file.url not in self._unpacked:
-            folder, wheel = self.scratch / str(len(self._unpacked)), self.scratch / "download.whl"
-            with wheel.open("wb") as stream:
+            folder = tempfile.mkdtemp(dir=self.scratch)
+            with tempfile.TemporaryFile(dir=self.scratch) as stream:
                 self.index.client.transport.copy(file.url, file.stated_hashes, stream)
-            with zipfile.ZipFile(wheel) as archive:
-                archive.extractall(folder)
-            self._unpacked[file.url] = folder
+                with zipfile.ZipFile(stream) as archive:
+                    archive.extractall(folder)
+            self._unpacked[file.url] = Path(folder)
         return self._unpacked[file.url]
+
+
+def _as_of(date: datetime | None, files: Sequence[File]) -> int:
+    """Return the position of the newest release that there was at a date, or else 0."""
+    return next((at for at, file in enumerate(files) if date and file.uploaded and file.uploaded <= date), 0)
+
+
+def _bare(needed: Requirement, *, extras: bool = True) -> str:
+    """Write a requirement with no marker, URL or local version, which `allows_installed` passes over too."""
+    options = f"[{','.join(sorted(needed.extras))}]" if extras and needed.extras else ""
+    return needed.name + options + ",".join(str(clause).partition("+")[0] for clause in needed.specifier)

@@ -16,6 +16,7 @@ from packaging.utils import canonicalize_name
 
 from provisioner import process, toml
 from provisioner.folders import user_cache
+from provisioner.requirements.uv_errors import parse_lock_failure
 from provisioner.rules.requirement_syntax import full_python_version
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import Version
@@ -61,23 +62,8 @@ class Uv:
         no_build: Sequence[str],
     ) -> dict[str, Picked]:
         """Raise Unresolved if they conflict. `given` are the versions that come from elsewhere, such as conda's."""
-        settings = [{"name": name, "requires-dist": list(needs)} for name, needs in self.metadata.items()]
-        files = {
-            "uv.toml": tomlkit.dumps({"dependency-metadata": settings, "index": self._indexes()}),
-            "wanted.txt": "\n".join(requirements),
-            "given.txt": "\n".join(
-                f"{name} @ {self._placeholder(name, each).as_uri()}" for name, each in given.items()
-            ),
-        }
-        for name, text in files.items():
-            (self.scratch / name).write_text(text, encoding="utf-8")
-        self._command = [
-            *("pip", "compile", "wanted.txt", "--constraints", "given.txt", "--config-file", "uv.toml", "--no-header"),
-            *("--python", str(self._python), "--no-build-isolation", "--python-platform", _target(stack, glibc)),
-            *("--python-version", full_python_version(stack.python[:2]), "--color", "never", "--no-progress"),
-            *(["--exclude-newer", self.index.before.isoformat()] if self.index.before else []),
-            *(word for name in no_build for word in ("--only-binary", name)),
-        ]
+        self._prepare(requirements, stack, glibc, given)
+        self._command += [word for name in no_build for word in ("--only-binary", name)]
         self._annotated = ""
         self._run("--format", "pylock.toml", "--output-file", "pylock.toml")
         packages = toml.loads((self.scratch / "pylock.toml").read_text(encoding="utf-8")).get("packages", [])
@@ -87,6 +73,58 @@ class Uv:
             for each in packages
         }
         return self.last
+
+    def resolve_near(
+        self,
+        requirements: Sequence[str],
+        stack: Stack,
+        glibc: Version,
+        given: Mapping[str, str],
+        installed: Mapping[str, tuple[str, Sequence[str]]],
+        limits: Sequence[str],
+    ) -> dict[str, str]:
+        """Return versions, keeping what is installed where that can be. `installed` has its versions and requirements."""
+        pins = self.scratch / "pins.txt"
+        while True:
+            self._prepare(requirements, stack, glibc, given, installed, limits)
+            # uv prefers the versions that its output file already has.
+            pins.write_text("\n".join(f"{name}=={each}" for name, (each, _) in installed.items()), encoding="utf-8")
+            try:
+                self._run("--no-annotate", "--output-file", pins.name)
+                return dict(re.findall(r"(?m)^([\w.-]+)==(\S+)", pins.read_text(encoding="utf-8")))
+            except Unresolved as error:
+                unbuilt = parse_lock_failure(str(error)).unbuilt
+                if not unbuilt or unbuilt[0] in self.metadata:
+                    raise
+                self.metadata[unbuilt[0]] = []
+
+    def _prepare(
+        self,
+        requirements: Sequence[str],
+        stack: Stack,
+        glibc: Version,
+        given: Mapping[str, str],
+        installed: Mapping[str, tuple[str, Sequence[str]]] = {},
+        limits: Sequence[str] = (),
+    ) -> None:
+        settings = [{"name": name, "requires-dist": list(needs)} for name, needs in self.metadata.items()]
+        settings += [
+            {"name": name, "version": each, "requires-dist": list(needs)} for name, (each, needs) in installed.items()
+        ]
+        placeholders = (f"{name} @ {self._placeholder(name, each).as_uri()}" for name, each in given.items())
+        files = {
+            "uv.toml": tomlkit.dumps({"dependency-metadata": settings, "index": self._indexes()}),
+            "wanted.txt": "\n".join(requirements),
+            "given.txt": "\n".join([*placeholders, *limits]),
+        }
+        for name, text in files.items():
+            (self.scratch / name).write_text(text, encoding="utf-8")
+        self._command = [
+            *("pip", "compile", "wanted.txt", "--constraints", "given.txt", "--config-file", "uv.toml", "--no-header"),
+            *("--python", str(self._python), "--no-build-isolation", "--python-platform", _target(stack, glibc)),
+            *("--python-version", full_python_version(stack.python[:2]), "--color", "never", "--no-progress"),
+            *(["--exclude-newer", self.index.before.isoformat()] if self.index.before else []),
+        ]
 
     def parents(self, name: str) -> list[str]:
         """Name the packages of the last resolution that require one."""

@@ -7,7 +7,7 @@ from provisioner.rules import architectures, cuda, msvc, torch
 from provisioner.rules.stack import Stack
 from provisioner.rules.versions import Version
 
-_OLDEST_SUGGESTED = (2, 4)
+OLDEST_SUGGESTED = (2, 4)
 _RULES = (
     torch.torch_has_cuda,
     cuda.torch_matches_nvcc,
@@ -36,10 +36,10 @@ class SuggestedWheel:
     """Otherwise only PyTorch's own index has it."""
 
 
-def fitting_wheel(stack: Stack) -> SuggestedWheel | None:
+def fitting_wheel(stack: Stack, oldest: Version = OLDEST_SUGGESTED) -> SuggestedWheel | None:
     """Choose a wheel that suits the Python, GPUs and driver: of the stack's own torch, or else the newest."""
     machine = replace(stack, torch_origin="wheel", torch_cpu_only=False, torch_architectures=())
-    by_minor = {known.torch[:2]: known for known in torch.known_wheels() if known.torch >= _OLDEST_SUGGESTED}
+    by_minor = {known.torch[:2]: known for known in torch.known_wheels() if known.torch >= oldest}
     offered = [
         SuggestedWheel(
             torch=stack.torch[:3] if stack.torch[:2] == minor else minor,

@@ -10,6 +10,8 @@ from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 from provisioner import process
 from provisioner.machine.faults import Cause, Fault
 from provisioner.machine.installation import Installation
@@ -18,7 +20,7 @@ from provisioner.repairs import RecordedRepair
 from provisioner.requirements.pypi import IndexFitter
 from provisioner.requirements.stepping import Stepper, Works
 from provisioner.rules.removed_python import RemovedName, removed_name, removed_names
-from provisioner.rules.requirement_syntax import name_in
+from provisioner.rules.requirement_syntax import name_in, parse_release, parse_requirements, select_for_platform
 from provisioner.rules.stack import Stack
 from provisioner.scan.source import SourceFile
 from provisioner.scan.uses import removed_uses
@@ -92,7 +94,7 @@ class Diagnosis(ABC):
         holds: dict[str, tuple[RecordedRepair, str]] = {}
         for start, fault in self.probed.first_faults():
             is_settled = self._direct_repair(fault.real) or self._restorable(fault.real)
-            if not is_settled and (hold := self._hold(start, fault)):
+            for hold in () if is_settled else self._step(start, fault):
                 holds.setdefault(name_in(hold.target), (hold, fault.real.text))
         found |= holds
         return dict(found.values())
@@ -114,7 +116,7 @@ class Diagnosis(ABC):
         repair = self._provide(cause.missing, f"{place or 'a dependency'} imports {cause.missing}")
         return repair if repair and self._is_new(repair) else None
 
-    def _hold(self, start: Start, fault: Fault) -> RecordedRepair | None:
+    def _step(self, start: Start, fault: Fault) -> list[RecordedRepair]:
         cause = fault.real
         files = [cause.owner] if cause.absent else cause.quoted_files
         files += [] if cause.missing and not cause.owner else [frame.file for frame in reversed(cause.frames)]
@@ -124,29 +126,36 @@ class Diagnosis(ABC):
         suspects = [name for name in owners if name not in self._fixed][:_MOST_SUSPECTS]
         suspects = [name for name in suspects if (name, cause.text) not in self.searched]
         if not suspects or self.context.offline:
-            return None
+            return []
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             stepper = Stepper(
                 index=self._index,
                 stack=self._stack,
                 installed=self._installed.versions,
+                requirements_of=self.requirements_of,
                 fixed=self._fixed,
                 scratch=Path(scratch),
             )
             for name in suspects:
                 users = owners[owners.index(name) + 1 :]
-                date = (stepper.uploaded(users[0]) if users else None) or self._last_commit()
+                date = (self._published(users[0]) if users else None) or self._last_commit()
                 trial = self._narrowed(start, cause, name)
-                repair = self._search(stepper, name, date, partial(self._works, trial, cause))
+                repairs = self._search(stepper, name, date, partial(self._works, trial, cause, name))
                 why = f"with {self._installed.versions[name]}, {self.probed.prober.place_of(cause)} raises {cause.text}"
-                if repair and self._is_new(repair):
-                    return replace(repair, why=why[:240])
+                if repairs and self._is_new(repairs[0]):
+                    return [replace(repairs[0], why=why[:240]), *repairs[1:]]
                 self.searched.add((name, cause.text))
-        return None
+        return []
 
-    def _search(self, stepper: Stepper, name: str, date: datetime | None, works: Works) -> RecordedRepair | None:
-        release = stepper.step_back(name, self._limits(name), date, works)
-        return RecordedRepair(action="hold", target=f"{name}<={release}") if release else None
+    def _search(self, stepper: Stepper, name: str, date: datetime | None, works: Works) -> list[RecordedRepair]:
+        """Return the repair for one package. Locking moves the others that have to follow it."""
+        moves = stepper.step_back(name, self._limits(name), date, works)
+        return [RecordedRepair(action="hold", target=f"{name}<={moves[name].release}")] if moves else []
+
+    def requirements_of(self, name: str, extras: Sequence[str] = ()) -> list[Requirement]:
+        package, stack = self._installed.distributions.get(name), self._stack
+        stated = parse_requirements(package.requires or ()) if package else []
+        return select_for_platform(stated, stack.platform, stack.python, extras)
 
     def _narrowed(self, start: Start, cause: Cause, suspect: str) -> Start:
         """Return the least that shows a fault: a name's import, a dependency's import, or else the entry point."""
@@ -159,16 +168,23 @@ class Diagnosis(ABC):
         steps = [{"code": code, "line": 0, "needed": True}] if code else start.steps
         return replace(start, steps=steps, hints=(), builders=(), file="<trial>" if code else start.file)
 
-    def _works(self, trial: Start, cause: Cause, folders: Sequence[Path]) -> bool:
+    def _works(self, trial: Start, cause: Cause, suspect: str, folders: Sequence[Path]) -> bool:
         """Tell whether the fault is gone. What fails next may be a fault of its own, if another repair is known."""
         started = self.probed.prober.run(replace(trial, path=[*map(str, folders), *trial.path]))
         tried = tuple(map(str, folders))
+        # Another fault that comes first hides whether a name is there.
+        name = cause.absent.rpartition(".")[2] if self._installed.owner_of(cause.owner) == suspect else ""
         return all(
             fault.lacks
-            or self._direct_repair(fault.real)
+            or (self._direct_repair(fault.real) and _mentions(folders[0], name))
             or (trial.file != "<trial>" and not _is_alike(fault.real, cause) and not _touches(fault.real, tried))
             for fault in started.faults
         )
+
+    def _published(self, name: str) -> datetime | None:
+        """Return when an installed package was."""
+        release = parse_release(self._installed.versions.get(name, "").partition("+")[0])
+        return next((file.uploaded for file in self._index.client.files(name) if file.release == release), None)
 
     def _last_commit(self) -> datetime | None:
         result = process.run(["git", "log", "-1", "--format=%ct"], cwd=self.probed.prober.root, timeout=30)
@@ -207,3 +223,10 @@ def _is_alike(cause: Cause, other: Cause) -> bool:
 
 def _touches(cause: Cause, folders: tuple[str, ...]) -> bool:
     return any(file.startswith(folders) for file in (cause.owner, *(frame.file for frame in cause.frames)))
+
+
+def _mentions(folder: Path, name: str) -> bool:
+    files = folder.rglob("*.py")
+    return not name or any(
+        name in (file.stem, file.parent.name) or name.encode() in file.read_bytes() for file in files
+    )

@@ -74,6 +74,9 @@ class _Fix:
         repairs = list(first.repairs()) if not faults else self._following(first, torch)
         if not (faults or repairs) and "torch" in before.broken:
             faults, torch = first.findings()[:1], torch_to_install(before.python, before.stack)
+        is_torchs_fault = bool(torch)
+        if not (faults or repairs) and (torch := first.earlier_torch()):
+            faults, repairs = first.findings()[:1], self._following(first, torch)
         plan = [*([_as_repair(torch, faults[0])] if torch else []), *repairs]
         if not plan or (faults and not torch):
             return self._conclude(first, faults)
@@ -86,7 +89,7 @@ class _Fix:
         try:
             with undoing_on_failure(Path(before.python.site)) as checkpoint:
                 last = self._mend(first, checkpoint, torch, repairs)
-                self._require_gain(before, last, replaced_torch=bool(torch))
+                self._require_gain(before, last, replaced_torch=is_torchs_fault)
         except BaseException:
             log.warning("every change was undone, so %s is as it was", self.executable)
             self.context.reporter.repaired([])
@@ -97,20 +100,21 @@ class _Fix:
         self, now: PythonDiagnosis, checkpoint: Checkpoint, torch: InstallTorch | None, repairs: list[RecordedRepair]
     ) -> PythonDiagnosis:
         mender = partial(Mender, checkpoint=checkpoint, request=self.request)
-        if torch:
-            mender(diagnosis=now).install_torch(torch.version, torch.cuda, torch.names, on_pytorch=bool(torch.index))
-            self.made.append(_as_repair(torch, None))
-            now = self._diagnose()
-            repairs = list(now.repairs())
         for _ in range(MOST_ROUNDS):
-            if not repairs:
-                break
-            if self.made:
-                self.context.reporter.proposed(repairs)
-            mender(diagnosis=now).make(repairs)
-            self.made += repairs
+            if torch:
+                on_pytorch = bool(torch.index)
+                mender(diagnosis=now).install_torch(torch.version, torch.cuda, torch.names, on_pytorch=on_pytorch)
+            else:
+                mender(diagnosis=now).make(repairs)
+            self.made += [_as_repair(torch, None)] if torch else repairs
             now = self._diagnose()
             repairs = list(now.repairs())
+            torch = None if repairs or any(each.action == "install" for each in self.made) else now.earlier_torch()
+            if not (torch or repairs):
+                break
+            self.context.reporter.proposed([_as_repair(torch, now.findings()[0])] if torch else repairs)
+            if torch and not self._is_agreed(torch, []):
+                break
         return now
 
     def _require_gain(self, before: Examined, last: PythonDiagnosis, *, replaced_torch: bool) -> None:

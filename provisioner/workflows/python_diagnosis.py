@@ -4,16 +4,16 @@ import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
-from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from provisioner.checks.extensions import NAMESAKE, lacks_headers_for_triton, misfits
+from provisioner.checks.python import torch_to_install
 from provisioner.extensions.prebuilt_install import LOADER_ERROR
 from provisioner.extensions.requirements import allows_installed
 from provisioner.findings import Finding
@@ -24,24 +24,33 @@ from provisioner.machine.faults import Cause
 from provisioner.machine.installation import Installation
 from provisioner.machine.python import Python
 from provisioner.process import quote
-from provisioner.repairs import RecordedRepair
+from provisioner.repairs import InstallTorch, RecordedRepair
 from provisioner.requirements.pypi import IndexFitter
 from provisioner.requirements.stepping import Stepper, Works
 from provisioner.requirements.undeclared import Undeclared, undeclared_in
 from provisioner.rules.binary_fit import Misfit
 from provisioner.rules.known_packages import is_ever_standard, known_packages
 from provisioner.rules.removed_python import RemovedName, removed_name
-from provisioner.rules.requirement_syntax import parse_release, parse_requirements, select_for_platform
+from provisioner.rules.requirement_syntax import parse_release
 from provisioner.rules.stack import COMPANIONS, Stack, is_stack_package
+from provisioner.rules.versions import dotted
 from provisioner.scan.package import Package
 from provisioner.sources.client import IndexClient
-from provisioner.sources.index import local_path
+from provisioner.sources.index import File, local_path
 from provisioner.workflows.diagnosis import Diagnosis
 from provisioner.workflows.probing import Probed, Prober
 
 HEADERS = "Python's headers"
 _CUDA_LIBRARY = re.compile(r"lib(?:cu|nv|nccl|torch|c10)")
-_OF_SETUPTOOLS = {"pkg_resources": "setuptools<82", "distutils": "setuptools", "setuptools": "setuptools"}
+_FOR_ANOTHER_TORCH = ("binary-torch-mismatch", "binary-cuda-runtime-mismatch", "cxx11-abi-mismatch")
+_SAME_DAY = timedelta(days=1)
+_OF_A_DESKTOP = re.compile(r"lib(?:GL|glib|gthread|xcb|X11|Xext|SM|ICE)\b")
+# What Python no longer brings. "What's New in Python 3.13" names the packages that carry its modules on.
+_ONCE_BROUGHT = {
+    **{"pkg_resources": "setuptools<82", "distutils": "setuptools", "setuptools": "setuptools"},
+    **{"audioop": "audioop-lts", "cgi": "legacy-cgi"},
+    **{module: f"standard-{module}" for module in ("aifc", "imghdr", "pipes", "sndhdr", "sunau")},
+}
 _STALE_BINARY = re.compile(
     rf"{LOADER_ERROR.pattern}|operator \S+ does not exist|libcu\w+\.so\.[0-9]+|compiled with different"
 )
@@ -122,6 +131,30 @@ class PythonDiagnosis(Diagnosis):
         plain = {each.key: each for each in reversed(found) if each and self._is_new(each)}
         return dict.fromkeys(reversed(plain.values()), "") or super().repairs()
 
+    def earlier_torch(self) -> InstallTorch | None:
+        """Return the torch that a broken package was written for. It is the last resort, where no release of it fits."""
+        misfits = self.examined.misfits
+        names = [name for name, misfit in misfits.items() if misfit.cause in _FOR_ANOTHER_TORCH]
+        for cause in (fault.real for _, fault in self.probed.first_faults()):
+            if cause.absent.partition(".")[0] in ("torch", *COMPANIONS) and cause.owner:
+                names += [name for name in self._owners(cause) if not is_stack_package(name, "pypi")][:1]
+        date = self._published(names[0]) if names and not self.context.offline else None
+        if not date:
+            return None
+        limits = [
+            needed
+            for name in self._installed.distributions.keys() - {*COMPANIONS, *self.examined.extensions} | {names[0]}
+            for needed in self.requirements_of(name)
+            if needed.name == "torch" and (name == names[0] or allows_installed(needed, dotted(self._stack.torch)))
+        ]
+        files = (file for file in self.client.files("torch") if file.uploaded and file.uploaded <= date + _SAME_DAY)
+        allowed = (file.release for file in files if all(allows_installed(each, str(file.release)) for each in limits))
+        release = max((each.release for each in allowed if not each.is_prerelease), default=())
+        if not release or release[:2] >= self._stack.torch[:2]:
+            return None
+        torch = torch_to_install(self.examined.python, replace(self._stack, torch=release), release[:2])
+        return torch if torch and torch.version == release else None
+
     def findings(self) -> list[Finding]:
         """Describe what is broken, with what a person can do where no repair is known."""
         found = []
@@ -175,7 +208,7 @@ class PythonDiagnosis(Diagnosis):
         release = parse_release(extension.version)
         if not release:
             return []
-        exact, limits = f"{name}=={release.public}", self._limits(row.name if row else name, extras=True)
+        exact, limits = f"{name}=={release.public}", self._asked_of(row.name if row else name)
         if row:
             is_other = name != row.name or getattr(self.examined.misfits.get(name), "cause", "") == NAMESAKE
             series = f"{name}<{release.major + 1}" if release.major else f"{name}<0.{release.minor + 1}"
@@ -184,11 +217,20 @@ class PythonDiagnosis(Diagnosis):
         # The same release under the same name shows that the index has this package, and no namesake.
         offered = self.client.files(name) if extension.from_index else []
         files = [file for file in offered if file.release.public == release.public]
-        if not files or any(not file.tags for file in files):
+        known = known_packages().named(name)
+        if not files or (any(not file.tags for file in files) and not (known and known.prebuilt)):
             return [exact] if files else []
+        if self._is_left_behind(name, offered):
+            return []
         # A release from before the package had binaries would import, and be another library.
         compiled = [file.release for file in offered if any(tag.platform != "any" for tag in file.tags)]
         return [f"{name}>={min(compiled, default=release).public},{limits}".rstrip(",")]
+
+    def _is_left_behind(self, name: str, offered: Sequence[File]) -> bool:
+        """Tell whether a package's last release is installed, and is for an earlier torch."""
+        misfit, own, torch = self.examined.misfits.get(name), self._published(name), self._published("torch")
+        is_last = parse_release(self._installed.versions[name]) == max(file.release for file in offered)
+        return bool(misfit and misfit.cause in _FOR_ANOTHER_TORCH and is_last and own and torch and own < torch)
 
     def _plain_repairs(self, cause: Cause) -> list[RecordedRepair | None]:
         owners = self._owners(cause)
@@ -202,6 +244,9 @@ class PythonDiagnosis(Diagnosis):
                 *self._without_kernels(cause, why),
                 *self._empty_records(cause),
                 *self._outdated(owners, cause, why),
+                *self._optional(owners, cause),
+                *self._headless(owners, cause),
+                *self._unbuilt_folder(cause, why),
             )
             if self._is_new(each)
         ]:
@@ -265,6 +310,43 @@ class PythonDiagnosis(Diagnosis):
                     needed.marker = None
                     present = f"there is {versions[name]}" if has_it else "it is not installed"
                     yield RecordedRepair(action="add", target=str(needed), why=f"{owner} requires it, and {present}")
+
+    def _optional(self, owners: Sequence[str], cause: Cause) -> Iterator[RecordedRepair]:
+        """Yield a missing module's package where the package that imports it names that among its options."""
+        wanted = "" if cause.owner else canonicalize_name(cause.missing)
+        for owner in owners if wanted and not known_packages().providing(cause.missing) else ():
+            options = self._installed.distributions[owner].metadata.get_all("Provides-Extra") or ()
+            for needed in self.requirements_of(owner, options):
+                if canonicalize_name(needed.name) == wanted and needed.marker and not needed.url:
+                    needed.marker = None
+                    yield RecordedRepair(action="add", target=str(needed), why=f"{owner} imports it, and names it")
+                    return
+
+    def _headless(self, owners: Sequence[str], cause: Cause) -> Iterator[RecordedRepair]:
+        """Yield OpenCV's edition without windows, on a machine that lacks a desktop's libraries."""
+        versions = self._installed.versions
+        editions = [name for name in ("opencv-python", "opencv-contrib-python") if name in versions]
+        if _OF_A_DESKTOP.match(cause.absent_library) and any(name.startswith("opencv-") for name in owners[:1]):
+            for name in editions:
+                yield RecordedRepair(action="remove", target=name, why=f"it needs {cause.absent_library}")
+            for name in editions[-1:]:
+                why = "it is the same without windows"
+                yield RecordedRepair(action="reinstall", target=f"{name}-headless=={versions[name]}", why=why)
+
+    def _unbuilt_folder(self, cause: Cause, why: str) -> Iterator[RecordedRepair]:
+        """Yield the folder whose sources are imported where they lie, if their binary is absent or does not load."""
+        root = self.probed.prober.root
+        refused = re.search(r"(\S.*?\.(?:so|pyd)): undefined symbol", cause.message)
+        file = refused[1] if refused else cause.owner
+        if not file or Path(file).is_relative_to(self.examined.python.prefix) or self._installed.owner_of(file):
+            return
+        folders = (each for each in Path(file).parents if each.is_relative_to(root))
+        folder = next((each for each in folders if Package.at(each).compiles), None)
+        if not folder or any(each.editable and each.folder == folder for each in self.examined.extensions.values()):
+            return
+        script, module = Package.at(folder).tree.setup_script("."), cause.absent.rpartition(".")[2]
+        if refused or (script and module and re.search(rf"\b{module}\b", script.code)):
+            yield RecordedRepair(action="build", target=f"-e {folder}", why=why)
 
     def _providers(self, cause: Cause) -> list[str]:
         """List the packages that have the module which lacks something. Several share a namespace."""
@@ -347,32 +429,38 @@ class PythonDiagnosis(Diagnosis):
                         action="reinstall", target=f"{name}=={self._installed.versions[name]}", why=why
                     )
 
-    def requirements_of(self, name: str, extras: Sequence[str] = ()) -> list[Requirement]:
-        package, stack = self._installed.distributions.get(name), self._stack
-        stated = parse_requirements(package.requires or ()) if package else []
-        return select_for_platform(stated, stack.platform, stack.python, extras)
-
-    def _limits(self, name: str, *, extras: bool = False) -> str:
-        """Return what the other installed packages ask of one. With `extras`, also what their options do."""
+    def _asked_of(self, name: str) -> str:
+        """Return the limits that the other installed packages, and their options, set on one."""
         limits = SpecifierSet()
         for other, package in self._installed.distributions.items():
             if name.replace("-", "").lower() in re.sub(r"[-_.]", "", " ".join(package.requires or ())).lower():
-                options = package.metadata.get_all("Provides-Extra") or () if extras else ()
-                for needed in self.requirements_of(other, options):
+                for needed in self.requirements_of(other, package.metadata.get_all("Provides-Extra") or ()):
                     limits &= needed.specifier if canonicalize_name(needed.name) == name else SpecifierSet()
         return str(limits)
 
-    def _search(self, stepper: Stepper, name: str, date: datetime | None, works: Works) -> RecordedRepair | None:
-        """Unlike a project's, its packages may also be too old."""
-        if release := stepper.newest_if_it_works(name, self._limits(name), works):
-            return RecordedRepair(action="upgrade", target=f"{name}=={release}")
-        return super()._search(stepper, name, date, works)
+    def _search(self, stepper: Stepper, name: str, date: datetime | None, works: Works) -> list[RecordedRepair]:
+        """Unlike a project's, its packages may also be too old, and no lock moves those that have to follow."""
+        moves = (
+            stepper.step_forward(name, date, works, search=False)
+            or stepper.step_back(name, "", date, works)
+            or stepper.step_forward(name, date, works, search=True)
+        )
+        repairs = []
+        for other, file in moves.items():
+            why, present = f"it goes with {name} {moves[name].release}", self._installed.versions.get(other)
+            if present and file.release > (parse_release(present) or file.release):
+                repairs.append(RecordedRepair(action="upgrade", target=f"{other}=={file.release}", why=why))
+            elif present:
+                repairs.append(RecordedRepair(action="hold", target=f"{other}<={file.release}", why=why))
+            elif other in COMPANIONS:
+                repairs.append(RecordedRepair(action="add", target=other, why=why))
+        return repairs
 
     def _provide(self, module: str, why: str) -> RecordedRepair | None:
         if module.partition(".")[0] in COMPANIONS:
             return RecordedRepair(action="add", target=module.partition(".")[0], why=why)
-        if module in _OF_SETUPTOOLS:
-            return RecordedRepair(action="add", target=_OF_SETUPTOOLS[module], why=why)
+        if module in _ONCE_BROUGHT:
+            return RecordedRepair(action="add", target=_ONCE_BROUGHT[module], why=why)
         repair = self._undeclared.repair_for(module, why)
         if repair and repair.action == "record":
             return RecordedRepair(action="build", target=str(self.probed.prober.root / repair.target), why=why)
@@ -397,7 +485,10 @@ class PythonDiagnosis(Diagnosis):
     @cached_property
     def _fixed(self) -> Collection[str]:
         stack = (name for name in self._installed.versions if is_stack_package(name, "pypi"))
-        return {*stack, *self.examined.extensions}
+        extensions = self.examined.extensions.values()
+        # A trial shows whether another wheel loads, but not whether the catalogue's rules allow it.
+        tied = (each.name for each in extensions if not each.from_index or known_packages().special(each.name))
+        return {*stack, *tied}
 
     @cached_property
     def _undeclared(self) -> Undeclared:

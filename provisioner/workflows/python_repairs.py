@@ -31,6 +31,7 @@ from provisioner.rules.requirement_syntax import name_in, parse_requirement, par
 from provisioner.rules.stack import COMPANIONS, is_stack_package
 from provisioner.rules.versions import Version, dotted
 from provisioner.rules.wanted import Wanted
+from provisioner.scan.package import Package
 from provisioner.sources.client import IndexClient
 from provisioner.sources.extension import Archive, Extension
 from provisioner.sources.index import Source, pytorch_index
@@ -134,7 +135,7 @@ class Mender:
             pip.install(session, pins, session.installed(), index or self._index, again=True)
 
     def _build(self, new: Sequence[str], rebuilt: Sequence[InstalledExtension]) -> None:
-        choices = [*map(self.diagnosis.sources_of, rebuilt), *([text] for text in new)]
+        choices = [*map(self.diagnosis.sources_of, rebuilt), *([text.removeprefix("-e ")] for text in new)]
         if not choices:
             return
         present = list(self._examined.installed.versions)
@@ -143,10 +144,16 @@ class Mender:
         for name in (*(each.name for each in rebuilt), *map(name_in, new)):
             for rival in {*known_packages().rivals(name, present), *({name} & set(present))}:
                 self.checkpoint.keep(rival)
+        in_place = [Path(text.removeprefix("-e ")) for text in new if text.startswith("-e ")]
+        for module in (module for folder in in_place for module in Package.at(folder).modules):
+            for name in self._examined.installed.having(module):
+                self.checkpoint.keep(name)
+        for folder in (*in_place, *(each.folder for each in rebuilt if each.editable and each.folder)):
+            self.checkpoint.keep_binaries(folder)
         plan = plan_build(replace(self.request, targets=[some[-1] for some in choices]), self._context)
         editable = [
             *(each.editable and each.origin == choices[at][0] for at, each in enumerate(rebuilt)),
-            *[False] * len(new),
+            *(text.startswith("-e ") for text in new),
         ]
         chosen = (
             replace(self._choose(plan, some) or target, editable=edit)
