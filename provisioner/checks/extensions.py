@@ -113,6 +113,10 @@ def _variant_misfit(extension: InstalledExtension, row: KnownPackage | None, sta
         if why := exact.refusal():
             cause = "binary-cuda-runtime-mismatch" if "CUDA" in why else "binary-torch-mismatch"
             return Misfit(cause, f"it does not suit this torch: {why}")
+    # From 0.50, bitsandbytes makes do with another minor's library.
+    digits = 2 if version(extension.version) < (0, 50) else 1
+    if extension.cudas and all(each[:digits] != stack.torch_cuda[:digits] for each in extension.cudas):
+        return Misfit("binary-cuda-runtime-mismatch", f"it has no library for CUDA {dotted(stack.torch_cuda[:2])}")
     # Others bring their CUDA libraries with them.
     cuda = re.fullmatch(r"cupy-cuda([0-9]{2})\w", extension.name)
     if cuda and version(cuda[1]) != stack.torch_cuda[:1]:

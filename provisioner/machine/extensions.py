@@ -14,9 +14,12 @@ from provisioner.machine.python import Python
 from provisioner.rules.binary_fit import BinaryFacts
 from provisioner.rules.known_packages import known_packages
 from provisioner.rules.stack import COMPANIONS, is_stack_package
+from provisioner.rules.versions import Version, undotted
 from provisioner.sources.index import local_path
 
 _PYTHON_TAG = re.compile(r"\.(?:cpython-|cp)3([0-9]+t?)-")
+
+_FOR_ONE_CUDA = re.compile(r"libbitsandbytes_cuda([0-9]{3})\.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +42,8 @@ class InstalledExtension:
     """Whether its requirements do."""
     ships_kernels: bool = False
     """Whether it has .cu files, which it may compile on first use."""
+    cudas: Sequence[Version] = ()
+    """Those that it has a library for, where it has one for each, as bitsandbytes does."""
     overwritten_by: str = ""
     """A rival that was installed over it."""
 
@@ -56,7 +61,7 @@ def describe_extension(name: str, installed: Installation, python: Python) -> In
     """Return None for an ordinary package."""
     package = installed.distributions[name]
     row, (origin, editable) = known_packages().named(name), origin_of(package)
-    is_known = name in COMPANIONS or bool(row and row.is_special)
+    is_known = name in (*COMPANIONS, "bitsandbytes") or bool(row and row.is_special)
     is_known = is_known or bool(re.search(r"\+.*(?:torch|pt)[0-9]", package.version))
     names_torch = any("torch" in text for text in package.requires or ())
     # Ordinary packages have most of an environment's binaries.
@@ -88,6 +93,7 @@ def describe_extension(name: str, installed: Installation, python: Python) -> In
         from_index=not origin and (package.read_text("INSTALLER") or "").strip() in ("pip", "uv"),
         names_torch=names_torch,
         ships_kernels=any(path.endswith(".cu") for path in listed),
+        cudas=[undotted(match[1]) for path in members if (match := _FOR_ONE_CUDA.match(path.name))],
         overwritten_by=installed.overwriter_of(name) if row and row.kernels and row.rivals else "",
     )
 

@@ -19,7 +19,9 @@ _ABSENT_NAMES = (
     (re.compile(r"module '([\w.]+)' has no attribute '(\w+)'"), r"\1.\2"),
     (re.compile(r"`np\.(\w+)` was removed"), r"numpy.\1"),
 )
-_NUMPY_ABI = re.compile(r"numpy\.\S*multiarray\S* failed to import|numpy\.\w+ size changed|_ARRAY_API|using NumPy 1")
+_NUMPY_ABI = re.compile(
+    r"numpy\.\S*multiarray\S* failed to import|numpy\.\w+ size changed|_ARRAY_API|using NumPy 1|Numpy is not available"
+)
 _REFUSED_LIBRARY = re.compile(r"(/[^:\n]+): (?:invalid ELF header|file too short|cannot read file data|ELF )")
 NOT_BUILT = "JitNotAllowed"
 """What the probe raises in place of a compile."""

@@ -129,7 +129,7 @@ class Stepper:
         raise Unresolved(f"too many packages would have to move with {name} {file.release}")
 
     def _wheels_of(self, releases: Mapping[str, str]) -> Moves:
-        moves = {}
+        moves: Moves = {}
         for name, release in releases.items():
             wheels = self.index.wheels(name, f"=={release}", self.stack.platform, self.stack.python)
             # A new package that has only sources may not be needed for the import.

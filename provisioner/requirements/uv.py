@@ -83,7 +83,7 @@ class Uv:
         installed: Mapping[str, tuple[str, Sequence[str]]],
         limits: Sequence[str],
     ) -> dict[str, str]:
-        """Return versions, keeping what is installed where that can be. `installed` has its versions and requirements."""
+        """Return versions that keep as much of `installed`, a version and requirements by name, as can stay."""
         pins = self.scratch / "pins.txt"
         while True:
             self._prepare(requirements, stack, glibc, given, installed, limits)

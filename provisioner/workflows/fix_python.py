@@ -25,8 +25,9 @@ from provisioner.state import exclusive
 from provisioner.toolchain.needs import cannot_change
 from provisioner.workflows.build import BuildRequest, logs_of
 from provisioner.workflows.context import Context
+from provisioner.workflows.examining import Examined, examine
 from provisioner.workflows.indexes import python_indexes
-from provisioner.workflows.python_diagnosis import Examined, PythonDiagnosis, examine
+from provisioner.workflows.python_diagnosis import PythonDiagnosis
 from provisioner.workflows.python_repairs import Mender
 from provisioner.workflows.repairing import MOST_ROUNDS
 from provisioner.workflows.toolchain import served_gpus

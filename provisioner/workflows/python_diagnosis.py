@@ -1,34 +1,29 @@
-"""Examine a Python of the user's, by its files and by importing, and choose its repairs."""
+"""Choose the repairs for a Python of the user's, and say what a person can do where there is none."""
 
-import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from provisioner.checks.extensions import NAMESAKE, lacks_headers_for_triton, misfits
+from provisioner.checks.extensions import NAMESAKE
 from provisioner.checks.python import torch_to_install
 from provisioner.extensions.prebuilt_install import LOADER_ERROR
 from provisioner.extensions.requirements import allows_installed
 from provisioner.findings import Finding
-from provisioner.machine.binaries import host_glibc, is_python_module
-from provisioner.machine.environment import existing_environment
-from provisioner.machine.extensions import InstalledExtension, find_extensions
+from provisioner.machine.binaries import host_glibc
+from provisioner.machine.extensions import InstalledExtension
 from provisioner.machine.faults import Cause
 from provisioner.machine.installation import Installation
-from provisioner.machine.python import Python
 from provisioner.process import quote
 from provisioner.repairs import InstallTorch, RecordedRepair
 from provisioner.requirements.pypi import IndexFitter
 from provisioner.requirements.stepping import Stepper, Works
 from provisioner.requirements.undeclared import Undeclared, undeclared_in
-from provisioner.rules.binary_fit import Misfit
 from provisioner.rules.known_packages import is_ever_standard, known_packages
 from provisioner.rules.removed_python import RemovedName, removed_name
 from provisioner.rules.requirement_syntax import parse_release
@@ -38,9 +33,8 @@ from provisioner.scan.package import Package
 from provisioner.sources.client import IndexClient
 from provisioner.sources.index import File, local_path
 from provisioner.workflows.diagnosis import Diagnosis
-from provisioner.workflows.probing import Probed, Prober
+from provisioner.workflows.examining import HEADERS, Examined
 
-HEADERS = "Python's headers"
 _CUDA_LIBRARY = re.compile(r"lib(?:cu|nv|nccl|torch|c10)")
 _FOR_ANOTHER_TORCH = ("binary-torch-mismatch", "binary-cuda-runtime-mismatch", "cxx11-abi-mismatch")
 _SAME_DAY = timedelta(days=1)
@@ -54,65 +48,6 @@ _ONCE_BROUGHT = {
 _STALE_BINARY = re.compile(
     rf"{LOADER_ERROR.pattern}|operator \S+ does not exist|libcu\w+\.so\.[0-9]+|compiled with different"
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Examined:
-    python: Python
-    stack: Stack
-    installed: Installation
-    extensions: dict[str, InstalledExtension]
-    misfits: dict[str, Misfit]
-    probed: Probed[Prober]
-    """Of torch, of each extension by its name, and of the entry points."""
-
-    @property
-    def broken(self) -> dict[str, str]:
-        """What does not work, with the reason."""
-        failing = {each.path: each.why for each in self.probed.verdicts if each.status == "fails"}
-        headers = {HEADERS: "Triton needs them"} if lacks_headers_for_triton(self.python) else {}
-        return failing | {name: misfit.reason for name, misfit in self.misfits.items()} | headers
-
-
-def examine(python: Python, stack: Stack, entry_points: Sequence[str], root: Path, log: Path) -> Examined:
-    installed = Installation.of(python)
-    extensions = {each.name: each for each in find_extensions(python, installed)}
-    wrong = misfits(python, list(extensions.values()), stack)
-    environment = existing_environment(python.executable, os.environ)
-    prober = Prober(root=root, log=log, activate=lambda: environment, may_compile=False)
-    imports = {"torch": ["import torch"]} if python.torch else {}
-    imports |= {name: lines for name, each in extensions.items() if name not in wrong and (lines := _imports_of(each))}
-    # From a neutral folder, where no clone's sources hide an installed package. Most Pythons pass in one process.
-    starts = {name: replace(prober.start_of(lines), folder=python.prefix, path=()) for name, lines in imports.items()}
-    steps = [step for start in starts.values() for step in start.steps]
-    passed = not starts or not prober.run(replace(next(iter(starts.values())), steps=steps)).faults
-    probed = prober.probe_each(entry_points, {} if passed else starts)
-    return Examined(
-        python=python, stack=stack, installed=installed, extensions=extensions, misfits=wrong, probed=probed
-    )
-
-
-def _imports_of(extension: InstalledExtension) -> list[str]:
-    """Return the statements that load it: its package, and one compiled module. Two may bind the same C++ type."""
-    row = known_packages().special(extension.name)
-    if row and row.loads:
-        return [f"import {row.loads}"]
-    compiled = [
-        facts.module for path, facts in extension.binaries.items() if facts.torch_symbols and is_python_module(path)
-    ]
-    compiled.sort(key=lambda module: not (row and fnmatchcase(module, row.kernels)))
-    likely = (
-        *(row.modules[:1] if row else ()),
-        extension.name.replace("-", "_"),
-        *(each.split(".")[0] for each in compiled),
-    )
-    package = (
-        [name for name in likely if name in extension.modules][:1]
-        if row or compiled or extension.name in COMPANIONS
-        else []
-    )
-    modules = [*package, *compiled[:1]]
-    return ["import importlib, torch", *(f"importlib.import_module({name!r})" for name in modules)] if modules else []
 
 
 @dataclass(kw_only=True)
@@ -132,9 +67,9 @@ class PythonDiagnosis(Diagnosis):
         return dict.fromkeys(reversed(plain.values()), "") or super().repairs()
 
     def earlier_torch(self) -> InstallTorch | None:
-        """Return the torch that a broken package was written for. It is the last resort, where no release of it fits."""
-        misfits = self.examined.misfits
-        names = [name for name, misfit in misfits.items() if misfit.cause in _FOR_ANOTHER_TORCH]
+        """Return the torch that a broken package was written for: the last resort, where no release of it fits."""
+        misfits, extensions = self.examined.misfits, self.examined.extensions
+        names = [name for name in misfits if misfits[name].cause in _FOR_ANOTHER_TORCH and extensions[name].from_index]
         for cause in (fault.real for _, fault in self.probed.first_faults()):
             if cause.absent.partition(".")[0] in ("torch", *COMPANIONS) and cause.owner:
                 names += [name for name in self._owners(cause) if not is_stack_package(name, "pypi")][:1]
@@ -143,7 +78,7 @@ class PythonDiagnosis(Diagnosis):
             return None
         limits = [
             needed
-            for name in self._installed.distributions.keys() - {*COMPANIONS, *self.examined.extensions} | {names[0]}
+            for name in self._installed.distributions.keys() - {*COMPANIONS, *extensions} | {names[0]}
             for needed in self.requirements_of(name)
             if needed.name == "torch" and (name == names[0] or allows_installed(needed, dotted(self._stack.torch)))
         ]

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from provisioner.errors import MachineLacks, NoStack
+from provisioner.errors import MachineLacks, NoStack, ProvisionError
 from provisioner.extensions import pip, wheels
 from provisioner.extensions.session import Session, open_session
 from provisioner.extensions.undo import Checkpoint
@@ -44,6 +45,7 @@ log = logging.getLogger(__name__)
 
 RESTORED = "provision-restored"
 """The package that restores removed names. Uninstalling it undoes that."""
+_NO_DEPS = re.compile(r"\n.*--no-deps")
 
 
 @dataclass(kw_only=True)
@@ -214,7 +216,12 @@ class Mender:
     def _session(self) -> Iterator[Session]:
         environment = existing_environment(self._python.executable, os.environ)
         with open_session(environment, self._python, self._examined.probed.prober.log.with_name("pip.log")) as session:
-            yield session
+            try:
+                yield session
+            except ProvisionError as error:
+                # pip's failures are worded for `build`.
+                error.findings = [each.with_fix(_NO_DEPS.sub("", each.fix)) for each in error.findings]
+                raise
 
 
 def _is_for_pip(text: str) -> bool:
