@@ -15,7 +15,7 @@ _LACKS = {
     "a display": re.compile(r"(?i)\$?DISPLAY\b|X server|platform plugin|'headless' is currently running"),
 }
 _ABSENT_NAMES = (
-    (re.compile(r"cannot import name '(\w+)' from '([\w.]+)'"), r"\2.\1"),
+    (re.compile(r"cannot import name '(\w+)' from (?:partially initialized module )?'([\w.]+)'"), r"\2.\1"),
     (re.compile(r"module '([\w.]+)' has no attribute '(\w+)'"), r"\1.\2"),
     (re.compile(r"`np\.(\w+)` was removed"), r"numpy.\1"),
 )
