@@ -141,7 +141,8 @@ class Diagnosis(ABC):
                 date = (self._published(users[0]) if users else None) or self._last_commit()
                 trial = self._narrowed(start, cause, name)
                 repairs = self._search(stepper, name, date, partial(self._works, trial, cause, name))
-                why = f"with {self._installed.versions[name]}, {self.probed.prober.place_of(cause)} raises {cause.text}"
+                place = self.probed.prober.place_of(cause) or "the probe"
+                why = f"with {self._installed.versions[name]}, {place} raises {cause.text}"
                 if repairs and self._is_new(repairs[0]):
                     return [replace(repairs[0], why=why[:240]), *repairs[1:]]
                 self.searched.add((name, cause.text))

@@ -1,12 +1,13 @@
 """Examine a Python of the user's, by its files and by importing."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from provisioner.checks.extensions import lacks_headers_for_triton, misfits
+from provisioner.extensions.requirements import allows_installed
 from provisioner.machine.binaries import is_python_module
 from provisioner.machine.environment import existing_environment
 from provisioner.machine.extensions import InstalledExtension, find_extensions
@@ -14,9 +15,10 @@ from provisioner.machine.installation import Installation
 from provisioner.machine.python import Python
 from provisioner.rules.binary_fit import Misfit
 from provisioner.rules.known_packages import known_packages
+from provisioner.rules.requirement_syntax import parse_requirements
 from provisioner.rules.stack import COMPANIONS, Stack
 from provisioner.rules.torch import caps
-from provisioner.rules.versions import version
+from provisioner.rules.versions import dotted, version
 from provisioner.workflows.probing import Probed, Prober
 
 HEADERS = "Python's headers"
@@ -47,10 +49,7 @@ def examine(python: Python, stack: Stack, entry_points: Sequence[str], root: Pat
     environment = existing_environment(python.executable, os.environ)
     prober = Prober(root=root, log=log, activate=lambda: environment, may_compile=False)
     imports = {"torch": ["import torch"]} if python.torch else {}
-    numpy = version(installed.versions.get("numpy", ""))
-    # torch itself only warns.
-    if python.torch and any(cap.package == "numpy" and numpy >= cap.below for cap in caps(stack)):
-        imports["torch's NumPy interface"] = ["import torch", "torch.zeros(1).numpy()"]
+    imports |= dict(_unspoken_faults(installed, stack)) if python.torch else {}
     imports |= {name: lines for name, each in extensions.items() if name not in wrong and (lines := _imports_of(each))}
     # From a neutral folder, where no clone's sources hide an installed package. Most Pythons pass in one process.
     starts = {name: replace(prober.start_of(lines), folder=python.prefix, path=()) for name, lines in imports.items()}
@@ -60,6 +59,16 @@ def examine(python: Python, stack: Stack, entry_points: Sequence[str], root: Pat
     return Examined(
         python=python, stack=stack, installed=installed, extensions=extensions, misfits=wrong, probed=probed
     )
+
+
+def _unspoken_faults(installed: Installation, stack: Stack) -> Iterator[tuple[str, list[str]]]:
+    """Yield statements that raise where an import only warns, if the versions suggest that they will."""
+    numpy, transformers = version(installed.versions.get("numpy", "")), installed.distributions.get("transformers")
+    if any(cap.package == "numpy" and numpy >= cap.below for cap in caps(stack)):
+        yield "torch's NumPy interface", ["import torch", "torch.zeros(1).numpy()"]
+    needs = parse_requirements(transformers.requires or ()) if transformers else []
+    if any(each.name == "torch" and not allows_installed(each, dotted(stack.torch)) for each in needs):
+        yield "transformers with torch", ["from transformers import utils", "utils.requires_backends(int, ['torch'])"]
 
 
 def _imports_of(extension: InstalledExtension) -> list[str]:

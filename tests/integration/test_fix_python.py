@@ -24,6 +24,7 @@ from tests.support.existing_python import make_venv
 from tests.support.mirror import committed_files
 from tests.support.packages import SITE
 from tests.support.packages_wheels import LINUX, Wheel, publish_archive, publish_wheels
+from tests.support.team import edit
 from tests.support.trees import write_tree
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc on Linux")
@@ -53,6 +54,11 @@ def channels(channels, tmp_path_factory, c10):
     on_index(index, "xformers", "0.0.34", "xformers._C", requires=["torch==2.10.0"], **needing(NEW, c10))
     wheels = [Wheel("hub", f"1.{minor}", code="fetch = 1" if 1 <= minor <= 3 else "") for minor in range(6)]
     wheels += [Wheel("einops", "1.0"), Wheel("einops", "2.0", code="pack = 1"), Wheel("mystery", "1.0")]
+    wheels += [Wheel("arrays", "1.0", code="sctypes = 1"), Wheel("arrays", "2.0")]
+    wheels += [Wheel("vision", "1.0", requires=("arrays",)), Wheel("vision", "2.0", requires=("arrays>=2",))]
+    wheels += [Wheel("nets", "2.0", requires=("tokens>=2",), code="Cache = 1"), Wheel("nets", "3.0")]
+    wheels += [Wheel("nets", "0.5", code="import einops"), Wheel("tokens", "1.0"), Wheel("tokens", "2.0")]
+    wheels += [Wheel("layers", "0.5", code="import einops")]
     if sys.version_info[:2] not in ((3, 11), (3, 12)):
         wheels += [Wheel("torch", "2.10.0", TAG, ("nvidia-cuda-runtime-cu12==12.8.90",), "12.8")]
         wheels += [Wheel("torchvision", "0.25.0", TAG, ("torch==2.10.0",))]
@@ -125,6 +131,9 @@ def test_each_kind_of_misfit_is_read_from_the_files(venv, c10, tmp_path):
     put(venv, "sageattention", "1.0.6")
     put(venv, "gsplat", "1.5", {"gsplat/__init__.py": "", "gsplat/cuda/a.cu": ""})
     put(venv, "clip", "1.0", requires=["torch"])
+    put(venv, "bitsandbytes", "0.45", {"bitsandbytes/libbitsandbytes_cuda126.so": ""})
+    optional = {"ao/mx.cpython-38-x86_64-linux-gnu.so": (venv / SITE / "good/_C.so").read_bytes()}
+    put(venv, "ao", "1", optional | {"ao-1.dist-info/WHEEL": "Tag: cp38-abi3-linux_x86_64"})
     put(venv, "onnxruntime_gpu", "1.23", {"onnxruntime/capi/state.so": "for the GPU"})
     put(venv, "onnxruntime", "1.23", {"onnxruntime/capi/state.so": "for the CPU alone"})
 
@@ -149,7 +158,7 @@ def test_each_kind_of_misfit_is_read_from_the_files(venv, c10, tmp_path):
         **dict.fromkeys(["for-cpu", "spconv", "flash-attn", "skipped", "torchvision"], "built-without-cuda"),
         "for-hopper": "binary-missing-gpu-arch",
         "nunchaku": "wrong-package-same-name",
-        "cupy-cuda11x": "binary-cuda-runtime-mismatch",
+        **dict.fromkeys(["cupy-cuda11x", "bitsandbytes"], "binary-cuda-runtime-mismatch"),
         "older": "wheel-wrong-platform",
         "onnxruntime-gpu": "extension-version-mismatch",
     }
@@ -163,7 +172,9 @@ def test_an_installed_namesake_is_not_taken_for_the_package(venv, requires, fitt
     assert fitting_version(python, wanted) == fitting
 
 
-@pytest.mark.parametrize("kind", ["overwritten", "editable", "pkg_resources", "record", "setuptools", "old", "v1"])
+@pytest.mark.parametrize(
+    "kind", ["overwritten", "editable", "pkg_resources", "record", "setuptools", "old", "v1", "option", "unbuilt", "gl"]
+)
 def test_the_repair_that_is_proposed(run, venv, folder, kind):
     if kind == "overwritten":
         put(venv, "nvidia_nccl_cu13", "2", {"nvidia/libnccl.so.2": "the newer"})
@@ -183,7 +194,20 @@ def test_the_repair_that_is_proposed(run, venv, folder, kind):
     elif kind == "v1":
         put(venv, "sageattention", "1.0.6")
         put(venv, "app", "1", {"app.py": "from sageattention import sageattn_qk_int8_pv_fp8_cuda"})
-    module, repair = {
+    elif kind == "option":
+        put(venv, "app", "1", {"app.py": "import mystery"}, requires=["mystery<2; extra == 'fast'"])
+        edit(venv / SITE / "app-1.dist-info/METADATA", "Version:", "Provides-Extra: fast\nVersion:")
+    elif kind == "unbuilt":
+        write_tree(
+            folder, {"setup.py": "setup(ext_modules=[Extension('ops._C')])", "ops/__init__.py": "from . import _C"}
+        )
+    elif kind == "gl":
+        code = "raise ImportError('libGL.so.1: cannot open shared object file')"
+        put(venv, "opencv_python", "4.9", {"cv2/__init__.py": code})
+    module, *repairs = {
+        "option": ("app", "add mystery<2"),
+        "unbuilt": ("ops", f"build -e {folder}"),
+        "gl": ("cv2", "remove opencv-python", "reinstall opencv-python-headless==4.9"),
         "v1": ("app", "add sageattention>1.0.6"),
         "record": ("guard", "remove numpy-1.26.dist-info"),
         "setuptools": ("pkg_resources", "add setuptools>=70.1,<82"),
@@ -192,7 +216,36 @@ def test_the_repair_that_is_proposed(run, venv, folder, kind):
         "editable": ("simple_knn", "rebuild simple-knn"),
         "pkg_resources": ("pkg_resources", "add setuptools<82"),
     }[kind]
-    assert made(run("fix", "--dry-run", "--entry", module, expect=1)) == [repair]
+    assert made(run("fix", "--dry-run", "--entry", module, expect=1)) == repairs
+
+
+@slow
+@pytest.mark.parametrize(
+    ("code", "repairs"),
+    [
+        ("from arrays import sctypes", ["hold arrays<=1.0", "hold vision<=1.0"]),
+        ("from nets import Cache", ["upgrade nets==2.0", "upgrade tokens==2.0"]),
+        ("from layers import Cache", []),
+    ],
+)
+def test_a_release_is_found_either_way_with_the_packages_that_must_follow(run, venv, code, repairs):
+    put(venv, "app", "1", {"app.py": code}, requires=["absent", "hub>9"])
+    put(venv, "arrays", "2.0")
+    put(venv, "vision", "2.0", requires=["arrays>=2"])
+    for name in ("nets", "tokens", "layers", "hub"):
+        put(venv, name, "1.0")
+    assert made(run("fix", "--yes", "--entry", "app", expect=0 if repairs else 1)) == repairs
+    assert versions(venv)["hub"] == "1.0"
+
+
+def test_undoing_puts_back_the_binaries_among_the_sources_and_touches_nothing_else(venv, folder):
+    write_tree(folder, {"ops/old.so": "old"})
+    with pytest.raises(KeyboardInterrupt), undoing_on_failure(venv / SITE) as checkpoint:
+        checkpoint.keep_binaries(folder)
+        (folder / "ops/old.so").unlink()
+        write_tree(folder, {"ops/old.so": "new", "ops/new.so": "", "ops/notes.py": ""})
+        raise KeyboardInterrupt
+    assert {file.name: file.read_text() for file in (folder / "ops").iterdir()} == {"old.so": "old", "notes.py": ""}
 
 
 @slow
