@@ -74,7 +74,7 @@ class _Fix:
         before, (faults, torch) = first.examined, self._torch_faults(first.examined)
         repairs = list(first.repairs()) if not faults else self._following(first, torch)
         if not (faults or repairs) and "torch" in before.broken:
-            faults, torch = first.findings()[:1], torch_to_install(before.python, before.stack)
+            faults, torch = first.findings()[:1], torch_to_install(before.python, before.stack, before.stack.torch[:2])
         is_torchs_fault = bool(torch)
         if not (faults or repairs) and (torch := first.earlier_torch()):
             faults, repairs = first.findings()[:1], self._following(first, torch)

@@ -399,7 +399,15 @@ class PythonDiagnosis(Diagnosis):
         repair = self._undeclared.repair_for(module, why)
         if repair and repair.action == "record":
             return RecordedRepair(action="build", target=str(self.probed.prober.root / repair.target), why=why)
-        return repair if repair and repair.target != "torch" else None
+        return (repair if repair.target != "torch" else None) if repair else self._listed(module, why)
+
+    def _listed(self, module: str, why: str) -> RecordedRepair | None:
+        """Find a module's package in the code's requirements, unless they name an index, which may be its true home."""
+        stated, name = self._undeclared.repo.requirements, canonicalize_name(module)
+        row = next((each for each in stated.packages if (each.kind, each.name) == ("pypi", name)), None)
+        if not row or stated.places or known_packages().named(name):
+            return None
+        return RecordedRepair(action="add", target=name + row.version, why=f"{row.place} names it, and {why}")
 
     @property
     def _stack(self) -> Stack:

@@ -63,6 +63,11 @@ def channels(channels, tmp_path_factory, c10):
         wheels += [Wheel("torch", "2.10.0", TAG, ("nvidia-cuda-runtime-cu12==12.8.90",), "12.8")]
         wheels += [Wheel("torchvision", "0.25.0", TAG, ("torch==2.10.0",))]
     publish_wheels(index, wheels)
+    publish_wheels(index, [Wheel("speech", "1.0")])
+    dates = {"torch-2.6.0": "2025-01", "torch-2.8.0": "2025-08", "speech-1.0": "2025-09", "torch-2.10.0": "2026-01"}
+    for release, month in dates.items():
+        page = index / release.partition("-")[0] / "index.html"
+        page.write_text(page.read_text().replace(f">{release}", f' data-upload-time="{month}-01T00:00:00Z">{release}'))
     publish_archive(index, "deepspeed", "1.0", {"setup.py": ""})
     return folder
 
@@ -198,9 +203,7 @@ def test_the_repair_that_is_proposed(run, venv, folder, kind):
         put(venv, "app", "1", {"app.py": "import mystery"}, requires=["mystery<2; extra == 'fast'"])
         edit(venv / SITE / "app-1.dist-info/METADATA", "Version:", "Provides-Extra: fast\nVersion:")
     elif kind == "unbuilt":
-        write_tree(
-            folder, {"setup.py": "setup(ext_modules=[Extension('ops._C')])", "ops/__init__.py": "from . import _C"}
-        )
+        write_tree(folder, {"setup.py": "setup(ext_modules=[C('ops._C')])", "ops/__init__.py": "from . import _C"})
     elif kind == "gl":
         code = "raise ImportError('libGL.so.1: cannot open shared object file')"
         put(venv, "opencv_python", "4.9", {"cv2/__init__.py": code})
@@ -236,6 +239,24 @@ def test_a_release_is_found_either_way_with_the_packages_that_must_follow(run, v
         put(venv, name, "1.0")
     assert made(run("fix", "--yes", "--entry", "app", expect=0 if repairs else 1)) == repairs
     assert versions(venv)["hub"] == "1.0"
+
+
+@slow
+@pytest.mark.skipif(sys.version_info[:2] not in ((3, 11), (3, 12)), reason="the index has no earlier torch for it")
+def test_the_torch_of_a_packages_day_is_the_last_resort_and_is_undone_if_it_does_not_help(run, venv):
+    put(venv, "speech", "1.0", {"speech.py": "from torch import long_gone"})
+    assert made(run("fix", "--dry-run", "--entry", "speech", expect=1)) == ["install torch 2.8.0 for CUDA 12.8"]
+    before = state(venv)
+    failed = run("fix", "--yes", "--entry", "speech", expect=1)
+    assert "installing torch==2.8.0" in failed.stderr and state(venv) == before
+    put(venv, "modern", "1", requires=["torch>=2.9"])
+    assert not made(run("fix", "--dry-run", "--entry", "speech", expect=1))
+
+
+def test_a_transformers_that_has_switched_torch_off_is_seen(run, venv):
+    files = {"transformers/__init__.py": "", "transformers/utils.py": "def requires_backends(*_): raise ImportError"}
+    put(venv, "transformers", "9", files, requires=["torch>=3; extra == 'torch'"])
+    assert "transformers with torch" in run("fix", "--offline", expect=1).json["findings"][0]["summary"]
 
 
 def test_undoing_puts_back_the_binaries_among_the_sources_and_touches_nothing_else(venv, folder):
@@ -404,3 +425,9 @@ def test_the_printed_command_mends_a_leftover_file_and_a_folder_that_hides_a_pac
     for finding in run("fix", *entries, expect=1).json["findings"]:
         subprocess.run(finding["fix"], shell=True, check=True)
     run("fix", *entries)
+
+
+@pytest.mark.parametrize(("more", "planned"), [("", ["add mystery<2"]), ("--extra-index-url http://127.0.0.1:9/", [])])
+def test_a_requirements_file_names_a_missing_module_unless_it_has_its_own_index(run, folder, more, planned):
+    write_tree(folder, {"main.py": "import mystery", "requirements.txt": f"Mystery<2\n{more}"})
+    assert made(run("fix", "--dry-run", "--entry", "main.py", expect=1)) == planned
