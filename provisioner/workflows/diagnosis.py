@@ -183,7 +183,7 @@ class Diagnosis(ABC):
         )
 
     def _published(self, name: str) -> datetime | None:
-        """Return when an installed package was."""
+        """Return the date of an installed package's release."""
         release = parse_release(self._installed.versions.get(name, "").partition("+")[0])
         return next((file.uploaded for file in self._index.client.files(name) if file.release == release), None)
 
@@ -227,7 +227,5 @@ def _touches(cause: Cause, folders: tuple[str, ...]) -> bool:
 
 
 def _mentions(folder: Path, name: str) -> bool:
-    files = folder.rglob("*.py")
-    return not name or any(
-        name in (file.stem, file.parent.name) or name.encode() in file.read_bytes() for file in files
-    )
+    texts = (file.relative_to(folder).as_posix().encode() + file.read_bytes() for file in folder.rglob("*.py"))
+    return not name or any(name.encode() in text for text in texts)

@@ -100,7 +100,7 @@ class _Fix:
     def _mend(
         self, now: PythonDiagnosis, checkpoint: Checkpoint, torch: InstallTorch | None, repairs: list[RecordedRepair]
     ) -> PythonDiagnosis:
-        mender = partial(Mender, checkpoint=checkpoint, request=self.request)
+        mender, broken = partial(Mender, checkpoint=checkpoint, request=self.request), now.examined.broken.keys()
         for _ in range(MOST_ROUNDS):
             if torch:
                 on_pytorch = bool(torch.index)
@@ -110,7 +110,9 @@ class _Fix:
             self.made += [_as_repair(torch, None)] if torch else repairs
             now = self._diagnose()
             repairs = list(now.repairs())
-            torch = None if repairs or any(each.action == "install" for each in self.made) else now.earlier_torch()
+            # After a gain, an earlier torch that did not help could not be undone alone.
+            may_go_back = broken <= now.examined.broken.keys() and all(each.action != "install" for each in self.made)
+            torch = now.earlier_torch() if may_go_back and not repairs else None
             if not (torch or repairs):
                 break
             self.context.reporter.proposed([_as_repair(torch, now.findings()[0])] if torch else repairs)
