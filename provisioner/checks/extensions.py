@@ -129,4 +129,7 @@ def _leaves_out_kernels(extension: InstalledExtension) -> bool:
     if extension.name == "torchvision":
         return any(binary.module == "torchvision._C" for binary in extension.binaries.values())
     script = Tree(extension.folder, warn=False).setup_script(".") if extension.folder else None
-    return bool(script and "CUDAExtension(" in script.code and not extension.ships_kernels and not extension.binaries)
+    if not script or not re.search(r"CUDAExtension\(|= CUDAExtension\b", script.code):
+        return False
+    # With binaries, the build has fallen back on the CPU's code. Without, .cu files may be for a JIT build.
+    return bool(re.search(r"\.cu\b", script.code)) if extension.binaries else not extension.ships_kernels

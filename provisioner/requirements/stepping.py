@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from provisioner.errors import ProvisionError
@@ -20,7 +21,7 @@ from provisioner.requirements.uv import Unresolved, Uv
 from provisioner.rules.known_packages import is_misleading
 from provisioner.rules.requirement_syntax import parse_release, select_for_platform
 from provisioner.rules.stack import Stack
-from provisioner.sources.index import File
+from provisioner.sources.index import File, choose_file
 
 log = logging.getLogger(__name__)
 
@@ -131,12 +132,13 @@ class Stepper:
     def _wheels_of(self, releases: Mapping[str, str]) -> Moves:
         moves: Moves = {}
         for name, release in releases.items():
-            wheels = self.index.wheels(name, f"=={release}", self.stack.platform, self.stack.python)
+            files = self.index.usable(name, self.stack.platform, self.stack.python)
+            file = choose_file(files, SpecifierSet(f"=={release}"))
             # A new package that has only sources may not be needed for the import.
-            is_absent = not wheels and (name in self.installed or self.index.has_compiled_wheels(name))
-            if is_absent or is_misleading(name):
+            is_needed = name in self.installed or self.index.has_compiled_wheels(name)
+            if is_misleading(name) or (is_needed and not (file and file.tags)):
                 raise Unresolved(f"there is no wheel of {name} {release} to try")
-            moves |= {name: wheels[-1]} if wheels else {}
+            moves |= {name: file} if file and file.tags else {}
         return moves
 
     @staticmethod

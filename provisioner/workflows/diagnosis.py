@@ -140,7 +140,7 @@ class Diagnosis(ABC):
                 users = owners[owners.index(name) + 1 :]
                 date = (self._published(users[0]) if users else None) or self._last_commit()
                 trial = self._narrowed(start, cause, name)
-                repairs = self._search(stepper, name, date, partial(self._works, trial, cause, name))
+                repairs = self._search(stepper, name, cause, date, partial(self._works, trial, cause, name))
                 place = self.probed.prober.place_of(cause) or "the probe"
                 why = f"with {self._installed.versions[name]}, {place} raises {cause.text}"
                 if repairs and self._is_new(repairs[0]):
@@ -148,7 +148,9 @@ class Diagnosis(ABC):
                 self.searched.add((name, cause.text))
         return []
 
-    def _search(self, stepper: Stepper, name: str, date: datetime | None, works: Works) -> list[RecordedRepair]:
+    def _search(
+        self, stepper: Stepper, name: str, cause: Cause, date: datetime | None, works: Works
+    ) -> list[RecordedRepair]:
         """Return the repair for one package. Locking moves the others that have to follow it."""
         moves = stepper.step_back(name, self._limits(name), date, works)
         return [RecordedRepair(action="hold", target=f"{name}<={moves[name].release}")] if moves else []

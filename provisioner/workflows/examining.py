@@ -90,5 +90,6 @@ def _imports_of(extension: InstalledExtension) -> list[str]:
         if row or compiled or extension.name in COMPANIONS
         else []
     )
-    modules = [*package, *compiled[:1]]
+    # torchaudio has modules that load only after others, and only where the system has SoX or FFmpeg.
+    modules = package if extension.name in COMPANIONS else [*package, *compiled[:1]]
     return ["import importlib, torch", *(f"importlib.import_module({name!r})" for name in modules)] if modules else []

@@ -71,7 +71,7 @@ class PythonDiagnosis(Diagnosis):
         misfits, extensions = self.examined.misfits, self.examined.extensions
         names = [name for name in misfits if misfits[name].cause in _FOR_ANOTHER_TORCH and extensions[name].from_index]
         for cause in (fault.real for _, fault in self.probed.first_faults()):
-            if cause.absent.partition(".")[0] in ("torch", *COMPANIONS) and cause.owner:
+            if _lacks_torchs_name(cause):
                 names += [name for name in self._owners(cause) if not is_stack_package(name, "pypi")][:1]
         date = self._published(names[0]) if names and not self.context.offline else None
         if not date:
@@ -163,9 +163,13 @@ class PythonDiagnosis(Diagnosis):
 
     def _is_left_behind(self, name: str, offered: Sequence[File]) -> bool:
         """Tell whether a package's last release is installed, and is for an earlier torch."""
-        misfit, own, torch = self.examined.misfits.get(name), self._published(name), self._published("torch")
         is_last = parse_release(self._installed.versions[name]) == max(file.release for file in offered)
-        return bool(misfit and misfit.cause in _FOR_ANOTHER_TORCH and is_last and own and torch and own < torch)
+        cause = getattr(self.examined.misfits.get(name), "cause", "")
+        return cause in _FOR_ANOTHER_TORCH and is_last and self._is_older_than_torch(name)
+
+    def _is_older_than_torch(self, name: str) -> bool:
+        own, torch = self._published(name), self._published("torch")
+        return bool(own and torch and own < torch)
 
     def _plain_repairs(self, cause: Cause) -> list[RecordedRepair | None]:
         owners = self._owners(cause)
@@ -373,11 +377,15 @@ class PythonDiagnosis(Diagnosis):
                     limits &= needed.specifier if canonicalize_name(needed.name) == name else SpecifierSet()
         return str(limits)
 
-    def _search(self, stepper: Stepper, name: str, date: datetime | None, works: Works) -> list[RecordedRepair]:
+    def _search(
+        self, stepper: Stepper, name: str, cause: Cause, date: datetime | None, works: Works
+    ) -> list[RecordedRepair]:
         """Unlike a project's, its packages may also be too old, and no lock moves those that have to follow."""
+        # Where torch has dropped a name, a still earlier release could only put off its use.
+        is_too_old = _lacks_torchs_name(cause) and self._is_older_than_torch(name)
         moves = (
             stepper.step_forward(name, date, works, search=False)
-            or stepper.step_back(name, "", date, works)
+            or (not is_too_old and stepper.step_back(name, "", date, works))
             or stepper.step_forward(name, date, works, search=True)
         )
         repairs = []
@@ -445,3 +453,7 @@ class PythonDiagnosis(Diagnosis):
 
 def _lacks_system_library(cause: Cause) -> bool:
     return bool(cause.absent_library) and not _CUDA_LIBRARY.match(cause.absent_library)
+
+
+def _lacks_torchs_name(cause: Cause) -> bool:
+    return bool(cause.owner) and cause.absent.partition(".")[0] in ("torch", *COMPANIONS)

@@ -56,14 +56,17 @@ def channels(channels, tmp_path_factory, c10):
     wheels += [Wheel("einops", "1.0"), Wheel("einops", "2.0", code="pack = 1"), Wheel("mystery", "1.0")]
     wheels += [Wheel("arrays", "1.0", code="sctypes = 1"), Wheel("arrays", "2.0")]
     wheels += [Wheel("vision", "1.0", requires=("arrays",)), Wheel("vision", "2.0", requires=("arrays>=2",))]
-    wheels += [Wheel("nets", "2.0", requires=("tokens>=2",), code="Cache = 1"), Wheel("nets", "3.0")]
+    wheels += [
+        Wheel("nets", "2.0", requires=("tokens>=2", "beta>=1b1"), code="import beta; Cache = 1"),
+        Wheel("nets", "3.0"),
+    ]
     wheels += [Wheel("nets", "0.5", code="import einops"), Wheel("tokens", "1.0"), Wheel("tokens", "2.0")]
-    wheels += [Wheel("layers", "0.5", code="import einops")]
+    wheels += [Wheel("layers", "0.5", code="import einops"), Wheel("beta", "1b1")]
     if sys.version_info[:2] not in ((3, 11), (3, 12)):
         wheels += [Wheel("torch", "2.10.0", TAG, ("nvidia-cuda-runtime-cu12==12.8.90",), "12.8")]
         wheels += [Wheel("torchvision", "0.25.0", TAG, ("torch==2.10.0",))]
     publish_wheels(index, wheels)
-    publish_wheels(index, [Wheel("speech", "1.0")])
+    publish_wheels(index, [Wheel("speech", "1.0"), Wheel("speech", "0.9")])
     dates = {"torch-2.6.0": "2025-01", "torch-2.8.0": "2025-08", "speech-1.0": "2025-09", "torch-2.10.0": "2026-01"}
     for release, month in dates.items():
         page = index / release.partition("-")[0] / "index.html"
@@ -151,6 +154,10 @@ def test_each_kind_of_misfit_is_read_from_the_files(venv, c10, tmp_path):
     editable("edited", {"edited/_C.so": stale})
     editable("older", {"older/_C.cpython-38-x86_64-linux-gnu.so": stale})
     editable("skipped", {"setup.py": "modules = [CUDAExtension('a', [])] if cuda else []"})
+    editable("by_name", {"setup.py": "kind = CUDAExtension if cuda else None"})
+    without_kernels = (venv / SITE / "only_cpp/_C.so").read_bytes()
+    editable("fell_back", {"setup.py": "CUDAExtension('a', ['a.cu'])", "fell_back/_C.so": without_kernels})
+    editable("only_calls", {"setup.py": "CUDAExtension('a', ['a.cpp'])", "only_calls/_C.so": without_kernels})
     editable("plain", {"setup.py": "setup()"})
     egg = write_tree(venv / SITE / "eggy-1-py3.egg", {"EGG-INFO/PKG-INFO": "Name: eggy\nVersion: 1", "eggy.so": stale})
     write_tree(egg, {"EGG-INFO/top_level.txt": "eggy", "../easy-install.pth": str(egg)})
@@ -161,6 +168,7 @@ def test_each_kind_of_misfit_is_read_from_the_files(venv, c10, tmp_path):
     assert {name: misfit.cause for name, misfit in found.items()} == {
         **dict.fromkeys(["stale", "edited", "eggy"], "binary-torch-mismatch"),
         **dict.fromkeys(["for-cpu", "spconv", "flash-attn", "skipped", "torchvision"], "built-without-cuda"),
+        **dict.fromkeys(["by-name", "fell-back"], "built-without-cuda"),
         "for-hopper": "binary-missing-gpu-arch",
         "nunchaku": "wrong-package-same-name",
         **dict.fromkeys(["cupy-cuda11x", "bitsandbytes"], "binary-cuda-runtime-mismatch"),
@@ -431,3 +439,11 @@ def test_the_printed_command_mends_a_leftover_file_and_a_folder_that_hides_a_pac
 def test_a_requirements_file_names_a_missing_module_unless_it_has_its_own_index(run, folder, more, planned):
     write_tree(folder, {"main.py": "import mystery", "requirements.txt": f"Mystery<2\n{more}"})
     assert made(run("fix", "--dry-run", "--entry", "main.py", expect=1)) == planned
+
+
+def test_a_module_that_torchaudio_loads_only_on_demand_is_not_imported_alone(run, venv, c10, tmp_path):
+    (tmp_path / "libnosox.so").write_bytes(shared_library("", "-Wl,-soname,libnosox.so"))
+    options = needing(NEW, c10)
+    options["flags"] += (f"-L{tmp_path}", "-Wl,--no-as-needed", "-lnosox")
+    put_compiled(venv, "torchaudio", "2.10.0", "torchaudio._sox", **options)
+    assert not made(run("fix"))
