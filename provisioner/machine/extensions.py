@@ -19,6 +19,7 @@ from provisioner.sources.index import local_path
 
 _PYTHON_TAG = re.compile(r"\.(?:cpython-|cp)3([0-9]+t?)-")
 
+_FOR_ONE_TORCH = re.compile(r"pytorch_([0-9]+\.[0-9]+\.[0-9]+)\.")
 _FOR_ONE_CUDA = re.compile(r"libbitsandbytes_cuda([0-9]{3})\.")
 
 
@@ -76,6 +77,10 @@ def describe_extension(name: str, installed: Installation, python: Python) -> In
     tags = {path: match[1] for path in members if (match := _PYTHON_TAG.search(path.name))}
     own = "".join(_PYTHON_TAG.findall(python.extension_suffix)[:1])
     fitting = [path for path in members if path.is_file() and tags.get(path, own) == own]
+    # DGL has a library for each torch, and loads only that one.
+    torches = {path: match[1] for path in fitting if (match := _FOR_ONE_TORCH.search(path.name))}
+    if python.torch and (torch := python.torch.release.partition("+")[0]) in torches.values():
+        fitting = [path for path in fitting if torches.get(path, torch) == torch]
     is_linked = any(links_to_torch(path) for path in members if path.is_file())
     if not (is_known or is_linked or (origin and "://" not in origin)):
         return None

@@ -34,7 +34,10 @@ EXTENSIONS = "an extension"
 """The extensions are probed like one more entry point, which is named only if it fails."""
 _NOTE = "provision/probed.json"
 _MOST_HINTS = 300
-_PASSES_ON = re.compile(r"site-packages[/\\](?:torch[/\\]|numpy[/\\]__init__)|[/\\](?:importlib|ctypes)[/\\]__init__")
+_PASSES_ON = re.compile(
+    r"site-packages[/\\](?:torch[/\\]|numpy[/\\]__init__)|[/\\](?:importlib|ctypes)[/\\]__init__"
+    r"|(?:/lib/python3\.\w+/|\\Lib\\)(?!site-packages|dist-packages)"
+)
 _P = TypeVar("_P", bound="Prober", covariant=True)
 _S = TypeVar("_S", bound="Prober")
 
@@ -118,7 +121,7 @@ class Prober:
 
     def place_of(self, cause: Cause) -> str:
         """Name the file and line that raised an exception: in the repository, or in an installed package."""
-        # A function of torch, NumPy or importlib only passes on what its caller did wrong.
+        # A function of torch, NumPy or the standard library only passes on what its caller did wrong.
         frames = [each for each in cause.frames if each.importing or not _PASSES_ON.search(each.file)] or cause.frames
         if not frames:
             return ""

@@ -28,7 +28,7 @@ from provisioner.rules.known_packages import is_ever_standard, known_packages
 from provisioner.rules.removed_python import RemovedName, removed_name
 from provisioner.rules.requirement_syntax import parse_release
 from provisioner.rules.stack import COMPANIONS, Stack, is_stack_package
-from provisioner.rules.versions import dotted
+from provisioner.rules.versions import dotted, version
 from provisioner.scan.package import Package
 from provisioner.sources.client import IndexClient
 from provisioner.sources.index import File, local_path
@@ -118,6 +118,11 @@ class PythonDiagnosis(Diagnosis):
             return f"its sources are not known; end this with their folder or git URL: {quote(build)}"
         if not (cause and cause.frames):
             return ""
+        removed = removed_name(cause.absent)
+        since = removed.since if removed and removed.gone.name == "python" else ""
+        if since := since or "python 3.11" * ("use default_factory" in cause.message):
+            earlier = f"3.{version(since.split()[1])[1] - 1}"
+            return f"provision create --build --port --python {earlier}    # the code is older than this Python"
         files = [Path(frame.file) for frame in cause.frames if frame.importing]
         hidden = {module for each in self.examined.extensions.values() if not each.editable for module in each.modules}
         if folder := next((root / each for each in hidden if root / each / "__init__.py" in files), None):
@@ -150,7 +155,7 @@ class PythonDiagnosis(Diagnosis):
             near = [] if is_other or row.on_index else [exact] * (not row.prebuilt) + [f"{series},{limits}".rstrip(",")]
             return [] if row.forks_of else [*near, row.name + limits]
         # The same release under the same name shows that the index has this package, and no namesake.
-        offered = self.client.files(name) if extension.from_index else []
+        offered = self._index.usable(name, self._stack.platform, self._stack.python) if extension.from_index else []
         files = [file for file in offered if file.release.public == release.public]
         known = known_packages().named(name)
         if not files or (any(not file.tags for file in files) and not (known and known.prebuilt)):
@@ -159,7 +164,8 @@ class PythonDiagnosis(Diagnosis):
             return []
         # A release from before the package had binaries would import, and be another library.
         compiled = [file.release for file in offered if any(tag.platform != "any" for tag in file.tags)]
-        return [f"{name}>={min(compiled, default=release).public},{limits}".rstrip(",")]
+        first, last = min(compiled, default=release), max(compiled, default=release)
+        return [f"{name}>={first.public},<={last.public},{limits}".rstrip(",")]
 
     def _is_left_behind(self, name: str, offered: Sequence[File]) -> bool:
         """Tell whether a package's last release is installed, and is for an earlier torch."""

@@ -142,6 +142,11 @@ def test_each_kind_of_misfit_is_read_from_the_files(venv, c10, tmp_path):
     put(venv, "bitsandbytes", "0.45", {"bitsandbytes/libbitsandbytes_cuda126.so": ""})
     optional = {"ao/mx.cpython-38-x86_64-linux-gnu.so": (venv / SITE / "good/_C.so").read_bytes()}
     put(venv, "ao", "1", optional | {"ao-1.dist-info/WHEEL": "Tag: cp38-abi3-linux_x86_64"})
+    builds = {"2.10.0": "good", "2.9.0": "stale"}
+    by_torch = {
+        f"dgl/lib_pytorch_{each}.so": (venv / SITE / name / "_C.so").read_bytes() for each, name in builds.items()
+    }
+    put(venv, "dgl", "2", by_torch)
     put(venv, "onnxruntime_gpu", "1.23", {"onnxruntime/capi/state.so": "for the GPU"})
     put(venv, "onnxruntime", "1.23", {"onnxruntime/capi/state.so": "for the CPU alone"})
 
@@ -447,3 +452,11 @@ def test_a_module_that_torchaudio_loads_only_on_demand_is_not_imported_alone(run
     options["flags"] += (f"-L{tmp_path}", "-Wl,--no-as-needed", "-lnosox")
     put_compiled(venv, "torchaudio", "2.10.0", "torchaudio._sox", **options)
     assert not made(run("fix"))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="an earlier Python takes such a default")
+def test_code_that_is_older_than_its_python_is_named_and_not_the_standard_library(run, venv):
+    code = "from dataclasses import dataclass\n@dataclass\nclass A: pass\n@dataclass\nclass B: a: A = A()"
+    put(venv, "seq", "1", {"seq.py": code})
+    [finding] = run("fix", "--offline", "--entry", "seq", expect=1).json["findings"]
+    assert finding["evidence"].startswith("seq.py:") and "--python 3.10" in finding["fix"]
