@@ -92,9 +92,10 @@ class Cause:
             return "its arguments"
         said = self.message[:2000] + (f" {self.statement}" if self.kind == "AssertionError" else "")
         found = next((what for what, pattern in _LACKS.items() if pattern.search(said)), "")
-        # A compiler's missing source or program is no data.
+        # A missing library is no data, nor is a compiler's missing source or program.
         compiles = any(frame.file.endswith("cpp_extension.py") for frame in self.frames)
-        return found or ("a build" if self.kind == NOT_BUILT else "" if compiles else others.get(self.kind, ""))
+        is_code = compiles or re.search(r"\.(?:so|dll|pyd)\b", said)
+        return found or ("a build" if self.kind == NOT_BUILT else "" if is_code else others.get(self.kind, ""))
 
 
 @dataclass(frozen=True, kw_only=True)

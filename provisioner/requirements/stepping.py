@@ -36,10 +36,10 @@ _MOST_RESOLUTIONS = 5
 _LARGEST_BYTES = 300_000_000
 
 
-def newest_that_works(count: int, guess: int, works: Callable[[int], bool]) -> int | None:
-    """Search releases that are numbered from the newest, at 0. Both the newest and the oldest may fail.
+def nearest_that_works(count: int, guess: int, works: Callable[[int], bool]) -> int | None:
+    """Search releases that are numbered from the nearest, at 0. Both the nearest and the farthest may fail.
 
-    From the guess, it takes ever longer steps both ways until one works, and then halves the way to the newer failure.
+    From the guess, it takes ever longer steps both ways until one works, and then halves the way to a nearer failure.
     """
     steps = (guess + sign * (2**power - 1) for power in range(count.bit_length() + 1) for sign in (1, -1))
     near = list(dict.fromkeys(at for at in steps if 0 <= at < count))[:_MOST_STEPS]
@@ -74,15 +74,19 @@ class Stepper:
         return self._search(name, older, _as_of(date, older), works)
 
     def step_forward(self, name: str, date: datetime | None, works: Works, *, search: bool) -> Moves:
-        """Try the later release that was current at `date`, and the newest. With `search`, those between as well."""
+        """Find a later release that works: the one of `date`, or else the nearest, since the code has to suit it.
+
+        Without `search`, it gives up if the newest does not work.
+        """
         current = parse_release(self.installed[name])
         newer = [file for file in self._releases(name, "") if current and file.release > current]
-        likely = (newer[at] for at in (_as_of(date, newer), 0) if newer)
-        found = next(filter(None, (self._try(name, file, works) for file in likely)), {})
-        return found or (self._search(name, newer, 0, works) if search else {})
+        if (at := _as_of(date, newer)) and (moves := self._try(name, newer[at], works)):
+            return moves
+        is_likely = search or (newer and self._try(name, newer[0], works))
+        return self._search(name, newer[::-1], len(newer) - 1, works) if is_likely else {}
 
     def _search(self, name: str, files: Sequence[File], guess: int, works: Works) -> Moves:
-        found = newest_that_works(len(files), guess, lambda at: bool(self._try(name, files[at], works)))
+        found = nearest_that_works(len(files), guess, lambda at: bool(self._try(name, files[at], works)))
         return {} if found is None else self._try(name, files[found], works)
 
     def _try(self, name: str, file: File, works: Works) -> Moves:

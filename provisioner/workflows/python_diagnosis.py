@@ -445,7 +445,7 @@ class PythonDiagnosis(Diagnosis):
         extensions = self.examined.extensions.values()
         # A trial shows whether another wheel loads, but not whether the catalogue's rules allow it.
         tied = (each.name for each in extensions if not each.from_index or known_packages().special(each.name))
-        return {*stack, *tied}
+        return {*stack, *tied, *self.examined.misfits}
 
     @cached_property
     def _undeclared(self) -> Undeclared:

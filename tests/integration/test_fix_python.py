@@ -460,3 +460,8 @@ def test_code_that_is_older_than_its_python_is_named_and_not_the_standard_librar
     put(venv, "seq", "1", {"seq.py": code})
     [finding] = run("fix", "--offline", "--entry", "seq", expect=1).json["findings"]
     assert finding["evidence"].startswith("seq.py:") and "--python 3.10" in finding["fix"]
+
+
+def test_a_missing_library_is_a_failure_and_not_missing_data(run, venv):
+    put(venv, "graphs", "1", {"graphs.py": "raise FileNotFoundError('Cannot find libgraphbolt_pytorch_2.8.0.so')"})
+    assert run("fix", "--offline", "--entry", "graphs", expect=1).json["entry_points"][0]["status"] == "fails"

@@ -16,7 +16,7 @@ from provisioner.extensions.editable import add_finder
 from provisioner.extensions.jit import jit_folders, port_jit_sources
 from provisioner.machine.probe import Start, probe_start
 from provisioner.portable import restoring
-from provisioner.requirements.stepping import newest_that_works
+from provisioner.requirements.stepping import nearest_that_works
 from provisioner.requirements.undeclared import undeclared_in
 from provisioner.rules.removed_python import equivalents
 from provisioner.rules.stack import Stack
@@ -180,7 +180,7 @@ def test_the_search_ends_at_the_newest_release_that_works(data, count):
     newest = data.draw(st.integers(0, count - 1))
     oldest = data.draw(st.integers(newest, count - 1))
     guess, tried = data.draw(st.integers(0, count - 1)), []
-    found = newest_that_works(count, guess, lambda at: tried.append(at) or newest <= at <= oldest)
+    found = nearest_that_works(count, guess, lambda at: tried.append(at) or newest <= at <= oldest)
     assert len(tried) == len(set(tried)) <= 20
     assert found == newest or (found is None and oldest < count - 1 and not newest <= guess <= oldest)
 
