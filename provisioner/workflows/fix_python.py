@@ -34,6 +34,8 @@ from provisioner.workflows.toolchain import served_gpus
 
 log = logging.getLogger(__name__)
 
+_EARLIER = "a broken package was written for it, and has no release that works with the present torch"
+
 
 def fix_python(request: BuildRequest, entry_points: Sequence[str], context: Context) -> list[RecordedRepair]:
     """Return the repairs that were made. Raise if anything is still broken."""
@@ -78,7 +80,7 @@ class _Fix:
         is_torchs_fault = bool(torch)
         if not (faults or repairs) and (torch := first.earlier_torch()):
             faults, repairs = first.findings()[:1], self._following(first, torch)
-        plan = [*([_as_repair(torch, faults[0])] if torch else []), *repairs]
+        plan = [*([_as_repair(torch, faults[0].summary if is_torchs_fault else _EARLIER)] if torch else []), *repairs]
         if not plan or (faults and not torch):
             return self._conclude(first, faults)
         self.context.reporter.proposed(plan)
@@ -107,7 +109,7 @@ class _Fix:
                 mender(diagnosis=now).install_torch(torch.version, torch.cuda, torch.names, on_pytorch=on_pytorch)
             else:
                 mender(diagnosis=now).make(repairs)
-            self.made += [_as_repair(torch, None)] if torch else repairs
+            self.made += [_as_repair(torch)] if torch else repairs
             now = self._diagnose()
             repairs = list(now.repairs())
             # After a gain, an earlier torch that did not help could not be undone alone.
@@ -115,7 +117,7 @@ class _Fix:
             torch = now.earlier_torch() if may_go_back and not repairs else None
             if not (torch or repairs):
                 break
-            self.context.reporter.proposed([_as_repair(torch, now.findings()[0])] if torch else repairs)
+            self.context.reporter.proposed([_as_repair(torch, _EARLIER)] if torch else repairs)
             if torch and not self._is_agreed(torch, []):
                 break
         return now
@@ -152,7 +154,7 @@ class _Fix:
     def _is_agreed(self, torch: InstallTorch | None, repairs: Sequence[RecordedRepair]) -> bool:
         context = self.context
         if torch and not (
-            context.yes or context.reporter.confirm(f"Install {_as_repair(torch, None).target}? That is several GB.")
+            context.yes or context.reporter.confirm(f"Install {_as_repair(torch).target}? That is several GB.")
         ):
             return False
         context.consent.recall([torch.index] if torch and torch.index else [])
@@ -183,10 +185,10 @@ class _Fix:
         )
 
 
-def _as_repair(torch: InstallTorch, fault: Finding | None) -> RecordedRepair:
+def _as_repair(torch: InstallTorch, reason: str = "") -> RecordedRepair:
     beside = f", with {' and '.join(torch.names[1:])}" if torch.names[1:] else ""
     target = f"torch {dotted(torch.version)} for CUDA {dotted(torch.cuda)}{beside}"
-    why = [fault.summary if fault else "", f"from {torch.index}" if torch.index else ""]
+    why = [reason, f"from {torch.index}" if torch.index else ""]
     return RecordedRepair(action="install", target=target, why="; ".join(filter(None, why)))
 
 

@@ -58,6 +58,7 @@ def channels(channels, tmp_path_factory, c10):
     wheels += [Wheel("vision", "1.0", requires=("arrays",)), Wheel("vision", "2.0", requires=("arrays>=2",))]
     wheels += [
         Wheel("nets", "2.0", requires=("tokens>=2", "beta>=1b1"), code="import beta; Cache = 1"),
+        Wheel("nets", "2.5", code="Cache = 1"),
         Wheel("nets", "3.0"),
     ]
     wheels += [Wheel("nets", "0.5", code="import einops"), Wheel("tokens", "1.0"), Wheel("tokens", "2.0")]
