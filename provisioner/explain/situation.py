@@ -169,12 +169,15 @@ def situation_at(log: Log, offset: int, here: Surroundings) -> Situation:
         target = target or ("." if may_be_here or _BY_HAND.search(until) else "")
     if re.match(r"[./~]|[A-Za-z]:", target) and not here.exists(target):
         target = ""
+    # `fix` sees where an installed package came from, and whether it needs a build at all.
+    if here.python and step == "import" and not (known and known.is_special):
+        target = ""
     traits |= {step, "windows" if "windows" in traits else "linux"}
     traits |= {"embedded"} if _EMBEDDED.search(python) else set()
     traits |= {"folder"} if step in ("build", "import") and re.match(r"[./~]|[A-Za-z]:", target) else set()
-    scripts = (
-        path for path in map("".join, _SCRIPT.findall(until)) if not re.search(r"-packages|[Ll]ib[\\/]|setup\.py", path)
-    )
+    # A warning may come before its traceback.
+    paths = map("".join, _SCRIPT.findall(text if step == "import" else until))
+    scripts = (path for path in paths if not re.search(r"-packages|[Ll]ib[\\/]|setup\.py", path))
     script = _if_safe_in_command(next(scripts, ""))
     return Situation(
         step=step,
@@ -183,7 +186,7 @@ def situation_at(log: Log, offset: int, here: Surroundings) -> Situation:
         package=package,
         target=_if_safe_in_command(target),
         script=script,
-        entry=_find_entry(until) or (script if here.python and here.exists(script) else ""),
+        entry=(script if here.python and here.exists(script) else "") or _find_entry(until) or _find_entry(text),
         force_build=known.force_build if known else "",
     )
 

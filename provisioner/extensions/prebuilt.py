@@ -82,7 +82,8 @@ class WheelSearch:
         is_plain = not (wanted.package.is_special or wanted.package.prebuilt)
         if is_plain:
             # Nothing says that an old wheel is as good as newer sources.
-            newest = max((Release(file.release.public) for file in self._allowed(files)), default=None)
+            suited = (file for file in self._allowed(files) if file.suits(self.host.stack.python))
+            newest = max((Release(file.release.public) for file in suited), default=None)
             files = [file for file in files if Release(file.release.public) == newest]
         has_sources = any(not file.tags for file in files) or not self.index.is_private(wanted.name)
         needs_code = is_plain and has_sources

@@ -41,6 +41,15 @@ class Examined:
         headers = {HEADERS: "Triton needs them"} if lacks_headers_for_triton(self.python) else {}
         return failing | {name: misfit.reason for name, misfit in self.misfits.items()} | headers
 
+    def gains_on(self, before: "Examined") -> bool:
+        """Tell whether something works that did not: a whole entry point or extension, or one statement of one."""
+        return bool(before.broken.keys() - self.broken.keys()) or self._failing_statements < before._failing_statements
+
+    @property
+    def _failing_statements(self) -> int:
+        runs = (started for name, (_, started) in self.probed.runs.items() if name in self.broken)
+        return sum(not fault.lacks for started in runs for fault in started.faults)
+
 
 def examine(python: Python, stack: Stack, entry_points: Sequence[str], root: Path, log: Path) -> Examined:
     installed = Installation.of(python)

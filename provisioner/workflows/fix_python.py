@@ -102,7 +102,7 @@ class _Fix:
     def _mend(
         self, now: PythonDiagnosis, checkpoint: Checkpoint, torch: InstallTorch | None, repairs: list[RecordedRepair]
     ) -> PythonDiagnosis:
-        mender, broken = partial(Mender, checkpoint=checkpoint, request=self.request), now.examined.broken.keys()
+        mender, before = partial(Mender, checkpoint=checkpoint, request=self.request), now.examined
         for _ in range(MOST_ROUNDS):
             if torch:
                 on_pytorch = bool(torch.index)
@@ -113,7 +113,7 @@ class _Fix:
             now = self._diagnose()
             repairs = list(now.repairs())
             # After a gain, an earlier torch that did not help could not be undone alone.
-            may_go_back = broken <= now.examined.broken.keys() and all(each.action != "install" for each in self.made)
+            may_go_back = not now.examined.gains_on(before) and all(each.action != "install" for each in self.made)
             torch = now.earlier_torch() if may_go_back and not repairs else None
             if not (torch or repairs):
                 break
@@ -128,7 +128,7 @@ class _Fix:
         if faults := self._torch_faults(after)[0]:
             raise CheckFailed.of([each.with_fix("") for each in faults])
         worse = after.broken.keys() - before.broken.keys()
-        if worse or "torch" in after.broken or not (replaced_torch or before.broken.keys() - after.broken.keys()):
+        if worse or "torch" in after.broken or not (replaced_torch or after.gains_on(before)):
             raise CheckFailed.of(sorted(last.findings(), key=lambda each: each.summary.split()[0] not in worse))
 
     def _conclude(self, last: PythonDiagnosis, faults: Sequence[Finding]) -> list[RecordedRepair]:

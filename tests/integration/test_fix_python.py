@@ -466,3 +466,17 @@ def test_code_that_is_older_than_its_python_is_named_and_not_the_standard_librar
 def test_a_missing_library_is_a_failure_and_not_missing_data(run, venv):
     put(venv, "graphs", "1", {"graphs.py": "raise FileNotFoundError('Cannot find libgraphbolt_pytorch_2.8.0.so')"})
     assert run("fix", "--offline", "--entry", "graphs", expect=1).json["entry_points"][0]["status"] == "fails"
+
+
+@slow
+def test_explain_gives_fix_the_script_and_a_repair_that_mends_one_of_its_imports_stays(run, venv, folder):
+    put(venv, "hub", "1.5")
+    put(venv, "audio", "1", {"audio/__init__.py": "import pkg_resources"})
+    script = write_tree(folder, {"a.py": "import audio", "b.py": "from hub import fetch\nimport mine"}) / "a.py"
+    traceback = subprocess.run([venv / "bin/python", script], capture_output=True, text=True).stderr
+    for warning in ("", "A module that was compiled using NumPy 1.x cannot be run in\nNumPy 2.2.6 as it may crash.\n"):
+        write_tree(folder, {"log": warning + traceback})
+        first = run("explain", "log").json["findings"][0]["fix"].splitlines()[0]
+        assert first == f"provision fix --python {venv}/bin/python --entry {script}"
+    assert made(run("fix", "--yes", "--entry", "b.py", expect=1)) == ["hold hub<=1.3"]
+    assert versions(venv)["hub"] == "1.3"
