@@ -133,6 +133,16 @@ def test_a_binary_that_the_user_built_in_place_is_kept_and_ours_is_not(lab, capl
     assert str(kept) in caplog.text
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_file_that_windows_copies_without_opening_it_is_an_input(lab, copies):
+    script = "import sys\nsys.audit('_winapi.CopyFile2', '../levels.txt', 'ops/levels.txt', 0)" * copies
+    source = write_tree(lab.folder / "ops", package(script=script) | {"../levels.txt": "1"})
+    lab.build(source, root=source)
+    write_tree(source, {"../levels.txt": "22"})
+    assert is_current(lab, source, source, editable=True) != copies
+
+
 def test_a_thin_archive_cannot_be_keyed(lab):
     source = write_tree(lab.folder / "ops", package(more="extra_objects=['libf.a']") | {"f.c": "int f;"})
     subprocess.run("gcc -fPIC -c f.c && ar rcsT libf.a f.o", shell=True, cwd=source, check=True)
