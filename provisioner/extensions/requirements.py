@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 from provisioner import process
 from provisioner.findings import Finding
 from provisioner.rules.known_packages import KnownPackages
-from provisioner.rules.requirement_syntax import marker_holds, parse_release, parse_requirements
+from provisioner.rules.requirement_syntax import marker_holds, parse_release, parse_requirements, public_clauses
 from provisioner.rules.stack import COMPANIONS
 
 # Programs that conda installs with no record that pip could see.
@@ -126,7 +126,7 @@ def allows_installed(requirement: Requirement, present: str) -> bool:
     parsed = parse_release(present)
     if not parsed:
         return True
-    clauses = Requirement("x" + ",".join(str(clause).partition("+")[0] for clause in requirement.specifier)).specifier
+    clauses = Requirement("x" + ",".join(public_clauses(requirement))).specifier
     return any(clauses.contains(text, prereleases=True) for text in (parsed.public, parsed.base_version))
 
 
@@ -142,7 +142,7 @@ def _needs_build(name: str, python: Path | None) -> Finding:
 
 def _left_alone(requirement: Requirement, present: str | None, python: Path | None) -> Finding:
     name = canonicalize_name(requirement.name)
-    clauses = ",".join(sorted(str(clause).partition("+")[0] for clause in requirement.specifier))
+    clauses = ",".join(sorted(public_clauses(requirement)))
     option = ["--torch", clauses.removeprefix("==") or "VERSION"] if name == "torch" else ["--with", name + clauses]
     wanted = f"{name} from a URL" if requirement.url else name + clauses
     if python:

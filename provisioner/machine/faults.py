@@ -22,6 +22,7 @@ _ABSENT_NAMES = (
 _NUMPY_ABI = re.compile(
     r"numpy\.\S*multiarray\S* failed to import|numpy\.\w+ size changed|_ARRAY_API|using NumPy 1|Numpy is not available"
 )
+_CUDA_LIBRARY = re.compile(r"lib(?:cu|nv|nccl|torch|c10)")
 _REFUSED_LIBRARY = re.compile(r"(/[^:\n]+): (?:invalid ELF header|file too short|cannot read file data|ELF )")
 NOT_BUILT = "JitNotAllowed"
 """What the probe raises in place of a compile."""
@@ -71,6 +72,10 @@ class Cause:
         """The name of the library that the loader did not find."""
         match = re.search(r"(lib[\w.+-]+): cannot open shared object file", self.message)
         return match[1] if match else ""
+
+    @property
+    def lacks_system_library(self) -> bool:
+        return bool(self.absent_library) and not _CUDA_LIBRARY.match(self.absent_library)
 
     @property
     def quoted_files(self) -> list[str]:

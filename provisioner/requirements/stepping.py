@@ -19,7 +19,7 @@ from provisioner.extensions.requirements import allows_installed
 from provisioner.requirements.pypi import IndexFitter
 from provisioner.requirements.uv import Unresolved, Uv
 from provisioner.rules.known_packages import is_misleading
-from provisioner.rules.requirement_syntax import parse_release, select_for_platform
+from provisioner.rules.requirement_syntax import parse_release, public_clauses, select_for_platform
 from provisioner.rules.stack import Stack
 from provisioner.sources.index import File, choose_file
 
@@ -120,10 +120,11 @@ class Stepper:
         limits = [_bare(each, extras=False) for other in given.keys() - {name} for each in self._met[other]]
         is_settled = all(self._is_met(each, self.installed) for each in needs)
         for _ in range(_MOST_RESOLUTIONS):
+            after = {**self.installed, **changed}
             broken = [
                 other
                 for other in self._met.keys() - changed.keys()
-                if not all(self._is_met(each, {**self.installed, **changed}) for each in self._met[other])
+                if not all(self._is_met(each, after) for each in self._met[other])
             ]
             if is_settled and not broken:
                 return {name: file} | self._wheels_of({other: changed[other] for other in changed if other != name})
@@ -192,4 +193,4 @@ def _as_of(date: datetime | None, files: Sequence[File]) -> int:
 def _bare(needed: Requirement, *, extras: bool = True) -> str:
     """Write a requirement with no marker, URL or local version, which `allows_installed` passes over too."""
     options = f"[{','.join(sorted(needed.extras))}]" if extras and needed.extras else ""
-    return needed.name + options + ",".join(str(clause).partition("+")[0] for clause in needed.specifier)
+    return needed.name + options + ",".join(public_clauses(needed))

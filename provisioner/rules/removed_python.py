@@ -29,6 +29,14 @@ class RemovedName:
     def since(self) -> str:
         return f"{self.gone.name} {self.first}"
 
+    @property
+    def last_python(self) -> str:
+        """The last Python that has it, where Python itself removed it."""
+        if self.gone.name != "python":
+            return ""
+        major, minor = map(int, self.first.split("."))
+        return f"{major}.{minor - 1}"
+
     def is_gone(self, installed: Mapping[str, str]) -> bool:
         release = parse_release(installed.get(self.gone.name, ""))
         return release is not None and self.gone.specifier.contains(release, True)

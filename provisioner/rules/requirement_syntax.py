@@ -87,3 +87,8 @@ def select_for_platform(
     """Return the requirements whose markers hold on a platform, for the latest patch release of a Python."""
     environment, chosen = marker_environment(platform, python[:2]), ("", *extras)
     return [each for each in requirements if any(marker_holds(each.marker, environment, extra) for extra in chosen)]
+
+
+def public_clauses(requirement: Requirement) -> list[str]:
+    """Return a requirement's limits without local versions: "==2.5.1+cu118" gives "==2.5.1"."""
+    return [str(clause).partition("+")[0] for clause in requirement.specifier]

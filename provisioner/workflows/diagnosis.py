@@ -155,9 +155,11 @@ class Diagnosis(ABC):
         moves = stepper.step_back(name, self._limits(name), date, works)
         return [RecordedRepair(action="hold", target=f"{name}<={moves[name].release}")] if moves else []
 
-    def requirements_of(self, name: str, extras: Sequence[str] = ()) -> list[Requirement]:
+    def requirements_of(self, name: str, *, optional: bool = False) -> list[Requirement]:
+        """With `optional`, those of all its extras count too."""
         package, stack = self._installed.distributions.get(name), self._stack
         stated = parse_requirements(package.requires or ()) if package else []
+        extras = (package.metadata.get_all("Provides-Extra") or ()) if package and optional else ()
         return select_for_platform(stated, stack.platform, stack.python, extras)
 
     def _narrowed(self, start: Start, cause: Cause, suspect: str) -> Start:

@@ -27,6 +27,7 @@ from provisioner.workflows.build import BuildRequest, logs_of
 from provisioner.workflows.context import Context
 from provisioner.workflows.examining import Examined, examine
 from provisioner.workflows.indexes import python_indexes
+from provisioner.workflows.python_advice import findings_of
 from provisioner.workflows.python_diagnosis import PythonDiagnosis
 from provisioner.workflows.python_repairs import Mender
 from provisioner.workflows.repairing import MOST_ROUNDS
@@ -76,17 +77,18 @@ class _Fix:
         before, (faults, torch) = first.examined, self._torch_faults(first.examined)
         repairs = list(first.repairs()) if not faults else self._following(first, torch)
         if not (faults or repairs) and "torch" in before.broken:
-            faults, torch = first.findings()[:1], torch_to_install(before.python, before.stack, before.stack.torch[:2])
+            faults = findings_of(first)[:1]
+            torch = torch_to_install(before.python, before.stack, before.stack.torch[:2])
         is_torchs_fault = bool(torch)
         if not (faults or repairs) and (torch := first.earlier_torch()):
-            faults, repairs = first.findings()[:1], self._following(first, torch)
+            faults, repairs = findings_of(first)[:1], self._following(first, torch)
         plan = [*([_as_repair(torch, faults[0].summary if is_torchs_fault else _EARLIER)] if torch else []), *repairs]
         if not plan or (faults and not torch):
             return self._conclude(first, faults)
         self.context.reporter.proposed(plan)
         if self.context.dry_run or not self._is_agreed(torch, repairs):
             advice = self.request.command(*["--yes"] * (not self.context.yes)).replace(" --dry-run", "")
-            raise CheckFailed.of([each.with_fix(advice) for each in (faults or first.findings())])
+            raise CheckFailed.of([each.with_fix(advice) for each in (faults or findings_of(first))])
         if refusals := list(cannot_change(before.python)):
             raise MachineLacks.of(refusals)
         try:
@@ -129,7 +131,7 @@ class _Fix:
             raise CheckFailed.of([each.with_fix("") for each in faults])
         worse = after.broken.keys() - before.broken.keys()
         if worse or "torch" in after.broken or not (replaced_torch or after.gains_on(before)):
-            raise CheckFailed.of(sorted(last.findings(), key=lambda each: each.summary.split()[0] not in worse))
+            raise CheckFailed.of(sorted(findings_of(last), key=lambda each: each.summary.split()[0] not in worse))
 
     def _conclude(self, last: PythonDiagnosis, faults: Sequence[Finding]) -> list[RecordedRepair]:
         examined, reporter = last.examined, self.context.reporter
@@ -137,7 +139,7 @@ class _Fix:
         reporter.probed(
             [each for each in examined.probed.verdicts if each.path in self.targets or each.status == "unchecked"]
         )
-        if found := [*faults] or last.findings():
+        if found := [*faults] or findings_of(last):
             raise CheckFailed.of(found)
         return self.made
 

@@ -70,9 +70,8 @@ class ProjectDiagnosis(Diagnosis):
             return port + process.quote(["provision", "explain", self._prober.log])
         if self._restorable(cause) and not self._settings.port:
             return "provision update --port --build"
-        if row and row.gone.name == "python" and not row.equivalent:
-            major, minor = map(int, row.since.split()[1].split("."))
-            return f"provision update --build --python {major}.{minor - 1}\nor: {row.advice}"
+        if row and row.last_python and not row.equivalent:
+            return f"provision update --build --python {row.last_python}\nor: {row.advice}"
         if cause.owner and cause.absent.startswith("torch.") and not row:
             major, minor = self._stack.torch[:2]
             older = f"{major}.{minor - 1}" if minor else "1.13"

@@ -1,4 +1,4 @@
-"""Choose the repairs for a Python of the user's, and say what a person can do where there is none."""
+"""Choose the repairs for a Python of the user's."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -14,12 +14,10 @@ from provisioner.checks.extensions import NAMESAKE
 from provisioner.checks.python import torch_to_install
 from provisioner.extensions.prebuilt_install import LOADER_ERROR
 from provisioner.extensions.requirements import allows_installed
-from provisioner.findings import Finding
 from provisioner.machine.binaries import host_glibc
 from provisioner.machine.extensions import InstalledExtension
 from provisioner.machine.faults import Cause
 from provisioner.machine.installation import Installation
-from provisioner.process import quote
 from provisioner.repairs import InstallTorch, RecordedRepair
 from provisioner.requirements.pypi import IndexFitter
 from provisioner.requirements.stepping import Stepper, Works
@@ -28,14 +26,13 @@ from provisioner.rules.known_packages import is_ever_standard, known_packages
 from provisioner.rules.removed_python import RemovedName, removed_name
 from provisioner.rules.requirement_syntax import parse_release
 from provisioner.rules.stack import COMPANIONS, Stack, is_stack_package
-from provisioner.rules.versions import dotted, version
+from provisioner.rules.versions import dotted
 from provisioner.scan.package import Package
 from provisioner.sources.client import IndexClient
 from provisioner.sources.index import File, local_path
 from provisioner.workflows.diagnosis import Diagnosis
 from provisioner.workflows.examining import HEADERS, Examined
 
-_CUDA_LIBRARY = re.compile(r"lib(?:cu|nv|nccl|torch|c10)")
 _FOR_ANOTHER_TORCH = ("binary-torch-mismatch", "binary-cuda-runtime-mismatch", "cxx11-abi-mismatch")
 _SAME_DAY = timedelta(days=1)
 _OF_A_DESKTOP = re.compile(r"lib(?:GL|glib|gthread|xcb|X11|Xext|SM|ICE)\b")
@@ -89,50 +86,6 @@ class PythonDiagnosis(Diagnosis):
             return None
         torch = torch_to_install(self.examined.python, replace(self._stack, torch=release), release[:2])
         return torch if torch and torch.version == release else None
-
-    def findings(self) -> list[Finding]:
-        """Describe what is broken, with what a person can do where no repair is known."""
-        found = []
-        broken = self.examined.broken
-        for name, why in ({"torch": broken["torch"]} if "torch" in broken else broken).items():
-            extension, run = self.examined.extensions.get(name), self.probed.runs.get(name)
-            cause = next((fault.real for fault in run[1].faults if not fault.lacks), None) if run else None
-            fix = self._next_step(name, extension, cause)
-            misfit = self.examined.misfits.get(name)
-            summary = f"{name} does not {'work' if misfit or name == HEADERS else 'import'}"
-            found.append(
-                Finding(cause=misfit.cause if misfit else "import-failed", summary=summary, evidence=why, fix=fix)
-            )
-        return found
-
-    def _next_step(self, name: str, extension: InstalledExtension | None, cause: Cause | None) -> str:
-        python, root = self.examined.python, self.probed.prober.root
-        build = ["provision", "build", "--python", str(python.executable)]
-        if cause and cause.missing and not cause.owner:
-            return f"see the code's instructions for {cause.missing}: a package of that name may be a stranger's"
-        if cause and _lacks_system_library(cause):
-            return f"install the system's package that has {cause.absent_library}"
-        if name == "torch":
-            return "provision create    # a new environment, whose torch and libraries agree"
-        if extension and not self.sources_of(extension):
-            return f"its sources are not known; end this with their folder or git URL: {quote(build)}"
-        if not (cause and cause.frames):
-            return ""
-        removed = removed_name(cause.absent)
-        since = removed.since if removed and removed.gone.name == "python" else ""
-        if since := since or "python 3.11" * ("use default_factory" in cause.message):
-            earlier = f"3.{version(since.split()[1])[1] - 1}"
-            return f"provision create --build --port --python {earlier}    # the code is older than this Python"
-        files = [Path(frame.file) for frame in cause.frames if frame.importing]
-        hidden = {module for each in self.examined.extensions.values() if not each.editable for module in each.modules}
-        if folder := next((root / each for each in hidden if root / each / "__init__.py" in files), None):
-            move = quote(["move" if self._stack.windows else "mv", folder, f"{folder}.sources"])
-            editable = quote([*build, "--editable", root])
-            return f"{editable if Package.at(root).compiles else move}    # that folder hides the installed package"
-        if stray := next((file for file in reversed(files) if self._installed.is_stray(file)), None):
-            move = quote(["move" if self._stack.windows else "mv", stray, f"{stray}.old"])
-            return f"{move}    # no package lists it, so an older release may have left it"
-        return f"edit {self.probed.prober.place_of(cause)}"
 
     def sources_of(self, extension: InstalledExtension) -> list[str]:
         """List the targets from which an extension could be had again, the nearest to what is installed first."""
@@ -202,7 +155,7 @@ class PythonDiagnosis(Diagnosis):
             return [self.rebuild(each, why)]
         stale = next((extensions[name] for name in owners if name in extensions), None)
         is_stale = cause.kind == "Crash" or _STALE_BINARY.search(cause.message) or cause.needs_other_numpy
-        is_stale = is_stale and not _lacks_system_library(cause)
+        is_stale = is_stale and not cause.lacks_system_library
         lacks_own = stale and cause.absent.partition(".")[0] in stale.modules and not stale.binaries
         return [self.rebuild(stale, why)] if stale and (is_stale or lacks_own) else []
 
@@ -260,8 +213,7 @@ class PythonDiagnosis(Diagnosis):
         """Yield a missing module's package where the package that imports it names that among its options."""
         wanted = "" if cause.owner else canonicalize_name(cause.missing)
         for owner in owners if wanted and not known_packages().providing(cause.missing) else ():
-            options = self._installed.distributions[owner].metadata.get_all("Provides-Extra") or ()
-            for needed in self.requirements_of(owner, options):
+            for needed in self.requirements_of(owner, optional=True):
                 if canonicalize_name(needed.name) == wanted and needed.marker and not needed.url:
                     needed.marker = None
                     yield RecordedRepair(action="add", target=str(needed), why=f"{owner} imports it, and names it")
@@ -379,7 +331,7 @@ class PythonDiagnosis(Diagnosis):
         limits = SpecifierSet()
         for other, package in self._installed.distributions.items():
             if name.replace("-", "").lower() in re.sub(r"[-_.]", "", " ".join(package.requires or ())).lower():
-                for needed in self.requirements_of(other, package.metadata.get_all("Provides-Extra") or ()):
+                for needed in self.requirements_of(other, optional=True):
                     limits &= needed.specifier if canonicalize_name(needed.name) == name else SpecifierSet()
         return str(limits)
 
@@ -455,10 +407,6 @@ class PythonDiagnosis(Diagnosis):
     def _uses(self) -> list[tuple[RemovedName, str]]:
         """A Python that imports is left as it is."""
         return super()._uses if any(self.probed.first_faults()) else []
-
-
-def _lacks_system_library(cause: Cause) -> bool:
-    return bool(cause.absent_library) and not _CUDA_LIBRARY.match(cause.absent_library)
 
 
 def _lacks_torchs_name(cause: Cause) -> bool:
